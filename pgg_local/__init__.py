@@ -1,0 +1,54 @@
+"""The iterated public goods game, played by open-weight language models.
+
+`run`, `load` and `effects` are the whole Python interface. Every submodule is internal and may change.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Sequence
+
+    import pandas as pd
+
+__version__ = "0.1.0"
+__all__ = ["effects", "load", "run"]
+
+# The imports below are inside the functions so that `--help` answers at once.
+
+
+def run(overrides: Sequence[str] | str = ()) -> Path:
+    """Play or resume the experiment that `overrides` describe, as on the command line, and return its folder.
+
+    Bad input raises `ValueError`; a fault during play raises `RuntimeError`.
+    """
+    import shlex
+
+    from pgg_local.config.compose import compose
+    from pgg_local.runner import run_all
+
+    keys = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    return run_all([compose(keys)])[0]
+
+
+def load(*dirs: str | os.PathLike[str]) -> pd.DataFrame:
+    """The decisions of one or more run folders, a row per seat and round."""
+    from pgg_local.store.tables import load_decisions
+
+    return load_decisions([Path(folder).expanduser() for folder in dirs])
+
+
+def effects(
+    frame: pd.DataFrame, outcome: str = "contribution", contrasts: Sequence[Sequence[str]] | None = None
+) -> pd.DataFrame:
+    """A row per contrast between conditions, with the game as the unit.
+
+    `outcome` is `contribution` (the mean over a game), `first_round` or `final_points`.
+    `contrasts` lists (condition, baseline) pairs, and defaults to those of the run.
+    """
+    from pgg_local.analysis.effects import effects as compute
+
+    return compute(frame, outcome, contrasts)
