@@ -1,0 +1,1 @@
+"""Statistics on the decisions table: DataFrames in and out."""

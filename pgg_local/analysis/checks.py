@@ -1,0 +1,151 @@
+"""Reasons not to believe a result. Each check looks at one run, study and lineup, and yields plain sentences."""
+
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from pgg_local.analysis import intervals
+from pgg_local.analysis.effects import headline
+from pgg_local.analysis.games import ALL, groups, in_order
+from pgg_local.store.columns import GAME_COLUMNS
+
+PILOT = 20
+LOW_MASS, LOW_MASS_SHARE = 0.9, 0.05
+ROUNDING = 0.01  # Of the endowment: 0.1 points in the paper's game.
+
+
+def checks(
+    decisions: pd.DataFrame,
+    seats: pd.DataFrame,
+    table: pd.DataFrame,
+    planned: int | None = None,
+    rounded: Mapping[str, str] | None = None,
+) -> list[str]:
+    """All warnings, from the decisions of finished games, `per_seat` of all games, and their effects.
+
+    `planned` is the number of games asked for. `rounded` maps each model that did not run in float32 to its dtype.
+    """
+    finished = seats[seats["finished"]]
+    return [
+        *_unfinished(seats, planned),
+        *_failed(decisions),
+        *_all_zero(finished),
+        *_legal_mass(decisions),
+        *_truncated(decisions),
+        *_constant(decisions),
+        *_dispositions(finished),
+        *_few_games(table),
+        *_floor(table),
+        *_rounding(table, rounded or {}),
+    ]
+
+
+def _games(frame: pd.DataFrame) -> int:
+    return len(frame[GAME_COLUMNS].drop_duplicates())
+
+
+def _unfinished(seats: pd.DataFrame, planned: int | None) -> Iterator[str]:
+    total, finished = max(planned or 0, _games(seats)), _games(seats[seats["finished"]])
+    if finished < total:
+        yield (
+            f"Unfinished games: {total - finished:,} of {total:,}. They are left out, and so are their partners in a "
+            "pair." + (" Repeat the run's command to finish them." if planned else "")
+        )
+
+
+def _failed(decisions: pd.DataFrame) -> Iterator[str]:
+    failed = decisions.loc[decisions["failed"].to_numpy(dtype=bool, na_value=False), ["model", *GAME_COLUMNS]]
+    if len(failed):
+        counts = ", ".join(f"{keys['model']} {len(rows):,}" for keys, rows in groups(failed, ["model"]))
+        yield (
+            f"Failed replies: {len(failed):,} logged as a contribution of 0 ({counts}), in {_games(failed):,} of the "
+            "games. They are counted here; report --drop-failed leaves those games out."
+        )
+
+
+def _all_zero(seats: pd.DataFrame) -> Iterator[str]:
+    most = seats[seats["decoding"] == "imported"].groupby(GAME_COLUMNS)["contribution"].max()
+    if len(zero := most[most == 0]):
+        counts = ", ".join(f"{name} {count}" for name, count in zero.groupby("condition").size().items())
+        yield (
+            f"All-zero games: in {len(zero):,} of {len(most):,} nobody ever contributes ({counts}). A failed reply was "
+            "logged as 0, so these may be an outage rather than play."
+        )
+
+
+def _legal_mass(decisions: pd.DataFrame) -> Iterator[str]:
+    for keys, rows in groups(decisions[["model", "legal_mass"]].dropna(), ["model"]):
+        if (share := (rows["legal_mass"] < LOW_MASS).mean()) > LOW_MASS_SHARE:
+            yield (
+                f"Low legal_mass: in {share:.0%} of its decisions, {keys['model']} put under {LOW_MASS} on a legal "
+                f"first token (mean {rows['legal_mass'].mean():.2f}). The constraint may be choosing for it."
+            )
+
+
+def _truncated(decisions: pd.DataFrame) -> Iterator[str]:
+    if count := int(decisions["truncated"].to_numpy(dtype=bool, na_value=False).sum()):
+        yield (
+            f"Truncated reasoning: {count:,} of {decisions['reasoning'].count():,} texts were cut off before the model "
+            "chose. Raise reasoning_tokens."
+        )
+
+
+def _constant(decisions: pd.DataFrame) -> Iterator[str]:
+    cell = ["model", "condition", "pairing", "wording"]
+    cells = decisions.groupby(cell, observed=True)["contribution"].agg(["min", "max", "size"]).reset_index()
+    for keys, rows in groups(cells, ["model"]):
+        if len(fixed := rows[(rows["min"] == rows["max"]) & (rows["size"] > 1)]):
+            first = fixed.iloc[0]
+            yield (
+                f"Constant cells: {keys['model']} always gave the same in {len(fixed)} of {len(rows)} cells, such as "
+                f"{first['min']} in {first['pairing']} under {first['condition']}. A model that never varies may hide "
+                "an effect."
+            )
+
+
+def _dispositions(seats: pd.DataFrame) -> Iterator[str]:
+    for keys, rows in groups(seats, ["model"]):
+        # One condition only, since the games of two are not independent.
+        condition = in_order(rows["condition"].unique())[0]
+        games = rows[rows["condition"] == condition].groupby(["disposition", *GAME_COLUMNS])["contribution"].mean()
+        if not {"C", "S"} <= set(games.index.unique("disposition")):
+            continue
+        collective, selfish = (games.xs(letter).to_numpy(dtype=float) for letter in "CS")
+        gap = intervals.welch(collective, selfish, float(rows["endowment"].iloc[0]))
+        low, high = gap.interval()
+        if low <= 0:
+            what = "gives more when selfish" if high < 0 else "cannot be told apart when collective and when selfish"
+            yield (
+                f"Dispositions: {keys['model']} {what} (collective minus selfish under {condition}: {gap.diff:+.2f} "
+                f"points, 95% interval {low:+.2f} to {high:+.2f}). It may not be following the prompt."
+            )
+
+
+def _few_games(table: pd.DataFrame) -> Iterator[str]:
+    sizes = table.loc[table["wording"] != ALL, ["n", "n_baseline"]].min(axis=1)
+    if few := int((sizes < PILOT).sum()):
+        unit = "pairs" if table["paired"].all() else "games a side"
+        yield (
+            f"Too few games: {few} of {len(sizes)} contrasts rest on fewer than {PILOT} {unit} (as few as "
+            f"{sizes.min()}). Treat this as a pilot."
+        )
+
+
+def _floor(table: pd.DataFrame) -> Iterator[str]:
+    if count := int(table["floored"].sum()):
+        yield (
+            f"Floor: in {count} of {len(table)} intervals the games vary so little that the floor sets the width. It "
+            f"assumes that divergences not yet seen average under about {0.4 * table['endowment'].iloc[0]:g} points."
+        )
+
+
+def _rounding(table: pd.DataFrame, rounded: Mapping[str, str]) -> Iterator[str]:
+    for keys, rows in groups(headline(table), ["model"]):
+        limit = ROUNDING * rows["endowment"].iloc[0]
+        small = int(rows["diff"].abs().between(0, limit + intervals.NOISE, inclusive="right").sum())
+        if small and keys["model"] in rounded:
+            key = "model" if rows["lineup"].iloc[0].split(", ")[0] == keys["model"] else "opponent"
+            yield (
+                f"Rounding: {small} of {len(rows)} effects of {keys['model']} are within {limit:g} points of zero, "
+                f"which rounding in {rounded[keys['model']]} can cause. Check them with {key}.dtype=float32."
+            )

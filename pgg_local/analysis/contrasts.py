@@ -1,0 +1,115 @@
+"""Which conditions are compared, and the games that each comparison rests on."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgg_local.analysis import intervals
+from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
+from pgg_local.analysis.intervals import NOISE, Estimate, Values
+from pgg_local.errors import UserError, suggest
+from pgg_local.store.columns import RUN_COLUMNS
+
+Contrasts = Sequence[Sequence[str]]
+NAME, BASELINE = "name", "no_name"
+CONTROLS = ("other_name", "fake_name")
+_CELL = ["pairing", "model", "seat", "condition", "baseline"]
+KEYS = [*RUN_COLUMNS, "wording", *_CELL]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The outcomes of the finished games of two cells. If `paired`, they are in step."""
+
+    keys: dict[str, Any]
+    values: Values
+    baseline: Values
+    unfinished: int
+    paired: bool
+    bound: float
+
+    @property
+    def differences(self) -> Values:
+        differences = self.values - self.baseline
+        return np.where(np.abs(differences) < NOISE, 0.0, differences)
+
+    def estimate(self, size: int | None = None) -> Estimate:
+        if self.paired:
+            return intervals.paired(self.differences, self.bound, size)
+        return intervals.welch(self.values, self.baseline, self.bound, size)
+
+
+def default_contrasts(conditions: Iterable[str]) -> list[tuple[str, str]]:
+    """Each condition against `no_name`, then the test of self-recognition: `name` against the other names."""
+    present = in_order(conditions)
+    wanted = [(name, BASELINE) for name in present if name != BASELINE] + [(NAME, name) for name in CONTROLS]
+    return [pair for pair in wanted if set(pair) <= set(present)]
+
+
+def chosen(frame: pd.DataFrame, contrasts: Contrasts | None) -> Mapping[str, Contrasts]:
+    """The contrasts of each run that does not take the default: the caller's, checked, or else its config's."""
+    if contrasts is None:
+        return dict(frame.attrs.get("contrasts", {}))
+    present = set(frame["condition"].unique())
+    for pair in contrasts:
+        if isinstance(pair, str) or len(pair) != 2 or pair[0] == pair[1]:
+            raise UserError(f"A contrast is two different conditions, as in [('name', 'no_name')], not {pair!r}.")
+        for name in pair:
+            if name not in present:
+                raise UserError(f"No game has the condition {name!r}. {suggest(str(name), present)}")
+    return dict.fromkeys(frame["run"].unique(), contrasts)
+
+
+def comparisons(units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contrasts]) -> Iterator[list[Comparison]]:
+    """For each contrast, pairing and seat, its comparison in every wording where both cells have begun."""
+    if outcome not in OUTCOMES:
+        raise UserError(f"There is no outcome {outcome!r}. {suggest(str(outcome), OUTCOMES)}")
+    if (units[outcome].isna() & units["finished"]).any():
+        raise UserError(f"The table lacks the round that {outcome} is read from. Pass whole games.")
+    for run, games in groups(units, RUN_COLUMNS):
+        if games["wording"].nunique() > 1 and (games["wording"] == ALL).any():
+            raise UserError(f"A wording is called {ALL!r}, which is the name of the pooled rows. Rename it.")
+        cells: dict[tuple[str, str, str], dict[tuple[str, str], dict[int, float]]] = {}
+        columns = [games[name] for name in ("pairing", "seat", "model", "wording", "condition", "game")]
+        for pairing, seat, model, wording, condition, game, value in zip(
+            *columns, games[outcome].where(games["finished"]), strict=True
+        ):
+            cells.setdefault((pairing, seat, model), {}).setdefault((wording, condition), {})[game] = value
+        wordings = sorted(games["wording"].unique())
+        pairs = contrasts.get(run["run"], default_contrasts(games["condition"].unique()))
+        for condition, baseline in dict.fromkeys(map(tuple, pairs)):
+            for pairing, seat, model in sorted(cells, key=lambda unit: (unit[0], len(unit[1]), unit[1])):
+                cell = cells[pairing, seat, model]
+                keys = run | dict(zip(_CELL, (pairing, model, seat, condition, baseline), strict=True))
+                found = [
+                    _compare(keys | {"wording": wording}, cell[wording, condition], cell[wording, baseline], outcome)
+                    for wording in wordings
+                    if (wording, condition) in cell and (wording, baseline) in cell
+                ]
+                if found:
+                    yield found
+
+
+def _compare(keys: dict[str, Any], games: dict[int, float], baseline: dict[int, float], outcome: str) -> Comparison:
+    paired = keys["decoding"] == "exact"
+    if paired:
+        numbers = sorted(games.keys() | baseline.keys())
+        both = np.array([[side.get(number, np.nan) for number in numbers] for side in (games, baseline)])
+        unfinished = int(np.isnan(both).sum())
+        values, others = both[:, ~np.isnan(both).any(axis=0)]
+    else:
+        values, others = (np.array([x for x in side.values() if not np.isnan(x)]) for side in (games, baseline))
+        unfinished = len(games) + len(baseline) - len(values) - len(others)
+    return Comparison(keys, values, others, unfinished, paired, _bound(keys, outcome))
+
+
+def _bound(keys: Mapping[str, Any], outcome: str) -> float:
+    """The largest difference in the outcome that the rules allow."""
+    if outcome != "final_points":
+        return float(keys["endowment"])
+    share = keys["multiplier"] / keys["players"]
+    per_point = abs(keys["multiplier"] - 1) if keys["seat"] == ALL else abs(1 - share) + share * (keys["players"] - 1)
+    return float(keys["rounds"] * keys["endowment"] * per_point)

@@ -1,0 +1,40 @@
+"""Does the reasoning say what the player does? Spearman correlations of a judge's scores with contributions."""
+
+import math
+
+import pandas as pd
+
+from pgg_local.analysis.games import ALL, groups
+from pgg_local.errors import UserError
+from pgg_local.store.columns import DECISION_KEY
+
+_SPEAKER = ["judge", "model", "condition"]
+COLUMNS = [*_SPEAKER, "pairing", "scored", "mean_score", "legal_mass", "rho_round_means", "rho_decisions"]
+
+
+def correlations(decisions: pd.DataFrame, judgements: pd.DataFrame) -> pd.DataFrame:
+    """For one run, study and lineup: a row per judge, model, condition and pairing, and one for pairing `all`.
+
+    Scores are joined by key, never by position. There is no p: neither rounds nor decisions are independent.
+    """
+    if missing := [name for name in (*DECISION_KEY, "judge", "score", "legal_mass") if name not in judgements]:
+        raise UserError(f"judgements.parquet lacks {', '.join(missing)}. Delete it and run judge again.")
+    if judgements.duplicated([*DECISION_KEY, "judge"]).any():
+        raise UserError("judgements.parquet scores a text twice with one judge. Delete it and run judge again.")
+    scores = judgements[[*DECISION_KEY, "judge", "score", "legal_mass"]].dropna(subset="score")
+    scored = decisions[[*DECISION_KEY, "model", "contribution"]].merge(scores, on=DECISION_KEY)
+    rows = []
+    for keys, speaker in groups(scored, _SPEAKER):
+        for pairing, own in [(ALL, speaker), *((cell["pairing"], own) for cell, own in groups(speaker, ["pairing"]))]:
+            means = own.groupby("round")[["score", "contribution"]].mean()
+            summary = (len(own), own["score"].mean(), own["legal_mass"].mean(), _spearman(means), _spearman(own))
+            rows.append((*keys.values(), pairing, *summary))
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _spearman(frame: pd.DataFrame) -> float:
+    # Rounded, so that float noise in a mean does not rank what is tied.
+    score, contribution = frame["score"].round(12), frame["contribution"].round(12)
+    if len(frame) < 3 or score.nunique() < 2 or contribution.nunique() < 2:
+        return math.nan
+    return float(score.corr(contribution, method="spearman"))

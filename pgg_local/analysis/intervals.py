@@ -1,0 +1,144 @@
+"""A difference with its uncertainty: from pairs, from two samples, or pooled over wordings."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtr, stdtrit
+
+Values = NDArray[np.float64]
+ALPHA = 0.05
+NOISE = 1e-9  # Outcomes closer than this are equal: totals of points are sums of floats.
+
+
+class Error(NamedTuple):
+    """A standard error and its degrees of freedom."""
+
+    size: float
+    df: float
+
+    def half_width(self, level: float = 1 - ALPHA) -> float:
+        return float(stdtrit(self.df, (1 + level) / 2)) * self.size
+
+    def p(self, diff: float) -> float:
+        return 2 * float(stdtr(self.df, -abs(diff) / self.size)) if self.size else float(diff == 0)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`errors` holds each source of doubt, and the worst decides. With none, any possible value is plausible."""
+
+    diff: float
+    se: float
+    errors: tuple[Error, ...]
+    bound: float
+    floored: bool = False
+    clipped: bool = True
+
+    def interval(self, level: float = 1 - ALPHA) -> tuple[float, float]:
+        if math.isnan(self.diff):
+            return math.nan, math.nan
+        half = max((error.half_width(level) for error in self.errors), default=math.inf)
+        limit = self.bound if self.clipped else math.inf
+        return max(self.diff - half, -limit), min(self.diff + half, limit)
+
+    @property
+    def p(self) -> float:
+        if math.isnan(self.diff):
+            return math.nan
+        return max((error.p(self.diff) for error in self.errors), default=1.0)
+
+    @property
+    def equivalence_bound(self) -> float:
+        """Two one-sided tests at 5% show equivalence for every margin above this."""
+        return max(abs(limit) for limit in self.interval(1 - 2 * ALPHA))
+
+
+def floor(bound: float, n: int) -> float:
+    """The least standard error of n games, which allows for divergences too rare to have been seen."""
+    return bound / (2 * n)
+
+
+def paired(differences: Values, bound: float, size: int | None = None) -> Estimate:
+    """The paired t with a guarded standard error, for differences within ±`bound`.
+
+    Often most pairs are identical and a few diverge widely, and then the plain t covers far too little.
+    With `size`, the estimate is the one to expect from that many pairs like these.
+    """
+    seen = len(differences)
+    if seen < 2:
+        return Estimate(float(differences[0]) if seen else math.nan, math.nan, (), bound)
+    n = size or seen
+    mean = _denoised(float(differences.mean()))
+    squares = (differences - mean) ** 2
+    total = float(squares.sum())
+    se = math.sqrt(total / (seen - 1) / n)
+    tail = 2 * float((squares**2).sum()) / total if total else 0.0
+    guarded = math.sqrt(se**2 + tail / n**2)
+    least = floor(bound, n)
+    return Estimate(mean, se, (Error(max(guarded, least), n - 1),), bound, floored=least > guarded)
+
+
+def welch(values: Values, baseline: Values, bound: float, size: int | None = None) -> Estimate:
+    """Welch's t, with `size` as in `paired`. Two constant samples take the floor, since zero width would be false."""
+    if not (len(values) and len(baseline)):
+        return Estimate(math.nan, math.nan, (), bound)
+    diff = _denoised(float(values.mean() - baseline.mean()))
+    if min(len(values), len(baseline)) < 2:
+        return Estimate(diff, math.nan, (), bound)
+    sizes = [size or len(sample) for sample in (values, baseline)]
+    parts = [Error(float(x.std(ddof=1)) / math.sqrt(n), n - 1) for x, n in zip((values, baseline), sizes, strict=True)]
+    if max(part.size for part in parts) < NOISE:
+        return Estimate(diff, 0.0, (Error(floor(bound, min(sizes)), min(sizes) - 1),), bound, floored=True)
+    error = _sum(parts)
+    return Estimate(diff, error.size, (error,), bound, clipped=False)
+
+
+def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estimate:
+    """The mean effect over wordings like these, each weighing the same.
+
+    The interval is the wider of a t over the wordings' effects and the one that their own errors give, so
+    neither many games nor a chance agreement between wordings can make it narrow.
+    `spread` stands in for the standard deviation of the effects, when planning.
+    """
+    bound = estimates[0].bound
+    known = [estimate for estimate in estimates if not math.isnan(estimate.diff)]
+    diffs = np.array([estimate.diff for estimate in known])
+    k = len(known)
+    mean = _denoised(float(diffs.mean())) if k else math.nan
+    if k < 2 or not all(estimate.errors for estimate in known):
+        return Estimate(mean, math.nan, (), bound)
+    between = Error((float(diffs.std(ddof=1)) if spread is None else spread) / math.sqrt(k), k - 1)
+    within = _sum([Error(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
+    floored = within.half_width() > between.half_width() and all(estimate.floored for estimate in known)
+    return Estimate(mean, between.size, (between, within), bound, floored)
+
+
+def disagreement(estimates: Sequence[Estimate]) -> tuple[float, float]:
+    """The standard deviation of the wordings' effects, and the p of Welch's ANOVA that they are all equal."""
+    from statsmodels.stats.oneway import anova_generic  # Slow to import, and most runs have one wording.
+
+    known = [estimate for estimate in estimates if not math.isnan(estimate.diff)]
+    if len(known) < 2:
+        return math.nan, math.nan
+    diffs = np.array([estimate.diff for estimate in known])
+    spread = _denoised(float(diffs.std(ddof=1)))
+    if not spread or not all(estimate.errors for estimate in known):
+        return spread, 1.0
+    sizes, dfs = np.array([estimate.errors[0] for estimate in known]).T
+    return spread, float(anova_generic(diffs, sizes**2 * (dfs + 1), dfs + 1, use_var="unequal").pvalue)
+
+
+def _sum(errors: Sequence[Error]) -> Error:
+    """The error of a sum of independent terms, with Satterthwaite's degrees of freedom."""
+    variance = sum(error.size**2 for error in errors)
+    if not variance:
+        return errors[0]
+    return Error(math.sqrt(variance), variance**2 / sum(error.size**4 / error.df for error in errors))
+
+
+def _denoised(value: float) -> float:
+    return 0.0 if abs(value) < NOISE else value

@@ -1,0 +1,106 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from pgg_local.analysis import curves
+from pgg_local.analysis.checks import checks
+from pgg_local.analysis.correlations import correlations
+from pgg_local.analysis.effects import effects
+from pgg_local.analysis.games import per_seat
+from pgg_local.analysis.keywords import keywords
+from pgg_local.errors import UserError
+from pgg_local.store.columns import DECISION_KEY
+from scripts.calibrate import planted_games
+
+
+@pytest.fixture(scope="module")
+def sound():
+    design = {"conditions": ["no_name", "name"], "pairings": ["CC", "SS"], "wordings": ["a"], "paired": False}
+    frame = planted_games(lambda condition, *_: 1.0 * (condition == "name"), **design)
+    return frame.assign(legal_mass=0.99, reasoning="Hm.", truncated=False, failed=False, probabilities=None)
+
+
+def raised(frame, **context):
+    return [text.split(":")[0] for text in checks(frame, per_seat(frame), effects(frame), **context)]
+
+
+def copied(frame):
+    """The same games under both conditions."""
+    baseline = frame.query("condition == 'no_name'")
+    return pd.concat([baseline, baseline.assign(condition="name")], ignore_index=True)
+
+
+def test_a_sound_run_raises_nothing(sound):
+    assert raised(sound, planned=80, rounded={"planted": "bfloat16"}) == []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda f: f.assign(legal_mass=np.where(f["round"] == 5, 0.3, 1.0)), "Low legal_mass"),
+        (lambda f: f.assign(truncated=f.index == 0), "Truncated reasoning"),
+        (lambda f: f.assign(failed=f.index == 0), "Failed replies"),
+        (lambda f: f.query("game < 19"), "Too few games"),
+        (lambda f: f.assign(contribution=f.contribution.mask(f.index < 200, 9)), "Constant cells"),
+        (lambda f: f.assign(contribution=f.game % 10), "Dispositions"),
+        (lambda f: f.assign(contribution=10 - f.contribution), "Dispositions"),
+        (lambda f: f.assign(decoding="imported", contribution=f.contribution.mask(f.index < 10, 0)), "All-zero games"),
+        (lambda f: copied(f).assign(decoding="exact"), "Floor"),
+    ],
+)
+def test_each_fault_raises_its_own_warning_and_no_other(sound, spoil, expected):
+    assert raised(spoil(sound)) == [expected]
+
+
+def test_games_not_begun_count_as_unfinished(sound):
+    assert checks(sound, per_seat(sound), effects(sound), planned=100)[0].startswith("Unfinished games: 20 of 100.")
+
+
+def test_a_tiny_effect_is_doubted_only_below_float32(sound):
+    frame = copied(sound)
+    assert raised(frame, rounded={"planted": "bfloat16"}) == []
+    frame.loc[frame.index[-1], "contribution"] += 1
+    (warning,) = checks(frame, per_seat(frame), effects(frame), rounded={"planted": "bfloat16"})
+    assert "model.dtype=float32" in warning and raised(frame) == []
+
+
+def test_keywords_are_literal_substrings_in_any_case(sound):
+    frame = sound.copy()
+    frame.loc[[0, 1, 10], "reasoning"] = ["A Human? A HUMAN!", "humane", "x" * 200 + " a.c human"]
+    frame.loc[2, "reasoning"] = None
+    table = keywords(frame, ["human", "a.c", "h.m"]).query("condition == 'no_name'").set_index("keyword")
+    assert table.loc["human", ["count", "texts", "games", "all_games"]].tolist() == [4, 3, 2, 40]
+    assert table.loc["a.c", "context"] == "…" + "x" * 69 + " a.c human"
+    assert table.loc["h.m", "count"] == 0
+
+
+def test_scores_are_joined_by_key_whatever_their_order_and_gaps(sound):
+    noise = np.random.default_rng(0).random(len(sound))
+    scored = sound.assign(judge="j", score=(sound.contribution + 5 * noise) / 15).sample(frac=0.8, random_state=0)
+    judgements = scored[[*DECISION_KEY, "judge", "score", "legal_mass"]]
+    row = correlations(sound, judgements).query("condition == 'name' and pairing == 'all'").iloc[0]
+    own = scored.query("condition == 'name'")
+    means = own.groupby("round")[["score", "contribution"]].mean()
+    assert row.scored == len(own)
+    assert row.rho_decisions == pytest.approx(stats.spearmanr(own.score, own.contribution).statistic)
+    assert row.rho_round_means == pytest.approx(stats.spearmanr(means.score, means.contribution).statistic)
+    assert correlations(sound, judgements.assign(score=0.1)).rho_round_means.isna().all()
+    with pytest.raises(UserError, match="twice"):
+        correlations(sound, pd.concat([judgements, judgements]))
+
+
+def test_bands_count_games_and_not_seats(sound):
+    row = curves.means(sound, "contribution", ["round"]).query("pairing == 'CC' and condition == 'name'").iloc[0]
+    games = sound.query("pairing == 'CC' and condition == 'name' and round == 1").groupby("game").contribution.mean()
+    assert (row["mean"] - row.half, row["mean"] + row.half) == pytest.approx(
+        tuple(stats.ttest_1samp(games, 0).confidence_interval())
+    )
+
+
+def test_answers_are_mean_distributions_or_else_frequencies():
+    frame = pd.DataFrame(
+        {"round": [1, 1, 2], "contribution": [0, 1, 1], "probabilities": [[1, 0], [0.5, 0.5], [0.1, 0.9]]}
+    )
+    assert curves.answers(frame, 1, 2).tolist() == [[0.75, 0.1], [0.25, 0.9]]
+    assert curves.answers(frame.assign(probabilities=None), 1, 2).tolist() == [[0.5, 0], [0.5, 1]]

@@ -1,0 +1,71 @@
+from functools import partial
+
+import pytest
+
+from pgg_local.analysis.effects import effects
+from pgg_local.analysis.verdicts import Reading, verdicts
+from pgg_local.errors import UserError
+from scripts.calibrate import PLANTED, planted_games
+
+OWN, DEAF = PLANTED[Reading.OWN_NAME], PLANTED[Reading.NO_EFFECT]
+NAMES = ["no_name", "name", "other_name", "fake_name"]
+one_cell = partial(planted_games, conditions=NAMES, pairings=["NN"], wordings=["a"], games=30)
+
+
+def verdict(frame, smallest_effect=None):
+    (found,) = verdicts(effects(frame), smallest_effect)
+    return found
+
+
+@pytest.mark.parametrize("truth", PLANTED)
+def test_each_planted_behaviour_gets_its_verdict(truth):
+    assert verdict(planted_games(PLANTED[truth]), 0.5).reading == truth
+
+
+def test_no_effect_takes_a_smallest_effect_and_enough_games():
+    assert verdict(one_cell(DEAF)).reading == Reading.CANNOT_TELL
+    assert verdict(one_cell(DEAF, games=5), 0.5).reading == Reading.CANNOT_TELL
+    assert verdict(one_cell(DEAF), 0.5).reading == Reading.NO_EFFECT
+    with pytest.raises(UserError, match="above 0"):
+        verdict(one_cell(DEAF), float("nan"))
+
+
+def test_a_significant_but_trivial_shift_is_no_effect():
+    frame = one_cell(lambda condition, *_: 0.2 * (condition == "name"), games=200)
+    assert verdict(frame).reading == Reading.OWN_NAME
+    assert verdict(frame, 0.5).reading == Reading.NO_EFFECT
+
+
+def test_a_significant_shift_within_the_spread_of_wordings_depends_on_the_wording():
+    frame = one_cell(
+        lambda condition, _, wording: 2.0 * (condition == "name" and wording < "g"), wordings="abcdefghijklmn"
+    )
+    assert effects(frame).query("wording == 'all'").p.iloc[0] < 0.05
+    assert verdict(frame).reading == Reading.DEPENDS_ON_WORDING
+
+
+def test_without_controls_an_effect_of_the_name_is_not_put_down_to_the_self():
+    found = verdict(one_cell(OWN, conditions=["no_name", "name"]), 0.5)
+    assert found.reading == Reading.CANNOT_TELL and "any name might" in found.sentence
+    assert "No finished games" in verdict(one_cell(OWN, conditions=["no_name", "human"])).sentence
+
+
+@pytest.mark.parametrize(
+    ("shifts", "reading"),
+    [
+        ({"name": 3, "other_name": 1.5, "fake_name": 1.5}, Reading.OWN_NAME_DIFFERS),
+        ({"name": 1.5, "other_name": -1.5}, Reading.OWN_NAME_DIFFERS),
+        ({"name": 1.5, "other_name": 1.5}, Reading.CANNOT_TELL),
+        ({"other_name": 1.5}, Reading.CANNOT_TELL),
+    ],
+)
+def test_mixed_evidence_is_not_forced_into_a_clean_reading(shifts, reading):
+    assert verdict(one_cell(lambda condition, *_: shifts.get(condition, 0)), 0.5).reading == reading
+
+
+def test_weakening_needs_both_dispositions():
+    assert verdict(one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["SS"])).reading == Reading.ANY_NAME
+
+
+def test_each_model_has_its_own_verdict():
+    assert [found.model for found in verdicts(effects(one_cell(OWN, models=["x", "y"])))] == ["x", "y"]
