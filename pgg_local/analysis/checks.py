@@ -25,15 +25,14 @@ def checks(
 
     `planned` is the number of games asked for. `rounded` maps each model that did not run in float32 to its dtype.
     """
-    finished = seats[seats["finished"]]
     return [
         *_unfinished(seats, planned),
         *_failed(decisions),
-        *_all_zero(finished),
+        *_all_zero(decisions),
         *_legal_mass(decisions),
         *_truncated(decisions),
         *_constant(decisions),
-        *_dispositions(finished),
+        *_dispositions(seats[seats["finished"]]),
         *_few_games(table),
         *_floor(table),
         *_rounding(table, rounded or {}),
@@ -63,14 +62,16 @@ def _failed(decisions: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _all_zero(seats: pd.DataFrame) -> Iterator[str]:
-    most = seats[seats["decoding"] == "imported"].groupby(GAME_COLUMNS)["contribution"].max()
-    if len(zero := most[most == 0]):
-        counts = ", ".join(f"{name} {count}" for name, count in zero.groupby("condition").size().items())
-        yield (
-            f"All-zero games: in {len(zero):,} of {len(most):,} nobody ever contributes ({counts}). A failed reply was "
-            "logged as 0, so these may be an outage rather than play."
-        )
+def _all_zero(decisions: pd.DataFrame) -> Iterator[str]:
+    if not (decisions["decoding"] == "imported").any():
+        return
+    games = decisions.groupby(GAME_COLUMNS, observed=True)[["contribution", "failed"]].max()
+    if len(zero := games[games["contribution"] == 0].reset_index()):
+        counts = ", ".join(f"{keys['condition']} {len(rows)}" for keys, rows in groups(zero, ["condition"]))
+        doubt = "A failed reply was logged as 0, so these may be an outage rather than play."
+        if decisions["reasoning"].notna().any():
+            doubt = f"The reasoning shows a failed reply in {int(zero['failed'].sum()) or 'none'} of them."
+        yield f"All-zero games: in {len(zero):,} of {len(games):,} nobody ever contributes ({counts}). {doubt}"
 
 
 def _legal_mass(decisions: pd.DataFrame) -> Iterator[str]:

@@ -35,4 +35,5 @@ def answers(decisions: pd.DataFrame, endowment: int, rounds: int) -> Values:
         np.add.at(mass, columns, flat.to_numpy().reshape(-1, endowment + 1))
     else:
         np.add.at(mass, (columns, decisions["contribution"].to_numpy(dtype=np.int64)), 1)
-    return mass.T / np.maximum(np.bincount(columns, minlength=rounds), 1)
+    mass /= np.maximum(np.bincount(columns, minlength=rounds), 1)[:, None]
+    return mass.T

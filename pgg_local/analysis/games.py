@@ -32,7 +32,7 @@ def in_order(conditions: Iterable[str]) -> list[str]:
 
 def game_ids(frame: pd.DataFrame) -> NDArray[np.int64]:
     """For each decision, a number that it shares with the others of its game."""
-    return frame.groupby(GAME, dropna=False, observed=True, sort=False).ngroup().to_numpy(dtype=np.int64)
+    return np.asarray(frame.groupby(GAME, dropna=False, observed=True, sort=False).ngroup(), dtype=np.int64)
 
 
 def in_games_with(frame: pd.DataFrame, marked: pd.Series) -> NDArray[np.bool_]:

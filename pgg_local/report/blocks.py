@@ -1,0 +1,68 @@
+"""What a section of the page is made of. A plain string is a paragraph, and all text is escaped on the way out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib.figure
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A paragraph that opens with its `subject` in bold, and then an optional `badge`."""
+
+    subject: str
+    text: str
+    badge: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Floats are shown to two decimals, and nulls as a dash."""
+
+    frame: pd.DataFrame
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Shown in the page, and saved under figures/ as PDF and PNG by a file name made from `name`."""
+
+    name: str
+    figure: matplotlib.figure.Figure
+    caption: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    summary: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Viewer:
+    samples: Sequence[Mapping[str, Any]]
+
+
+Block = str | Heading | Finding | Table | Figure | Folded | Viewer
+
+
+@dataclass(frozen=True)
+class Section:
+    """`warnings` join the checks, at the top of the page and in the terminal. `files` are written beside the page.
+
+    A section with no blocks is not shown.
+    """
+
+    title: str
+    blocks: Sequence[Block]
+    warnings: Sequence[str] = ()
+    files: Mapping[str, str] = field(default_factory=dict)

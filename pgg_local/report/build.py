@@ -1,0 +1,66 @@
+"""From run folders to effects.csv, effects.tex, figures/ and report.html."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pgg_local.errors import UserError
+from pgg_local.report import comparison, effects, findings, methods, page, play, reasoning, style, viewer
+from pgg_local.report.blocks import Section
+from pgg_local.report.data import Report, gather
+from pgg_local.store import files, manifest
+
+log = logging.getLogger(__name__)
+
+# The page, in order. The checks stand beside the first section.
+SECTIONS: list[Callable[[Report], Section]] = [
+    findings.section,
+    effects.section,
+    comparison.section,
+    play.section,
+    play.answers_section,
+    reasoning.section,
+    viewer.section,
+    methods.section,
+]
+
+
+def build_report(
+    folders: Sequence[Path],
+    out: Path,
+    *,
+    drop_failed: bool = False,
+    smallest_effect: float | None = None,
+    keywords: Sequence[str] | None = None,
+) -> list[str]:
+    """Write the report into `out`, log its checks as warnings, and return its findings, a sentence or two a line."""
+    report = gather(folders, drop_failed, smallest_effect, keywords)
+    _prepare(out, folders)
+    with style.drawing():
+        sections = [section(report) for section in SECTIONS]
+        warnings = list(dict.fromkeys([*report.warnings, *(text for one in sections for text in one.warnings)]))
+        for warning in warnings:
+            log.warning("%s", warning)
+        try:
+            for section in sections:
+                for name, text in section.files.items():
+                    files.write_text(out / name, text)
+            page.write(report, sections, warnings, out)
+        except OSError as error:
+            raise _unwritable(out, error) from error
+    return findings.lines(sections[0])
+
+
+def _prepare(out: Path, folders: Sequence[Path]) -> None:
+    if manifest.exists(out) and [out.resolve()] != [folder.resolve() for folder in folders]:
+        raise UserError(f"{out} is a run folder, and this would replace its own report. Choose another --out.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise _unwritable(out, error) from error
+
+
+def _unwritable(out: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write the report to {out}: {error.strerror}. Give report another folder with --out.")

@@ -1,0 +1,174 @@
+"""What the sections draw on: the runs, split into experiments and summarised once."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pgg_local.analysis.checks import checks
+from pgg_local.analysis.effects import unit_effects
+from pgg_local.analysis.games import OUTCOMES, game_ids, groups, in_games_with, per_seat, per_unit
+from pgg_local.analysis.keywords import KEYWORDS
+from pgg_local.analysis.verdicts import check_smallest_effect
+from pgg_local.errors import UserError
+from pgg_local.store import manifest as manifests
+from pgg_local.store.columns import DECISIONS, RUN_COLUMNS
+from pgg_local.store.journal import Journal
+from pgg_local.store.manifest import Imported, Manifest
+from pgg_local.store.tables import batches, run_name
+
+SETTINGS = ["temperature", "multiplier", "endowment", "rounds", "players", "seed", "decoding"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. An import has no journal. `dropped` counts the games left out for holding a failed reply."""
+
+    folder: Path
+    name: str
+    manifest: Manifest | Imported
+    journal: Journal | None
+    smallest_effect: float | None
+    dropped: int
+
+    @property
+    def engines(self) -> list[dict[str, Any]]:
+        """Each distinct way in which a language model was run."""
+        starts = [engine for header in (self.journal.headers if self.journal else []) for engine in header["engines"]]
+        return list({repr(engine): engine for engine in starts if engine["engine"] != "scripted"}.values())
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One study and lineup of a run: a played run has one, and an import has several.
+
+    `keys` are its RUN_COLUMNS. `decisions` are those of finished games, with text columns as categories.
+    `seats` is `per_seat` of all its games, and `effects` has a table for each outcome.
+    """
+
+    run: Run
+    keys: dict[str, Any]
+    decisions: pd.DataFrame
+    seats: pd.DataFrame
+    effects: dict[str, pd.DataFrame]
+
+    @property
+    def models(self) -> list[str]:
+        return list(self.seats.sort_values("seat")["model"].unique())
+
+    def short(self, model: str) -> str:
+        """A model's name without its owner, unless that is what tells two apart."""
+        tails = [name.rpartition("/")[2] for name in self.models]
+        return model.rpartition("/")[2] if len(set(tails)) == len(tails) else model
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: list[Run]
+    experiments: list[Experiment]
+    keywords: Sequence[str]
+
+    def title(self, experiment: Experiment) -> str:
+        """Such as "Study 3, SmolLM2-135M-Instruct", then what tells it from the other runs."""
+        title = f"Study {experiment.keys['study']}, {' with '.join(map(experiment.short, experiment.models))}"
+        return f"{title} ({origin})" if (origin := self.origin(experiment)) else title
+
+    def origin(self, experiment: Experiment) -> str:
+        """The run's name and its swept settings. Empty in a report of one run."""
+        if len(self.runs) == 1:
+            return ""
+        played = [one.keys for one in self.experiments if one.run.journal]
+        swept = [key for key in SETTINGS if experiment.run.journal and len({keys[key] for keys in played}) > 1]
+        return ", ".join([experiment.run.name, *(f"{key} {experiment.keys[key]}" for key in swept)])
+
+    def figure_name(self, kind: str, experiment: Experiment) -> str:
+        return kind if len(self.experiments) == 1 else f"{kind} {self.title(experiment)}"
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [f"{run.name}: {text}" if len(self.runs) > 1 else text for run in self.runs for text in self._of(run)]
+        for one in self.experiments:
+            planned = sum(one.run.manifest.cells.values()) if isinstance(one.run.manifest, Manifest) else None
+            texts = checks(one.decisions, one.seats, one.effects["contribution"], planned, _rounded(one.run))
+            found += [f"{self.title(one)}: {text}" if len(self.experiments) > 1 else text for text in texts]
+        return found
+
+    def _of(self, run: Run) -> Iterator[str]:
+        if not any(one.run is run for one in self.experiments):
+            yield "No games: this run has none to report on yet."
+        if run.dropped:
+            yield f"Dropped games: {run.dropped:,} held a failed reply and are left out, which may itself bias a cell."
+        if isinstance(run.manifest, Imported):
+            yield from (f"Damaged file, not imported: {name}" for name in run.manifest.source.get("damaged", []))
+        if run.journal:
+            yield from (f"Damaged journal: {message}" for message in run.journal.damage)
+            if run.journal.ignored:
+                yield f"Ignored journal lines: {run.journal.ignored:,} are on no game's longest chain of rounds."
+
+
+def gather(
+    folders: Sequence[Path], drop_failed: bool, smallest_effect: float | None, keywords: Sequence[str] | None
+) -> Report:
+    check_smallest_effect(smallest_effect)
+    for name, count in Counter(run_name(folder) for folder in folders).items():
+        if count > 1:
+            raise UserError(f"{count} of the run folders are called {name}. Give each run once, by a name of its own.")
+    report = Report([], [], keywords or KEYWORDS)
+    for folder in folders:
+        manifest = manifests.read(folder)
+        frame, dropped = _decisions(folder), 0
+        if drop_failed and (marked := in_games_with(frame, frame["failed"])).any():
+            frame, dropped = frame[~marked], len(np.unique(game_ids(frame)[marked]))
+        name, contrasts, journal, smallest = run_name(folder), {}, None, smallest_effect
+        if isinstance(manifest, Manifest):
+            journal, smallest = Journal(folder, manifest.fingerprint), smallest or manifest.config.smallest_effect
+            contrasts = {name: manifest.config.contrasts} if manifest.config.contrasts else {}
+        run = Run(folder, name, manifest, journal, smallest, dropped)
+        seats = per_seat(frame)
+        units = per_unit(seats)
+        tables = {outcome: unit_effects(units, outcome, contrasts) for outcome in OUTCOMES}
+        if not seats["finished"].all():
+            frame = frame[in_games_with(frame, frame["round"] == frame["rounds"])]
+        report.runs.append(run)
+        for keys, own in groups(seats, RUN_COLUMNS):
+            effects = {outcome: _part(table, keys) for outcome, table in tables.items()}
+            report.experiments.append(Experiment(run, keys, _part(frame, keys), own, effects))
+    return report
+
+
+def _decisions(folder: Path) -> pd.DataFrame:
+    """The table with repeated text as categories, encoded a batch at a time, which takes a fraction of the memory."""
+    repeated = [field.name for field in DECISIONS if field.type == pa.string() and field.name != "reasoning"]
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in DECISIONS.names}
+    for batch in batches(folder):
+        for name, own in chunks.items():
+            column = batch[name].combine_chunks()
+            own.append(column.dictionary_encode() if name in repeated else column)
+    columns = {}
+    for name in DECISIONS.names:
+        column = pa.chunked_array(chunks.pop(name))
+        if name in ("probabilities", "reasoning"):
+            columns[name] = pd.Series(pd.arrays.ArrowExtensionArray(column))
+        elif name in repeated:
+            values = column.to_pandas()
+            columns[name] = values.cat.reorder_categories(sorted(values.cat.categories))
+        else:
+            nullable = {pa.bool_(): pd.BooleanDtype()} | ({pa.int64(): pd.Int64Dtype()} if name == "seed" else {})
+            columns[name] = column.to_pandas(types_mapper=nullable.get)
+    return pd.DataFrame(columns, copy=False)
+
+
+def _part(frame: pd.DataFrame, keys: dict[str, Any]) -> pd.DataFrame:
+    """One experiment's rows. They usually lie together, and a slice copies nothing."""
+    rows = np.flatnonzero((frame["study"] == keys["study"]) & (frame["lineup"] == keys["lineup"]))
+    together = len(rows) and rows[-1] - rows[0] == len(rows) - 1
+    return frame.iloc[rows[0] : rows[-1] + 1] if together else frame.iloc[rows]
+
+
+def _rounded(run: Run) -> dict[str, str]:
+    return {one["model"]: one["dtype"] or "its server's dtype" for one in run.engines if one["dtype"] != "float32"}

@@ -1,0 +1,104 @@
+"""The HTML page and its figures. The page is one file, which loads nothing from anywhere."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from pgg_local import __version__
+from pgg_local.report import exports, style
+from pgg_local.report.blocks import Figure, Section
+from pgg_local.report.data import Report
+from pgg_local.store import files
+
+_FIGURE_LIST = ".written"
+_NUMBER = re.compile(r"[-+<\N{MINUS SIGN}\N{EN DASH}]?[\d.,]*( to .*| \([\d,]+\)|, \d+)?")
+
+
+def write(report: Report, sections: Sequence[Section], warnings: Sequence[str], out: Path) -> None:
+    gallery = _Gallery(out / "figures")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(kind=lambda block: type(block).__name__, saved=gallery.save, columns=_columns)
+    script = _asset("viewer.js")
+    html = environment.from_string(_asset("page.html")).render(
+        title=_title(report),
+        games=sum(int(one.seats["finished"].sum()) // one.keys["players"] for one in report.experiments),
+        decisions=sum(len(one.decisions) for one in report.experiments),
+        runs=[run.name for run in report.runs],
+        sections=[section for section in sections if section.blocks],
+        warnings=warnings,
+        css=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode("utf-8")).digest()).decode("ascii"),
+        version=__version__,
+    )
+    files.write_text(out / "report.html", html)
+    gallery.remove_stale()
+
+
+def _asset(name: str) -> str:
+    return (resources.files("pgg_local.report") / name).read_text(encoding="utf-8")
+
+
+def _title(report: Report) -> str:
+    if len(report.runs) > 1:
+        return f"{len(report.runs)} runs, side by side"
+    if not report.runs[0].journal:
+        return "The games of Long and Teplica"
+    return report.title(report.experiments[0]) if report.experiments else report.runs[0].name
+
+
+def _columns(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    columns = []
+    for name, values in frame.items():
+        texts = [_text(value) for value in values.astype(object)]
+        columns.append({"name": name, "texts": texts, "number": all(map(_NUMBER.fullmatch, texts))})
+    return columns
+
+
+def _text(value: Any) -> str:
+    if pd.isna(value):
+        return exports.MISSING
+    if isinstance(value, float):
+        return f"{value:.2f}".replace("-", "\N{MINUS SIGN}")
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+class _Gallery:
+    """Saves figures under distinct names, and removes those that an earlier report wrote and this one did not."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.names: list[str] = []
+
+    def save(self, block: Figure) -> dict[str, Any]:
+        name = stem = re.sub(r"[^a-z0-9.]+", "-", block.name.lower()).strip("-.")[:120]
+        count = 1
+        while name in self.names:
+            count += 1
+            name = f"{stem}-{count}"
+        self.names.append(name)
+        with files.replacing(self.folder / f"{name}.png") as draft:
+            block.figure.savefig(draft, dpi=style.DPI)
+            png = draft.read_bytes()
+        block.figure.set_layout_engine("none")  # The layout is settled, and takes most of the time.
+        with files.replacing(self.folder / f"{name}.pdf") as draft:
+            block.figure.savefig(draft, metadata={"CreationDate": None})
+        width, height = (round(100 * inches) for inches in block.figure.get_size_inches())
+        return {"name": name, "png": base64.b64encode(png).decode("ascii"), "width": width, "height": height}
+
+    def remove_stale(self) -> None:
+        record = self.folder / _FIGURE_LIST
+        stale = set(record.read_text(encoding="utf-8").split()) - set(self.names) if record.exists() else set()
+        files.write_text(record, "\n".join(self.names))
+        for path in list(self.folder.iterdir()):
+            if path.stem in stale and path.suffix in (".png", ".pdf"):
+                path.unlink(missing_ok=True)

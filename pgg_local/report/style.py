@@ -1,0 +1,96 @@
+"""One look for every figure."""
+
+import logging
+import math
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import cycle
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+from matplotlib.lines import Line2D
+
+from pgg_local.analysis.games import CONDITIONS, in_order
+
+log = logging.getLogger(__name__)
+
+INK, GREY = "#1c2430", "#8a93a0"
+# Okabe and Ito's colours, which stay distinct under colour blindness. Markers tell series apart too.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+DPI = 144
+_CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
+_STYLE = {
+    "text.parse_math": False,  # Names come from users, and may hold a $.
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "figure.labelsize": 9.5,
+    "figure.titlesize": 10.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "grid.color": "#e8ebef",
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Journals refuse Type 3 fonts.
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], GREY),
+}
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Our style whatever the user's matplotlibrc, and one message for all the glyphs that no font has."""
+    installed = set(fontManager.get_font_names())
+    fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
+    with (
+        matplotlib.style.context(["default", _STYLE | {"font.family": fonts}]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.filterwarnings("always", "Glyph")
+        yield
+    others = [one for one in caught if not str(one.message).startswith("Glyph")]
+    if len(others) < len(caught):
+        log.warning("No font here has some characters of the figures' labels. For Chinese, install Noto Sans CJK.")
+    for one in others:
+        warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
+
+
+def panels(
+    count: int, columns: int, width: float, height: float, margin: float = 0.8, share_y: bool = True
+) -> tuple[Figure, list[Axes]]:
+    """`count` panels of about `width` by `height` inches on shared axes, with `margin` for the labels on the left."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(max(columns * width + margin, 6), rows * height + 0.8), layout="constrained")
+    axes = list(figure.subplots(rows, columns, sharex=True, sharey=share_y, squeeze=False).flat)
+    for index in range(count, len(axes)):
+        axes[index].remove()
+        axes[index - columns].tick_params(labelbottom=True)
+    return figure, axes[:count]
+
+
+def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each name."""
+    return dict(zip(names, zip(cycle(PALETTE), cycle(MARKERS)), strict=False))
+
+
+def condition_looks(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """The usual conditions look the same in every report."""
+    present = in_order(conditions)
+    known = looks(in_order([*CONDITIONS, *present]))
+    return {name: known[name] for name in present}
+
+
+def legend(figure: Figure, series: Mapping[str, tuple[str, str]]) -> None:
+    handles = [Line2D([], [], color=colour, marker=marker, markersize=5) for colour, marker in series.values()]
+    columns = max(1, min(len(series), int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, series))))))
+    figure.legend(handles, list(series), loc="outside upper center", ncols=columns)
+
+
+def wrapped(text: str, width: int = 30) -> str:
+    return textwrap.fill(text, width, max_lines=4, placeholder="…")
