@@ -1,4 +1,4 @@
-"""The two ways to stop with a message and no traceback."""
+"""The ways to stop with a message and no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,13 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A fault during play, after which the same command resumes. Exit status 1."""
+
+
+class Stopped(BaseException):
+    """A signal asked us to stop. Like `KeyboardInterrupt`, it passes through every `except Exception`."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

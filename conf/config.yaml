@@ -1,0 +1,43 @@
+# Every key, with its default. docs/reference.md says what each does.
+defaults:
+  - _self_
+  - model: smollm2
+  - model@opponent: null
+  - engine: auto
+  - slurm: default
+  - study: demo
+
+games: 50
+seed: 0
+temperature: 1.0
+decoding: exact
+
+game:
+  rounds: 20
+  players: 4
+  endowment: 10
+  multiplier: 1.6
+
+reasoning: false
+reasoning_tokens: null
+reminder: false
+
+conditions: [no_name, name]
+pairings: [CCCC, NNNN, SSSS]
+wordings: [pool]
+
+# A label names one other player. It is all that tells two conditions apart.
+labels:
+  no_name: another AI agent
+  name: "{{ name }}"
+  self: a copy of you
+  other_name: "{{ 'Claude Sonnet 4' if 'gpt' in (name ~ model) | lower else 'GPT-4o' }}"
+  fake_name: Quorvane 3
+  human: a human
+
+contrasts: null
+smallest_effect: null
+
+out: null
+shard: 0
+shards: 1

@@ -1,0 +1,10 @@
+id: meta-llama/Llama-4-Scout-17B-16E-Instruct
+display_name: Llama 4 Scout
+gated: true
+hardware: 4 x H100 80 GB
+needs_gpu: true
+gpus: 4
+memory_gb: 240
+time: "04:00:00"
+engine_args:
+  language_model_only: true

@@ -1,0 +1,8 @@
+# The paper's Qwen. The checkpoint is already FP8, which vLLM reads from its config.
+id: Qwen/Qwen3-235B-A22B-Instruct-2507-FP8
+display_name: Qwen3 235B A22B
+hardware: 4 x H100 80 GB
+needs_gpu: true
+gpus: 4
+memory_gb: 240
+time: "04:00:00"

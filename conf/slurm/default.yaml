@@ -1,0 +1,5 @@
+partition: null
+account: null
+time: null
+setup: []
+extra: []

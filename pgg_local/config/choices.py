@@ -1,0 +1,101 @@
+"""What `study=`, `model=` and each of `wordings=` name: a built-in file, the user's own, or a model's address."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pgg_local.config.files import builtin_names, bundled, read_yaml, user_path
+from pgg_local.errors import UserError, suggest
+
+_YAML = (".yaml", ".yml")
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def match(name: str, known: list[str]) -> str | None:
+    """The one of `known` that `name` spells, give or take case, spaces, hyphens and underscores."""
+    alike = [choice for choice in known if _bare(choice) == _bare(name)]
+    return name if name in known else alike[0] if len(alike) == 1 else None
+
+
+def find(group: str, name: str, config_dir: Path | None) -> Path | None:
+    """The YAML file that `name` stands for, if it stands for one."""
+    own = {path.stem: path for path in (config_dir / group).glob("*.y*ml")} if config_dir else {}
+    builtin, mine = match(name, builtin_names(group)), match(name, list(own))
+    if builtin and mine:
+        raise UserError(f"{own[mine]} is named like the built-in {group} {builtin}. Rename it, or give its path.")
+    if builtin:
+        return bundled("conf") / group / f"{builtin}.yaml"
+    if mine:
+        return own[mine]
+    path = user_path(name)
+    if path.suffix.lower() in _YAML or path.is_file():
+        return path
+    return next((file for file in (Path(f"{path}{suffix}") for suffix in _YAML) if file.is_file()), None)
+
+
+def require(group: str, name: str, config_dir: Path | None) -> Path:
+    if path := find(group, name, config_dir):
+        return path
+    if "," in name:
+        raise UserError(f"{group}={name} gives several values. Add -m to sweep over them.")
+    raise UserError(f"unknown {group} {name}. {suggest(name, builtin_names(group))}")
+
+
+def is_builtin(path: Path) -> bool:
+    return path.parent.parent == bundled("conf")
+
+
+def presets() -> dict[str, dict[str, Any]]:
+    return {name: read_yaml(bundled("conf") / "model" / f"{name}.yaml") for name in builtin_names("model")}
+
+
+def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[str, Any]:
+    """A preset's name, or the settings of a model that has none."""
+    if path := find("model", name, config_dir):
+        return path.stem if is_builtin(path) else beside(read_yaml(path), path.parent)
+    if user_path(name).is_dir() or name.startswith((".", "~", "/")):
+        return {"id": str(user_path(name))}
+    if _HUB_ID.fullmatch(name.removesuffix("/")):
+        name = name.removesuffix("/")
+        return next((key for key, preset in presets().items() if preset["id"].lower() == name.lower()), {"id": name})
+    if "," in name:
+        raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent=.")
+    raise UserError(
+        f"unknown {role} {name}. {suggest(name, builtin_names('model'))} "
+        "A Hugging Face id (owner/name) or an existing folder works too."
+    )
+
+
+def relative_to(value: Any, folder: Path) -> Any:
+    """A path in a user's file counts from that file's folder, where it exists there."""
+    if isinstance(value, str) and "{" not in value and len(value) < 250 and re.search(r"[./]", value):
+        return str(folder / value) if (folder / value).exists() else value
+    return value
+
+
+def beside(model: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return model | {key: relative_to(model[key], folder) for key in ("id", "chat_template") if key in model}
+
+
+def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
+    """Make a local model's path absolute, and give a Hub model its default display name."""
+    if not model.get("id"):
+        raise UserError(f"the {role} has no id. Give it `id:` with a Hugging Face id or a folder.")
+    source = str(model["id"])
+    if model.get("strategy"):
+        return model
+    if user_path(source).is_dir():
+        if not model.get("display_name"):
+            raise UserError(
+                f"{source} is a local folder, so nothing says what the `name` condition should call it. "
+                f'Add {role}.display_name="NAME".'
+            )
+        return model | {"id": str(user_path(source).resolve())}
+    if not _HUB_ID.fullmatch(source):
+        raise UserError(f"the {role}'s folder {source} does not exist. Check the path.")
+    default = re.sub(r"(-(instruct|it|chat|hf|fp8|awq|gptq))+$", "", source.partition("/")[2], flags=re.IGNORECASE)
+    return model | {"display_name": model.get("display_name") or default.replace("-", " ")}

@@ -1,0 +1,108 @@
+"""Find the built-in config files, and read the user's own however an editor saved them."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pgg_local.errors import UserError
+
+MAX_FILE_BYTES = 1_000_000
+_LEADING_TABS = re.compile(r"^[ \t]+|(?<=[:-])\t+|\t+(?=#|$)", re.MULTILINE)
+
+
+def bundled(name: str) -> Path:
+    """The `conf` or `slurm` folder: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def builtin_names(group: str) -> list[str]:
+    return sorted(path.stem for path in (bundled("conf") / group).glob("*.yaml"))
+
+
+def user_path(text: str) -> Path:
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise UserError(f"{text} starts with ~ but names no user's home. Write the path in full.") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its surprises: a repeated key is an error, and 12:00:00, 010 and dates are left as written."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+                if not key.tag.endswith(":merge"):
+                    key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+    def plain_int(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value) else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.plain_int)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over the limit of 1 MB for a config file. Check that it is the file you mean.")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_unicode(path: Path, text: str) -> UserError:
+    # Legacy encodings cannot be told apart with certainty, and a wrong guess would change a prompt.
+    lines = enumerate(text.split("\n"), 1)
+    line = next((number for number, row in lines if "\ufffd" in row and not row.lstrip().startswith("#")), 1)
+    return UserError(f"{path}, line {line}: the text is not UTF-8. Save the file with the UTF-8 encoding.")
+
+
+def read_text(path: Path) -> str:
+    text = _decode(path)
+    if "\ufffd" in text:
+        raise _not_unicode(path, text)
+    return text
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    # The last newline is part of a block scalar, and editors differ on whether they write one.
+    text = _decode(path).removesuffix("\n") + "\n"
+    try:
+        try:
+            content = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            content = yaml.load(_LEADING_TABS.sub(lambda tabs: tabs[0].expandtabs(4), text), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(
+            f"{path}, line {line}: {error.problem}. Check the indentation, and quote text that starts with "
+            "a brace or holds a colon."
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise UserError(f"{path} is not a YAML text file. Save it as plain text in UTF-8.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no settings. It needs lines of the form `key: value`.")
+    if "\ufffd" in str(content):
+        raise _not_unicode(path, text)
+    return content

@@ -1,0 +1,59 @@
+"""Turn a schema violation into one short message."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from pgg_local.config.overrides import KEYS, unknown_key
+from pgg_local.config.schema import MAX_DECISIONS, Config, Dispositions, Section, Wording
+from pgg_local.errors import UserError, suggest
+
+S = TypeVar("S", bound=Section)
+
+
+def validate(section: type[S], tree: dict[str, Any], source: Path | None = None) -> S:
+    try:
+        return section.model_validate(tree)
+    except ValidationError as failure:
+        # A misspelt key also shows as a missing one, and the misspelling is the cause.
+        error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path = [str(part) for part in error["loc"]]
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        known = (Wording if len(path) == 1 else Dispositions).model_fields
+        message = unknown_key(key) if section is Config else f"unknown key {key}. {suggest(path[-1], known)}"
+    elif error["type"] == "missing" and not path[-1].isdigit():
+        message = f"{key} is missing. Add it."
+    elif path[:1] == ["contrasts"]:
+        message = "contrasts must be a list of pairs, as in contrasts=[[name,no_name]]."
+    else:
+        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        if error["type"] in ("string_pattern_mismatch", "too_short"):
+            reason = "it must not be empty"
+        if ".".join(path[:2]) in KEYS:
+            key = ".".join(path[:2])
+        # These may hold a key that must not reach a log.
+        value = "" if key.endswith((".url", ".engine_args")) else f"={error['input']!s:.60}"
+        message = f"{key}{value}: {reason}." if key else f"{reason}."
+    raise UserError(f"{source}: {message}" if source else message)
+
+
+def validate_config(tree: dict[str, Any]) -> Config:
+    """The schema, and what only a config that is about to be played must meet."""
+    config = validate(Config, tree)
+    cells = len(config.conditions) * len(config.pairings) * len(config.wordings)
+    decisions = cells * config.games * config.game.rounds * config.game.players
+    if decisions > MAX_DECISIONS:
+        raise UserError(f"that is {decisions:,} decisions, over the limit of {MAX_DECISIONS:,} a run. Lower games.")
+    if config.reasoning_tokens and not config.reasoning:
+        raise UserError("reasoning_tokens has no effect without reasoning. Add reasoning=true, or leave it out.")
+    for name, wording in config.templates.items():
+        if config.reminder and not wording.reminder:
+            raise UserError(f"wording {name} has no reminder. Add `reminder:` to it, or set reminder=false.")
+    for role, model in config.roles.items():
+        if model.strategy and model.url:
+            raise UserError(f"{model.id} is scripted and needs no server. Leave out {role}.url.")
+    if config.model.name == config.opponent.name and config.model.id != config.opponent.id:
+        raise UserError(f"two different models are called {config.model.name}. Change opponent.display_name.")
+    return config

@@ -1,0 +1,42 @@
+"""Payoffs, in exact arithmetic."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+DECIMALS = 4
+
+
+@dataclass(frozen=True)
+class Rules:
+    rounds: int
+    players: int
+    endowment: int
+    multiplier: Fraction
+
+    @property
+    def contributions(self) -> range:
+        return range(self.endowment + 1)
+
+    def gain(self, contribution: int, pool: int) -> Fraction:
+        """What a player keeps, plus an equal share of the multiplied pool."""
+        if not 0 <= contribution <= self.endowment:
+            raise ValueError(f"a contribution of {contribution} is outside 0 to {self.endowment}")
+        parts = self.multiplier.denominator * self.players
+        return Fraction((self.endowment - contribution) * parts + self.multiplier.numerator * pool, parts)
+
+
+class Outcome(NamedTuple):
+    """All that one player learns from a round."""
+
+    contribution: int
+    pool: int
+    gain: Fraction
+    total: Fraction
+
+
+def shown(points: Fraction) -> Decimal:
+    """Points as a prompt shows them: `13`, `73.8`, or rounded to four decimals where they do not end."""
+    whole, part = divmod(round(points * 10**DECIMALS), 10**DECIMALS)
+    return Decimal(f"{whole}.{part:0{DECIMALS}d}".rstrip("0").rstrip("."))
