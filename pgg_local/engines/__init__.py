@@ -1,0 +1,1 @@
+"""Ask a language model to score answers or to write. Knows nothing of the game."""

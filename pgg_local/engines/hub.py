@@ -1,0 +1,133 @@
+"""Where a model's files are: a local folder, the Hugging Face cache, or failing those the Hub."""
+
+import hashlib
+import json
+import logging
+import os
+import shlex
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from pgg_local.config.schema import Model
+from pgg_local.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_WEIGHTS = ["*.safetensors"]
+# Copies in other formats, which can double the download.
+_COPIES = ["*/*", "consolidated*"]
+_HASHED = {".json", ".jinja", ".model", ".txt", ".safetensors", ".bin", ".py"}
+
+
+def _cached(model: Model) -> Path | None:
+    try:
+        found = huggingface_hub.try_to_load_from_cache(model.id, "config.json", revision=model.revision)
+    except errors.HFValidationError:
+        raise UserError(f"{model.id} is not a valid Hugging Face id. Check its spelling.") from None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _fetch(model: Model, patterns: list[str]) -> Path:
+    gated = (
+        f"{model.id} is gated. Accept its licence at https://huggingface.co/{model.id}, "
+        "then set HF_TOKEN or run `hf auth login`."
+    )
+    revision = f" model.revision={model.revision}" if model.revision else ""
+    missing = (
+        f"{model.id} is not on this machine, and the Hub does not answer or does not serve it. Where there is "
+        f"internet, run: python -m pgg_local download {shlex.quote('model=' + model.id)}{revision}"
+    )
+    if model.gated and not huggingface_hub.get_token():
+        raise UserError(f"{missing} (it is gated, so set HF_TOKEN)" if huggingface_hub.is_offline_mode() else gated)
+    try:
+        with disable_progress_bars() if patterns == _DESCRIPTION else nullcontext():
+            return Path(
+                huggingface_hub.snapshot_download(
+                    model.id, revision=model.revision, allow_patterns=patterns, ignore_patterns=_COPIES
+                )
+            )
+    except errors.GatedRepoError:
+        raise UserError(gated) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{model.id} has no revision {model.revision}. Check model.revision.") from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(f"the Hub has no model {model.id}. Check the id, and set HF_TOKEN if it is private.") from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, httpx.HTTPError):
+        raise UserError(missing) from None
+
+
+def _describes_a_model(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return (
+        settings.exists()
+        and any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+        and (any(folder.glob("chat_template.*")) or b'"chat_template"' in settings.read_bytes())
+    )
+
+
+def description_folder(model: Model) -> Path:
+    """A folder with the model's config and tokenizer. What is cached is used without asking the Hub."""
+    if model.is_local:
+        return Path(model.id)
+    cached = _cached(model)
+    if cached and _describes_a_model(cached):
+        return cached
+    try:
+        return _fetch(model, _DESCRIPTION)
+    except UserError:
+        if cached and (cached / "tokenizer.json").exists():  # Offline, with a model that has no template of its own.
+            return cached
+        raise
+
+
+def has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return all((folder / name).exists() for name in set(json.loads(index.read_bytes())["weight_map"].values()))
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def weights_folder(model: Model) -> Path:
+    """A folder with the whole model, downloading what is missing."""
+    folder = Path(model.id) if model.is_local else _cached(model)
+    if not model.is_local and not (folder and has_weights(folder)):
+        log.info("Fetching the weights of %s.", model.id)
+        folder = _fetch(model, _DESCRIPTION + _WEIGHTS)
+    if not folder or not has_weights(folder):
+        fix = "Copy the whole model there." if model.is_local else f"Run: python -m pgg_local download model={model.id}"
+        raise UserError(f"the safetensors weights of {model.id} are missing or incomplete. {fix}")
+    return folder
+
+
+def _file_hash(path: Path) -> str:
+    """Remembered by path, size and times, since weights can take many minutes to read."""
+    status = path.stat()
+    key = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pgg_local" / "hashes"
+    note = cache / hashlib.sha256(os.fsencode(key)).hexdigest()
+    large = status.st_size > 100_000_000
+    with suppress(OSError):
+        if large and len(known := note.read_text(encoding="ascii")) == 64:
+            return known
+    if status.st_size > 1_000_000_000:
+        log.info("Hashing %s, once.", path)
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if large:
+        with suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            note.write_text(found, encoding="ascii")
+    return found
+
+
+def content_hash(folder: Path) -> str:
+    """The revision of a local model."""
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _HASHED)
+    listing = "".join(f"{_file_hash(path)}  {path.name}\n" for path in files if not path.name.startswith("."))
+    return "sha256:" + hashlib.sha256(os.fsencode(listing)).hexdigest()

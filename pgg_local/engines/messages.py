@@ -1,0 +1,36 @@
+"""What is asked of an engine, and what comes back."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+class Prompt(NamedTuple):
+    """A conversation, and the start of the reply that the model is to continue."""
+
+    messages: tuple[Message, ...]
+    opening: str = ""
+
+
+class Distribution(NamedTuple):
+    probabilities: tuple[float, ...]
+    legal_mass: float | None = None
+
+
+class Completion(NamedTuple):
+    """Generated text. It ends with the stop string, at the model's end of turn, or at the budget."""
+
+    text: str
+    tokens: int
+    finish: Literal["stop", "eos", "length"]
+
+
+def digest(messages: Sequence[Message]) -> str:
+    """The journal's hash of a prompt."""
+    return hashlib.sha256("\0".join(itertools.chain.from_iterable(messages)).encode()).hexdigest()[:16]

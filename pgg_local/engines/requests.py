@@ -1,0 +1,144 @@
+"""Our requests in vLLM's terms. `LLM.generate` and `vllm serve` take the same sampling parameters."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
+from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.messages import Completion
+from pgg_local.errors import RunError
+
+# All stated, because a server fills what is left out from the model's generation_config.json.
+_PLAIN = {
+    "n": 1,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+
+class Request(NamedTuple):
+    tokens: Tokens
+    sampling: dict[str, Any]
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: Tokens
+    #: Token id to raw log-probability, for each generated position.
+    logprobs: list[dict[int, float]]
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+def _visits(prefixes: list[Prefix]) -> list[list[Prefix]]:
+    """Group prefixes into requests. One that is made to emit a token also reads the position after that token."""
+    visits, left = [], list(prefixes)
+    while left:
+        visit = [left.pop(0)]
+        if child := next((prefix for prefix in left if prefix[:-1] == visit[0]), None):
+            left.remove(child)
+            visit.append(child)
+        visits.append(visit)
+    return visits
+
+
+def reading(prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> list[Request]:
+    """Raw log-probabilities are taken before `allowed_token_ids` applies, so forcing a token does not bend them."""
+    base = _PLAIN | {"temperature": 0.0, "logprobs": 0, "logprob_token_ids": ids, "ignore_eos": True}
+    plans = [
+        (list(visit[0]), base | {"max_tokens": len(visit), "allowed_token_ids": list(visit[-1][-1:]) or ids})
+        for visit in _visits(prefixes)
+    ]
+    return [Request(prompt + prefix, sampling) for prompt in prompts for prefix, sampling in plans]
+
+
+def _read(replies: list[Reply], prompts: int, prefixes: list[Prefix], ids: list[int]) -> Floats:
+    visits = _visits(prefixes)
+    if len(replies) != prompts * len(visits):
+        raise RunError(f"the engine gave {len(replies)} replies to {prompts * len(visits)} requests")
+    logprobs = np.empty((prompts, len(prefixes), len(ids)))
+    for number, reply in enumerate(replies):
+        visit = visits[number % len(visits)]
+        forced = list(visit[-1][len(visit[0]) :])
+        if _finish(reply) != "length" or len(reply.tokens) != len(visit) or reply.tokens[:-1] != forced:
+            raise RunError("the engine cut a request short, or ignored the token that it was told to emit")
+        try:
+            for position, prefix in enumerate(visit):
+                row = reply.logprobs[position]
+                logprobs[number // len(visits), prefixes.index(prefix)] = [row[token] for token in ids]
+        except LookupError:
+            raise RunError(
+                "the engine left out log-probabilities that exact scoring needs. Use vLLM 0.32 or later, "
+                "or decoding=sample"
+            ) from None
+    return logprobs
+
+
+def _sampling(request: Writing, temperature: float) -> dict[str, Any]:
+    # vLLM would raise such a temperature to 0.01, with only a line in its log.
+    if 0 < temperature < 0.01:
+        raise RunError("vLLM cannot sample at a temperature between 0 and 0.01. Use 0, or 0.01 or more")
+    return _PLAIN | {"temperature": temperature, "seed": request.seed, "max_tokens": request.budget}
+
+
+def constraining(requests: list[Writing], answers: Answers, temperature: float) -> list[Request]:
+    """vLLM compiles the pattern over its whole vocabulary, so the tokens are narrowed to those of exact scoring."""
+    constraint = {
+        "structured_outputs": {"regex": answers.pattern},
+        "allowed_token_ids": [*answers.ids, answers.eos],
+        "stop_token_ids": [answers.eos],
+    }
+    return [Request(request.tokens, _sampling(request, temperature) | constraint) for request in requests]
+
+
+def _constrained(reply: Reply) -> Tokens:
+    _finish(reply)
+    return reply.tokens
+
+
+def writing(requests: list[Writing], temperature: float, stop: str | None, eos: list[int]) -> list[Request]:
+    ending = {"stop": [stop] if stop else [], "stop_token_ids": eos, "include_stop_str_in_output": False}
+    return [
+        Request(request.tokens, _sampling(request, temperature) | ending | {"skip_special_tokens": False})
+        for request in requests
+    ]
+
+
+def _written(reply: Reply) -> Completion:
+    if _finish(reply) == "length":
+        return Completion(reply.text, len(reply.tokens), "length")
+    if isinstance(reply.stop_reason, str):
+        return Completion(reply.text + reply.stop_reason, len(reply.tokens), "stop")
+    return Completion(reply.text, len(reply.tokens), "eos")
+
+
+def _finish(reply: Reply) -> str:
+    # A failed grammar comes back as empty text with the reason "error", and no exception.
+    if reply.finish_reason not in ("stop", "length"):
+        raise RunError(f"the engine ended a request with {reply.finish_reason!r} instead of an answer")
+    return reply.finish_reason
+
+
+class RequestEngine(Engine):
+    """An engine that is vLLM behind some transport."""
+
+    remote = True
+
+    @abstractmethod
+    def complete(self, requests: list[Request]) -> list[Reply]:
+        """A reply to each request, in order."""
+
+    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+        return _read(self.complete(reading(prompts, prefixes, ids)), len(prompts), prefixes, ids)
+
+    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
+        return [_constrained(reply) for reply in self.complete(constraining(requests, answers, temperature))]
+
+    def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
+        return [_written(reply) for reply in self.complete(writing(requests, temperature, stop, self.chat.eos))]
