@@ -29,9 +29,12 @@ def run(overrides: Sequence[str] | str = ()) -> Path:
 
     from pgg_local.config.compose import compose
     from pgg_local.runner import run_all
+    from pgg_local.terminal import show_messages
 
+    show_messages()
     keys = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
-    return run_all([compose(keys)])[0]
+    (played,) = run_all([compose(keys)])
+    return played.folder
 
 
 def load(*dirs: str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,0 +1,1 @@
+"""The design of a study, its prompts, and the loop that plays it."""

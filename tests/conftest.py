@@ -1,0 +1,63 @@
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from pgg_local import runner
+from pgg_local.cli import main
+from pgg_local.engines import hardware, pool
+from tests.fakes import PlantedEngine, write_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """A run ends with its table alone. Figures take seconds, and have tests of their own."""
+    from pgg_local.store.tables import write_decisions
+
+    monkeypatch.setattr(runner, "write_results", write_decisions)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """The keys that choose a local model called Tiny, which has a tokenizer and no weights."""
+    return [f"model={write_model(tmp_path_factory.mktemp('models') / 'tiny')}", "model.display_name=Tiny"]
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """`plant(**options)` makes every engine a `PlantedEngine`, and gives the list of those that start."""
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 0)
+
+    def install(engine=PlantedEngine, **options):
+        started = []
+
+        def start(need, placement):
+            started.append(engine(need, **options))
+            return started[-1]
+
+        monkeypatch.setattr(pool, "start", start)
+        return started
+
+    return install

@@ -1,0 +1,102 @@
+"""A small tokenizer, and an engine whose behaviour a test plants. Everything above `Engine.read` stays real."""
+
+import json
+from functools import cache
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from pgg_local.config.files import bundled
+from pgg_local.engines.base import Engine
+from pgg_local.engines.messages import Completion
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@cache
+def small_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=900,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [path.read_text(encoding="utf-8") for path in sorted((bundled("conf") / "wording").iterdir())]
+    tokenizer.train_from_iterator(texts + ['assistant user system {"reasoning": "a", "contribution": 1}'] * 9, trainer)
+    return tokenizer
+
+
+def write_model(folder, template=CHATML, **config):
+    """A model folder with everything but weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    small_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    shapes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
+    config = {"model_type": "llama", "max_position_embeddings": 16384, **shapes, **config}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return folder
+
+
+def by_text(text):
+    """A distribution over 0 to 10 that changes with every character of the prompt."""
+    return np.random.default_rng(list(text.encode())).dirichlet(np.ones(11))
+
+
+class PlantedEngine(Engine):
+    """`behaviour(text)` gives the weight of each answer from 0 up, and `writer(text, seed)` what it writes."""
+
+    def __init__(self, need, behaviour=by_text, writer=lambda text, seed: f'luck {seed % 1000}"', capacity=10**6):
+        details = {"engine": "planted", "device": "cpu", "dtype": "float32"}
+        super().__init__(need.checkpoint.chat, need.context, capacity, details)
+        self.behaviour, self.writer = behaviour, writer
+        self.batches, self.closed = [], False
+
+    def read(self, prompts, prefixes, ids):
+        texts = [self.chat.decode(prompt) for prompt in prompts]
+        self.batches.append(texts)
+        weights = [np.asarray(self.behaviour(text), float) for text in texts]
+        table = np.empty((len(prompts), len(prefixes), len(ids)))
+        for width in {len(each) for each in weights}:
+            rows = [row for row, each in enumerate(weights) if len(each) == width]
+            stacked = np.array([weights[row] for row in rows])
+
+            def mass(tokens, stacked=stacked, width=width):
+                start = self.chat.decode(list(tokens))
+                return stacked[:, [f"{value}}}".startswith(start) for value in range(width)]].sum(axis=1)
+
+            for at, prefix in enumerate(prefixes):
+                # A tiny floor, as a real model has, so that no prefix is impossible.
+                following = np.array([mass((*prefix, token)) for token in ids]).T + 1e-30
+                table[rows, at] = np.log(following / following.sum(axis=1, keepdims=True))
+        return table
+
+    def constrain(self, requests, answers, temperature):
+        logprobs = self.read([request.tokens for request in requests], answers.branches, answers.ids)
+        rows = zip(requests, answers.distribution(logprobs, temperature)[0], strict=True)
+        values = [np.random.default_rng(request.seed).choice(answers.values, p=row) for request, row in rows]
+        return [self.chat.encode_afresh(f"{value}}}") for value in values]
+
+    def write(self, requests, temperature, stop):
+        completions = []
+        for request in requests:
+            text = self.writer(self.chat.decode(request.tokens), request.seed)
+            if stop and stop in text:
+                text = text[: text.index(stop) + len(stop)]
+            tokens = self.chat.encode_afresh(text)
+            if len(tokens) > request.budget:
+                completions.append(Completion(self.chat.decode(tokens[: request.budget]), request.budget, "length"))
+            else:
+                completions.append(Completion(text, len(tokens), "stop" if stop and stop in text else "eos"))
+        return completions
+
+    def close(self):
+        self.closed = True
