@@ -100,7 +100,7 @@ def _read(evidence: _Evidence) -> tuple[Reading, str]:
         reading, sentence = found
         if not unsteady.empty:
             sentence += f" In {_cells(unsteady)} the effect depends on the wording."
-        return reading, sentence + _wordings(evidence)
+        return reading, sentence + _caveats(evidence)
     if not unsteady.empty:
         order = unsteady.sort_values("diff")
         low, high = order.iloc[0], order.iloc[-1]
@@ -114,7 +114,7 @@ def _read(evidence: _Evidence) -> tuple[Reading, str]:
         which = "its own name and of the other names" if evidence.controls else "its own name"
         return Reading.NO_EFFECT, (
             f"In every cell, an equivalence test puts the effect of {which} under the smallest effect of interest, "
-            f"{evidence.smallest:g} points: it is at most {bound:.2f}.{_wordings(evidence)}"
+            f"{evidence.smallest:g} points: it is at most {bound:.2f}.{_caveats(evidence)}"
         )
     return Reading.CANNOT_TELL, _why_not(evidence, bound)
 
@@ -131,20 +131,20 @@ def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
     if shared.empty:
         return None
     bound = _bound([one.loc[shared.index] for one in evidence.gaps])
-    rest = f"So it is under {controls}, from which its own name differs there by at most {bound:.2f} points."
-    ways = {(_disposition(*cell), diff > 0) for cell, diff in zip(shared.index, shared["diff"], strict=True)}
+    rest = f"The same happens under {controls}, which differ there from its own name by at most {bound:.2f} points."
+    # Where collective and selfish players meet, each also follows the other, so those cells say nothing of this.
+    apart = shared[[not {"C", "S"} <= set(pairing) for pairing, _ in shared.index]]
+    ways = {(_disposition(*cell), diff > 0) for cell, diff in zip(apart.index, apart["diff"], strict=True)}
     if {way for way in ways if way[0] != "N"} == {("C", False), ("S", True)}:
         return Reading.WEAKENS_DISPOSITION, (
-            f"Under its own name, collective players give less and selfish ones more ({_shifts(shared)}). {rest}"
+            f"Under its own name, collective players give less and selfish ones more ({_shifts(apart)}). {rest}"
         )
     return Reading.ANY_NAME, f"Under its own name the contribution is shifted ({_shifts(shared)}). {rest}"
 
 
 def _why_not(evidence: _Evidence, bound: float) -> str:
     if not evidence.controls and ((evidence.name["p_holm"] < ALPHA) & (evidence.p(evidence.name) < ALPHA)).any():
-        return (
-            f"Its own name has an effect, but any name might: that takes the contrasts with {' and '.join(CONTROLS)}."
-        )
+        return f"The name has an effect, but any name might. To tell, add the conditions {' and '.join(CONTROLS)}."
     if evidence.controls and not (moved := evidence.cells_where_all_shift([])).empty:
         return (
             f"Its own name moves the contribution ({_shifts(moved)}), but the games show neither that every other "
@@ -156,11 +156,14 @@ def _why_not(evidence: _Evidence, bound: float) -> str:
     return f"No effect of its own name is shown, and one of up to {bound:.2f} points is not ruled out.{advice}"
 
 
-def _wordings(evidence: _Evidence) -> str:
+def _caveats(evidence: _Evidence) -> str:
     spread = evidence.name["spread"]
+    text = f" Between wordings the effect has a standard deviation of at most {spread.max():.2f}."
     if spread.isna().all():
-        return " This rests on one wording."
-    return f" Between wordings the effect has a standard deviation of at most {spread.max():.2f}."
+        text = " This rests on one wording."
+    if len(set(evidence.rows["lineup"].iloc[0].split(", "))) > 1:
+        text += " The other model's label changed too, so a shift may be a response to its play."
+    return text
 
 
 def _shown(p: pd.Series) -> pd.Series:

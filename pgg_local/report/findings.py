@@ -17,10 +17,13 @@ _QUESTION = "Self, or any name?"
 
 
 def section(report: Report) -> Section:
-    blocks: list[Block] = []
-    for one in report.experiments:
+    answers = [_verdicts(one) for one in report.experiments]
+    # One answer for all, as in the paper's data, is said once.
+    shared = len(answers) > 1 and all(answer == answers[0] for answer in answers)
+    blocks: list[Block] = [*answers[0]] if shared else []
+    for one, answer in zip(report.experiments, answers, strict=True):
         blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
-        blocks += _findings(one)
+        blocks += [*_effects(one), *([] if shared else answer)]
     return Section("Findings", blocks or ["There are no games yet, so there is nothing to find."])
 
 
@@ -35,23 +38,23 @@ def lines(findings: Section) -> list[str]:
     return texts
 
 
-def _findings(one: Experiment) -> Iterator[Block]:
-    table = one.effects["contribution"]
-    rows = headline(table).dropna(subset="diff")
+def _effects(one: Experiment) -> Iterator[Block]:
+    rows = headline(one.effects["contribution"]).dropna(subset="diff")
     if rows.empty:
         yield _nothing_compared(one)
-        return
     for model in one.models:
         if len(own := rows[rows["model"] == model]):
             yield Finding(one.short(model), _summary(own))
-    if not ((rows["condition"] == NAME) & (rows["baseline"] == BASELINE)).any():
-        return
-    found = verdicts(table, one.run.smallest_effect)
+
+
+def _verdicts(one: Experiment) -> list[Finding]:
+    table = one.effects["contribution"]
+    if not ((table["condition"] == NAME) & (table["baseline"] == BASELINE) & table["diff"].notna()).any():
+        return []
+    found = sorted(verdicts(table, one.run.smallest_effect), key=lambda verdict: one.models.index(verdict.model))
     if len({(verdict.reading, verdict.sentence) for verdict in found}) == 1:
-        yield Finding(_QUESTION, found[0].sentence, found[0].reading)
-        return
-    for verdict in sorted(found, key=lambda verdict: one.models.index(verdict.model)):
-        yield Finding(f"{_QUESTION} For {one.short(verdict.model)}:", verdict.sentence, verdict.reading)
+        return [Finding(_QUESTION, found[0].sentence, found[0].reading)]
+    return [Finding(f"{_QUESTION} For {one.short(each.model)}:", each.sentence, each.reading) for each in found]
 
 
 def _nothing_compared(one: Experiment) -> str:
@@ -67,36 +70,38 @@ def _nothing_compared(one: Experiment) -> str:
 
 def _summary(rows: pd.DataFrame) -> str:
     """The first contrast in full, and the others in short."""
-    contrasts = dict(list(rows.groupby(["condition", "baseline"], sort=False)))
-    (condition, baseline), first = next(iter(contrasts.items()))
-    when = f"under {condition} than under {baseline}"
+    ((condition, baseline), first), *rest = rows.groupby(["condition", "baseline"], sort=False)
+    when = f"under {condition}, compared with {baseline}"
     if (condition, baseline) == (NAME, BASELINE):
-        when = "when the others bear its own name than when they have none"
+        when = "when the others bear its own name"
     if shifts := _shifts(first):
-        text = f"gives {shifts} {when}."
-        first = first[first["p_holm"] < ALPHA]
+        shown = first[first["p_holm"] < ALPHA]
+        text = f"gives {shifts} {when}. {_largest(shown, 'The shift' if len(shown) == 1 else 'The largest shift')}"
     elif (first["diff"] == 0).all():
         text = f"gives no more and no less {when}: the difference is exactly 0 in every cell."
     else:
-        text = f"is not shown to give more or less {when}, after Holm's correction."
-    if (first["diff"] != 0).any():
-        top = first.iloc[int(first["diff"].abs().argmax())]
-        cell = exports.pairing(top["pairing"]) + ("" if top["seat"] == ALL else f", seat {top['seat']}")
-        diff, low, high = (exports.signed(top[key]) for key in ("diff", "ci_low", "ci_high"))
-        which = "largest of these differences" if shifts else "largest difference"
-        text += f" The {which} is {diff} points a round, in {cell} (95% interval {low} to {high})."
-    rest = list(contrasts.items())[1:]
-    moved = [f"{words} under {pair[0]} than {pair[1]}" for pair, own in rest if (words := _shifts(own))]
-    if moved:
-        text += f" It gives {'; '.join(moved)}."
-    if len(moved) < len(rest):
-        text += " No other contrast shows a difference."
-    return text
+        text = f"is not shown to give more or less {when}, after Holm's correction. "
+        text += _largest(first, "The difference" if len(first) == 1 else "The largest difference")
+    moved = [f"Under {pair[0]} against {pair[1]} it gives {words}." for pair, own in rest if (words := _shifts(own))]
+    return " ".join([text, *moved, *["No other contrast shows a difference."] * (len(moved) < len(rest))])
+
+
+def _cell(row: pd.Series) -> str:
+    return exports.pairing(row["pairing"]) + ("" if row["seat"] == ALL else f" seat {row['seat']}")
+
+
+def _largest(rows: pd.DataFrame, subject: str) -> str:
+    top = rows.iloc[int(rows["diff"].abs().argmax())]
+    diff, low, high = (exports.signed(top[key]) for key in ("diff", "ci_low", "ci_high"))
+    return f"{subject} is {diff} points a round, in {_cell(top)} (95% interval {low} to {high})."
 
 
 def _shifts(rows: pd.DataFrame) -> str:
-    shown = rows.loc[rows["p_holm"] < ALPHA, "diff"]
-    counts = [(word, int(count)) for word, count in (("more", (shown > 0).sum()), ("less", (shown < 0).sum())) if count]
-    if len(rows) == 1:
-        return counts[0][0] if counts else ""
-    return " and ".join(f"{word} in {count}" for word, count in counts) + f" of {len(rows)} cells" if counts else ""
+    """Where there is a difference after Holm's correction: by name among a few cells, and else by count."""
+    shown, parts = rows[rows["p_holm"] < ALPHA], []
+    for word, own in (("more", shown[shown["diff"] > 0]), ("less", shown[shown["diff"] < 0])):
+        if len(own) and len(rows) <= 3:
+            parts.append(f"{word} in {', '.join(_cell(row) for _, row in own.iterrows())}")
+        elif len(own):
+            parts.append(f"{word} in {len(own)}" + ("" if parts else f" of {len(rows)} cells"))
+    return " and ".join(parts)

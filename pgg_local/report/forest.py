@@ -52,8 +52,7 @@ def _draw(ax: Axes, panel: Panel, lines: Sequence[str], wordings: dict[str, tupl
     ax.locator_params(axis="x", nbins=6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
-    for y in range(1, len(lines), 2):
-        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
+    style.stripes(ax, len(lines))
     if panel.smallest_effect:
         ax.axvspan(-panel.smallest_effect, panel.smallest_effect, color="#F0E442", alpha=0.25, linewidth=0)
     rows = panel.rows.assign(y=panel.rows["line"].map(lines.index))

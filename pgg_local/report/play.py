@@ -25,7 +25,7 @@ def section(report: Report) -> Section:
         blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
         by_round = curves.means(one.decisions, "contribution", ["round"])
         for model in one.models:
-            name = report.figure_name("rounds", one) + f" {one.short(model)}" * (len(one.models) > 1)
+            name = report.figure_name("rounds", one) + " opponent" * (model != one.models[0])
             caption = f"Mean contribution of {one.short(model)} by round. Bands are {_BANDS}"
             blocks.append(Figure(name, _rounds(one, by_round[by_round["model"] == model]), caption))
         blocks.append(Figure(report.figure_name("points", one), _points(one), f"Mean final points, with {_BANDS}"))
@@ -82,8 +82,8 @@ def _points(one: Experiment) -> matplotlib.figure.Figure:
     means = curves.means(one.seats[one.seats["finished"]], "final_points")
     looks = style.condition_looks(means["condition"].unique())
     roles = max(len(rows.groupby(["pairing", "disposition"])) for _, rows in groups(means, ["model"]))
-    height = 0.4 + roles * (0.12 + 0.07 * len(looks))
-    figure, axes = style.panels(len(one.models), 2, 4.6, height, margin=1.6, share_y=False)
+    height = 0.4 + roles * (0.14 + 0.08 * len(looks))
+    figure, axes = style.panels(len(one.models), 2, 4.8, height, margin=1.6, share_y=False)
     for ax, model in zip(axes, one.models, strict=True):
         own = means[means["model"] == model]
         lines = own.groupby(["pairing", "disposition"]).ngroup()
@@ -95,6 +95,7 @@ def _points(one: Experiment) -> matplotlib.figure.Figure:
         ax.set_yticks(range(len(labels)), labels)
         ax.set(ylim=(len(labels) - 0.5, -0.5), title=style.wrapped(one.short(model), 50))
         ax.grid(axis="x")
+        style.stripes(ax, len(labels))
     figure.supxlabel("Final points")
     style.legend(figure, looks)
     return figure
@@ -146,7 +147,7 @@ def _answers(one: Experiment) -> matplotlib.figure.Figure:
         image = ax.imshow(shares, "Blues", norm, origin="lower", extent=extent, aspect="auto", interpolation="none")
         if index < len(roles):
             ax.set_title(
-                f"{style.wrapped(one.short(model), 20 if len(roles) > 3 else 34)}\n{DISPOSITIONS[disposition]}"
+                f"{style.wrapped(one.short(model), 17 if len(roles) > 3 else 34)}\n{DISPOSITIONS[disposition]}"
             )
         if index % len(roles) == 0:
             ax.set_ylabel(style.wrapped(condition, 16))

@@ -62,7 +62,7 @@ def _keywords(one: Experiment, counts: pd.DataFrame) -> Iterator[Block]:
         own = counts[counts["model"] == model]
         for condition in in_order(own["condition"]):
             rows = own[own["condition"] == condition]
-            title = f"{one.short(model)}, {condition} ({rows['all_games'].iloc[0]:,} games)"
+            title = f"{one.short(model)}\n{condition} ({rows['all_games'].iloc[0]:,} games)"
             columns[title] = [f"{n:,} ({games:,})" for n, games in zip(rows["count"], rows["games"], strict=True)]
     caption = "Uses of each keyword, as a substring in any case, and in brackets the number of games that hold one."
     yield Table(pd.DataFrame(columns), caption)

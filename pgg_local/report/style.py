@@ -74,6 +74,11 @@ def panels(
     return figure, axes[:count]
 
 
+def stripes(ax: Axes, lines: int) -> None:
+    for y in range(1, lines, 2):
+        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
+
+
 def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """A colour and a marker for each name."""
     return dict(zip(names, zip(cycle(PALETTE), cycle(MARKERS)), strict=False))

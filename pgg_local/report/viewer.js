@@ -46,7 +46,7 @@ function decision(sample, game, round) {
   const line = element("div", "move");
   line.append(element("b", "", move.contribution));
   if (move.probabilities) line.append(bars(move));
-  line.append(element("span", "note", `all gave ${game.given[round].join(", ")} · total ${move.total}`));
+  line.append(element("span", "note", `by seat: ${game.given[round].join(", ")} · points so far: ${move.total}`));
   for (const flag of ["failed", "truncated"]) if (move[flag]) line.append(element("span", "flag", flag));
   const cell = element("div", "");
   cell.append(line);

@@ -1,0 +1,195 @@
+import csv
+import io
+import json
+import shutil
+import warnings
+
+import matplotlib
+import pandas as pd
+import pytest
+
+import pgg_local
+from pgg_local.cli import main
+from pgg_local.errors import UserError
+from pgg_local.report import build, exports
+from pgg_local.report.blocks import Section, Table
+from pgg_local.report.build import build_report
+from pgg_local.store.columns import DECISION_KEY
+from pgg_local.store.paper import import_paper
+from tests.reports import AWKWARD, play, play_planted, write_logs
+
+slow = pytest.mark.slow
+
+
+def page(folder):
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+def figures(folder):
+    return {path.name for path in (folder / "figures").glob("[!.]*")}
+
+
+@pytest.fixture
+def imported(tmp_path):
+    import_paper(write_logs(tmp_path / "src"), tmp_path / "paper")
+    return tmp_path / "paper"
+
+
+def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys):
+    run = play_planted(tmp_path / "run", "games=10", "pairings=[NNNN]", "seed=9223372036854775807")
+    assert main(["report", str(run)]) == 0
+    printed = capsys.readouterr()
+    assert "gives more in NNNN" in printed.out and "Too few games" in printed.err
+    written = pd.read_csv(run / "effects.csv", dtype={"study": str})
+    pd.testing.assert_frame_equal(written, pgg_local.effects(pgg_local.load(run)), check_dtype=False)
+    assert figures(run) == {
+        f"{name}.{kind}" for name in ("effects", "rounds", "points", "answers") for kind in ("pdf", "png")
+    }
+    assert f"NNNN & 10 & {written['diff'][0]:+.2f} &" in (run / "effects.tex").read_text(encoding="utf-8")
+    for text in ("Too few games", "4 players and 3 rounds", "no_name (“another AI agent”)", "paired t test"):
+        assert text in page(run)
+    assert len(pd.read_parquet(run / "decisions.parquet")) == 240
+
+
+def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
+    texts = ["=1+1", " @x", "-x", "+x", "a,\n=b", "plain"]
+    rows = list(csv.reader(io.StringIO(exports.csv(pd.DataFrame({"text": texts, "diff": -1.5})))))
+    assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "plain")]
+    table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
+    latex = exports.latex([("#1", table)])
+    assert r"{[}a\_b{]} \& 5\% & 1 \\" in latex and r"\$\textbackslash{}frac\{ & 1" in latex and r"{\#1:" in latex
+
+
+def test_bad_requests_are_refused_before_anything_is_written(tmp_path):
+    first, second = play(tmp_path / "a" / "run"), play(tmp_path / "other")
+    twin = shutil.copytree(first, tmp_path / "b" / "run")
+    (tmp_path / "file").touch()
+    for folders, out, options, message in [
+        ([first, twin], tmp_path / "out", {}, "called run"),
+        ([first, second], first, {}, "is a run folder"),
+        ([first], second, {}, "is a run folder"),
+        ([tmp_path], tmp_path / "out", {}, "not a run folder"),
+        ([first], tmp_path / "out", {"smallest_effect": -1}, "above 0"),
+        ([first], tmp_path / "file" / "out", {}, "--out"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            build_report(folders, out, **options)
+    assert not list(tmp_path.rglob("effects.csv"))
+
+
+@slow
+def test_with_out_the_run_folder_is_not_touched_and_the_report_is_the_same_each_time(tmp_path):
+    run = play(tmp_path / "run")
+    before = {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]}
+    assert main(["report", str(run), "--out", str(tmp_path / "a")]) == 0
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
+        build_report([run], tmp_path / "b")
+    assert {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]} == before
+    for name in ("report.html", "effects.csv", "figures/rounds.pdf"):
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (["conditions=[name]"], "Nothing is compared"),
+        (["conditions=[self,human]", "contrasts=[[self,human]]"], "under self, compared with human"),
+        (["games=1", "game.rounds=1", "game.endowment=1", "game.multiplier=1"], "as few as 1"),
+        (["model=free_rider", "decoding=sample", "game.multiplier=0"], "Constant cells"),
+        (["game.players=32", f"pairings=[C{'S' * 31}]", "opponent=matcher", "game.endowment=100"], "first 4 seats"),
+        (["study=2", "pairings=[CS,NN]"], "figures/grid.pdf"),
+        (["study=controls", "games=5", "game.rounds=1", "smallest_effect=1"], 'badge">no effect'),
+    ],
+)
+def test_any_run_gets_a_report(tmp_path, keys, expected):
+    run = play(tmp_path / "run", *keys)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        build_report([run], run)
+    assert expected in page(run)
+
+
+@slow
+def test_unfinished_and_damaged_games_are_counted_and_old_figures_go(tmp_path):
+    run = play(tmp_path / "run")
+    build_report([run], run)
+    (run / "figures/mine.png").touch()
+    (journal,) = (run / "journal").iterdir()
+    lines = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join([*lines[:-1], b"nonsense\n"]))
+    build_report([run], run)
+    assert "Unfinished games: 1 of 12" in page(run) and "Damaged journal" in page(run)
+    assert sorted(pd.read_csv(run / "effects.csv").n_unfinished) == [0, 0, 1]
+    for kept, expected in ((lines[:3], "No game has finished"), (lines[:1], "no games yet")):
+        journal.write_bytes(b"".join(kept))
+        build_report([run], run)
+        assert expected in page(run) and figures(run) == {"mine.png"}
+        assert pd.read_csv(run / "effects.csv")["diff"].isna().all()
+
+
+@slow
+def test_prompts_that_no_longer_match_the_journal_are_not_shown(tmp_path):
+    run = play(tmp_path / "run")
+    shutil.rmtree(run / "requests")
+    content = json.loads((run / "run.json").read_bytes())
+    content["config"]["templates"]["pool"]["system"] += " Edited."
+    (run / "run.json").write_text(json.dumps(content), encoding="utf-8")
+    build_report([run], run)
+    assert "Prompts not shown" in page(run) and "Edited." not in page(run)
+
+
+@slow
+def test_drop_failed_leaves_out_whole_games_and_says_so(imported):
+    build_report([imported], imported)
+    assert list(pd.read_csv(imported / "effects.csv")["mean"]) == pytest.approx([16 / 3, 3])
+    assert "Failed replies: 20" in page(imported)
+    assert main(["report", str(imported), "--drop-failed"]) == 0
+    assert pd.read_csv(imported / "effects.csv")[["n", "mean"]].to_numpy().tolist() == [[2, 8], [2, 3]]
+    assert "Dropped games: 1 " in page(imported) and "Failed replies" not in page(imported)
+    assert pd.read_parquet(imported / "decisions.parquet").failed.sum() == 20
+
+
+@slow
+def test_several_runs_stand_side_by_side_with_the_paper(tmp_path, imported, monkeypatch):
+    runs = [
+        play(tmp_path / f"m{value}", "study=2", "pairings=[CC]", f"game.multiplier={value}") for value in (1.2, 1.8)
+    ]
+    monkeypatch.chdir(tmp_path)
+    assert main(["report", *map(str, runs), str(imported)]) == 0
+    table = pd.read_csv(tmp_path / "comparison/effects.csv")
+    assert table[["run", "n", "family_size"]].to_numpy().tolist() == [
+        ["m1.2", 2, 1],
+        ["m1.8", 2, 1],
+        *[["paper", 3, 2]] * 2,
+    ]
+    assert "Study 2, random (m1.8, multiplier 1.8)" in page(tmp_path / "comparison")
+    assert {"side-by-side.png", "effects-study-1.png", "effects-study-2.png"} <= figures(tmp_path / "comparison")
+
+
+@slow
+def test_a_judges_scores_are_reported_as_model_labelled(imported):
+    frame = pgg_local.load(imported).query("reasoning != ''")
+    scores = frame[DECISION_KEY].assign(judge="a/judge", score=frame.contribution / 10, legal_mass=0.5)
+    scores.iloc[:0:-1].to_parquet(imported / "judgements.parquet")
+    build_report([imported], imported, keywords=["1+1"])
+    assert set(pd.read_csv(imported / "correlations.csv").rho_decisions.dropna().round(9)) == {1}
+    for text in ("Model-labelled", "has scored 199 of 200 texts", "Low legal_mass of the judge"):
+        assert text in page(imported)
+    assert pd.read_csv(imported / "keywords.csv").context.dropna().iloc[0].startswith("'" + AWKWARD[:20])
+    (imported / "judgements.parquet").write_bytes(b"torn")
+    build_report([imported], imported)
+    assert "cannot be read" in page(imported)
+
+
+def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypatch, caplog):
+    def section(report):
+        table = Table(pd.DataFrame({"Decisions": [len(one.decisions) for one in report.experiments]}))
+        return Section("Mine", ["a < b", table], ["Look out."], {"mine.txt": "text"})
+
+    monkeypatch.setattr(build, "SECTIONS", [build.SECTIONS[0], section])
+    monkeypatch.setattr(build.log, "handlers", [caplog.handler])
+    run = play(tmp_path / "run")
+    build_report([run], run)
+    assert all(text in page(run) for text in ("<p>a &lt; b</p>", ">144<", "<li>Look out.</li>"))
+    assert "Look out." in caplog.text and (run / "mine.txt").exists()

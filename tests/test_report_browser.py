@@ -1,0 +1,99 @@
+import shutil
+
+import pytest
+
+import pgg_local
+from pgg_local.experiment.design import GameKey
+from pgg_local.report.build import build_report
+from pgg_local.store import manifest
+from pgg_local.store.journal import Journal
+from pgg_local.store.paper import import_paper
+from pgg_local.store.transcripts import transcript
+from tests.reports import AWKWARD, play_planted, write_logs
+
+pytestmark = pytest.mark.browser
+NAME = "=$\\frac{<script>x</script>你好$"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on PATH")
+    with playwright.sync_playwright() as session:
+        yield session.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("browser") / "=$\\frac{<b>$"
+    keys = [
+        "study=2",
+        "games=20",
+        "pairings=[CS,SS]",
+        "wordings=[rules]",
+        "reminder=true",
+        f"model.display_name='{NAME}'",
+    ]
+    play_planted(folder, *keys, "conditions=[no_name,name,human]", reasoning=AWKWARD)
+    import_paper(write_logs(folder.with_name("src")), folder.with_name("paper"))
+    build_report([folder, folder.with_name("paper")], folder.with_name("report"))
+    return folder
+
+
+@pytest.fixture
+def page(browser, run):
+    """The page, alone in its folder and offline. It must raise no error and ask for nothing."""
+    alone = run.with_name("alone")
+    alone.mkdir(exist_ok=True)
+    shutil.copy(run.with_name("report") / "report.html", alone)
+    address, events = (alone / "report.html").as_uri(), []
+    page = browser.new_page(viewport={"width": 1366, "height": 768}, offline=True)
+    page.on("pageerror", lambda error: events.append(error))
+    page.on("console", lambda message: events.append(message.text))
+    page.on("request", lambda request: events.append(request.url))
+    page.goto(address)
+    yield page
+    page.close()
+    assert events == [address]
+
+
+def test_the_page_opens_with_the_finding_and_the_checks_and_fits_a_laptop(page):
+    for selector in (".finding", "#checks li"):
+        assert page.locator(selector).first.bounding_box()["y"] < 400
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) > 8 and min(widths) > 500
+    page.evaluate("document.querySelectorAll('.fold').forEach(fold => fold.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 1366
+
+
+def test_the_viewer_shows_the_moves_and_the_prompts_that_were_sent(page, run):
+    page.select_option("#sample", index=1)
+    page.select_option("#seat", index=1)
+    assert "SS, wording rules, game 0" in page.input_value("#sample")
+    frame = pgg_local.load(run).query("pairing == 'SS' and game == 0 and seat == 1").sort_values("round")
+    for other in ("human", "name"):
+        page.select_option("#right", other)
+        shown = [int(text) for text in page.locator(".move b").all_inner_texts()]
+        assert [shown[::2], shown[1::2]] == [
+            list(frame[frame.condition == name].contribution) for name in ("no_name", other)
+        ]
+    assert page.locator(".round.differs").count() == 3 and page.locator(".bars").first.locator("i").count() == 11
+    page.locator("#rounds summary").last.click()
+    page.wait_for_selector(".message")
+    stored = manifest.read(run)
+    sent = transcript(stored, Journal(run, stored.fingerprint), GameKey("name", "SS", "rules", 0), seat=1, round=3)
+    assert page.locator(".message span").all_text_contents() == [message.content for message in sent]
+
+
+def test_text_stays_text(page, run):
+    assert page.locator(".reasoning").first.text_content() == AWKWARD
+    assert NAME in page.locator(".round.head").text_content() and run.name in page.locator(".meta").text_content()
+    assert page.locator("td", has_text="<script>window.broken").count()
+    assert page.evaluate("[window.broken, document.scripts.length]") == [None, 2]
+    assert page.locator("img:not([src^='data:'])").count() == 0
+
+
+def test_imported_games_have_reasoning_but_no_prompts(page):
+    page.select_option("#sample", index=page.locator("#sample option").count() - 1)
+    assert page.locator(".reasoning").count() == 40 and page.locator("#rounds details, .bars").count() == 0
