@@ -45,7 +45,7 @@ def prepare(
     """
     scripts, cells = Scripts(config), cells or design.cells(config)
     preflight.check_prompts(scripts)
-    config = _with_models(config, {role: _hashed(model) for role, model in config.roles.items()})
+    config = _with_models(config, {role: hashed(model) for role, model in config.roles.items()})
     mark = fingerprint(config)
     folder = Path(config.out or "runs").absolute()
     if in_sweep or not config.out:
@@ -70,7 +70,8 @@ def _with_models(config: Config, models: Mapping[str, Model]) -> Config:
     return config.model_copy(update=models)
 
 
-def _hashed(model: Model) -> Model:
+def hashed(model: Model) -> Model:
+    """A local model with its revision filled in."""
     if not model.is_local:
         return model
     found = hub.content_hash(Path(model.id))

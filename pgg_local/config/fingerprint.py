@@ -36,7 +36,7 @@ SPEED_ARGS = frozenset(
 )
 
 
-def _model(model: Model) -> dict[str, Any]:
+def model_identity(model: Model) -> dict[str, Any]:
     if model.strategy:
         return {"id": model.id, "strategy": model.strategy, "display_name": model.display_name}
     return {
@@ -51,7 +51,8 @@ def identity(config: Config) -> dict[str, Any]:
     """Dotted keys and their values. A change here renames every default run folder."""
     keys = {"study", "seed", "temperature", "decoding", "reasoning", "reasoning_tokens", "reminder"}
     return {
-        **{f"{role}.{key}": value for role, model in config.roles.items() for key, value in _model(model).items()},
+        **{f"model.{key}": value for key, value in model_identity(config.model).items()},
+        **{f"opponent.{key}": value for key, value in model_identity(config.opponent).items()},
         **config.model_dump(include=keys),
         **{f"game.{key}": value for key, value in config.game.model_dump().items()},
     }

@@ -66,7 +66,9 @@ class ModelPlayer:
     def decide(self, turns: Sequence[Turn]) -> list[Move]:
         config, values = self._config, self._config.game.rules.contributions
         conversations = [turn.messages() for turn in turns]
-        reasons = self._reason(turns, conversations) if config.reasoning else [Reasoning()] * len(turns)
+        reasons = [Reasoning()] * len(turns)
+        if config.reasoning:
+            reasons = self.reason(conversations, [turn.seed(config) for turn in turns])
         prompts = [Prompt(each, replies.opening(why.text)) for each, why in zip(conversations, reasons, strict=True)]
         scores: Sequence[Distribution | tuple[None, None]]
         if config.decoding == "exact":
@@ -84,18 +86,18 @@ class ModelPlayer:
             for contribution, messages, score, why in zip(contributions, conversations, scores, reasons, strict=True)
         ]
 
-    def _reason(self, turns: Sequence[Turn], conversations: list[tuple[Message, ...]]) -> list[Reasoning]:
+    def reason(self, conversations: Sequence[tuple[Message, ...]], seeds: Sequence[int]) -> list[Reasoning]:
         """Write freely up to a quote. Where that quote was escaped, the string is still open, so write on."""
         config = self._config
         assert config.reasoning_tokens
-        written, left = [""] * len(turns), [config.reasoning_tokens] * len(turns)
+        written, left = [""] * len(seeds), [config.reasoning_tokens] * len(seeds)
         reasons: dict[int, Reasoning] = {}
-        while pending := [number for number in range(len(turns)) if number not in reasons]:
+        while pending := [number for number in range(len(seeds)) if number not in reasons]:
             completions = self.engine.generate(
                 [Prompt(conversations[number], replies.REASONING_OPENING + written[number]) for number in pending],
                 [left[number] for number in pending],
                 config.temperature,
-                [draws.derive(turns[number].seed(config), left[number]) for number in pending],
+                [draws.derive(seeds[number], left[number]) for number in pending],
                 stop='"',
             )
             for number, completion in zip(pending, completions, strict=True):
@@ -106,7 +108,7 @@ class ModelPlayer:
                     reasons[number] = self._within_budget(Reasoning(text))
                 elif completion.finish == "length" or left[number] <= 0:
                     reasons[number] = self._within_budget(Reasoning(text, truncated=True))
-        return [reasons[number] for number in range(len(turns))]
+        return [reasons[number] for number in range(len(seeds))]
 
     def _within_budget(self, reasoning: Reasoning) -> Reasoning:
         """Escaping can make a text longer than it was written, and the context has room only for the budget."""
