@@ -39,6 +39,8 @@ class Journal:
         self.damage: list[str] = []
         #: Sound lines that are in no game's longest chain, or that repeat one that is.
         self.ignored = 0
+        #: Those of them that follow a line which is damaged or gone.
+        self.orphans = 0
         self._root = lines.root(fingerprint)
         self._files = sorted((folder / "journal").glob("[!.]*.jsonl"), key=lambda path: path.name)
         # Flat arrays, at 40 bytes a line, keep memory small for any size of run.
@@ -80,6 +82,7 @@ class Journal:
             chain.append(tip)
             tip = reached[tip.previous]
         self.ignored += len(links) - len(chain)
+        self.orphans += sum(link.hash not in reached for link in links)
         return array("Q", [value for link in reversed(chain) for value in link])
 
     def __iter__(self) -> Iterator[GameKey]:

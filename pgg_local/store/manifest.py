@@ -140,16 +140,24 @@ def refuse_if_different(folder: Path, stored: Config, asked: Config, ignoring: t
         raise UserError(f"{folder} holds another experiment: {'; '.join(found[:3])}{more}. Choose another out=.")
 
 
+def _as_stored(config: Config) -> Config:
+    used = {name: config.labels[name] for name in config.conditions}
+    return config.model_copy(update={"out": None, "shard": 0, "shards": 1, "labels": used})
+
+
+def request_name(config: Config) -> str:
+    return hashlib.sha256(_dumps(_as_stored(config).model_dump()).encode()).hexdigest()[:12]
+
+
 def register(folder: Path, config: Config, fingerprint: str) -> tuple[Manifest, str]:
     """Create the run, or add `config` to it. Also gives the name of the request."""
-    used = {name: config.labels[name] for name in config.conditions}
-    config = config.model_copy(update={"out": None, "shard": 0, "shards": 1, "labels": used})
+    config = _as_stored(config)
     if not exists(folder):
         files.create(folder / NAME, _text(Manifest(config, design.cells(config), fingerprint, _now())))
     # Another process may have won the race, with this experiment or with another.
     refuse_if_different(folder, read_played(folder).config, config)
     text = _dumps(config.model_dump())
-    request = folder / "requests" / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
+    request = folder / "requests" / f"{request_name(config)}.json"
     if not request.exists():
         files.create(request, text)
     stored = read_played(folder)
