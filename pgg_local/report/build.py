@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pgg_local.errors import UserError
-from pgg_local.report import comparison, effects, findings, methods, page, play, reasoning, style, viewer
+from pgg_local.report import comparison, effects, findings, methods, page, play, probes, reasoning, style, viewer
 from pgg_local.report.blocks import Section
 from pgg_local.report.data import Report, gather
 from pgg_local.store import files, manifest
@@ -18,6 +18,7 @@ SECTIONS: list[Callable[[Report], Section]] = [
     findings.section,
     effects.section,
     comparison.section,
+    probes.section,
     play.section,
     play.answers_section,
     reasoning.section,

@@ -1,0 +1,239 @@
+"""The section on the probes: label swap, response curve, format and comprehension."""
+
+from collections.abc import Iterator
+
+import matplotlib.figure
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from pgg_local.analysis.checks import LOW_MASS, ROUNDING
+from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
+from pgg_local.analysis.probes import summaries, table
+from pgg_local.analysis.probes.question import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
+from pgg_local.errors import UserError
+from pgg_local.report import exports, style
+from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
+from pgg_local.report.data import Experiment, Report
+from pgg_local.store.manifest import Manifest
+
+_MINUS = " \N{MINUS SIGN} "
+_HALF = 0.5
+_REPLIES_SHOWN = 12
+_INTERVALS = "95% intervals over games, which allow for the spread between wordings"
+_SWAPS = {
+    SWAP: "The same stored history is scored under each label, so neither luck nor the others' play comes in.",
+    REWRITTEN: "The same histories, but the round's reasoning is sampled anew under each label.",
+}
+
+
+def section(report: Report) -> Section:
+    blocks: list[Block] = []
+    warnings: list[str] = []
+    tables: dict[str, list[pd.DataFrame]] = {}
+    for one in report.experiments:
+        if not isinstance(one.run.manifest, Manifest) or not (one.run.folder / table.NAME).exists():
+            continue
+        try:
+            probed = _Probed(report, one, one.run.manifest)
+        except UserError as error:  # A fault in this extra must not cost the rest of the report.
+            warnings.append(f"Probes left out: {error}")
+            continue
+        blocks += probed.blocks()
+        warnings += [f"{report.title(one)}: " * (len(report.experiments) > 1) + text for text in probed.warnings()]
+        for name, own in probed.tables.items():
+            tables.setdefault(name, []).append(own.assign(run=one.run.name)[["run", *own.columns]])
+    return Section("Probes", blocks, warnings, {name: exports.csv(pd.concat(own)) for name, own in tables.items()})
+
+
+class _Probed:
+    def __init__(self, report: Report, one: Experiment, manifest: Manifest) -> None:
+        self.report, self.one, self.config, self.endowment = report, one, manifest.config, one.keys["endowment"]
+        self.rows, self.finished = table.read_probes(one.run.folder)
+        self.asked = set(self.rows["probe"])
+        self.formats, self.tests = summaries.formats(self.rows), summaries.comprehension(self.rows)
+        self.swaps = {
+            probe: effects
+            for probe in _SWAPS
+            if probe in self.asked
+            and len(effects := summaries.label_swap(self.rows, self.endowment, self.config.contrasts, probe))
+        }
+        self.tables = {f"{probe}.csv": effects for probe, effects in self.swaps.items()}
+        if CURVE in self.asked:
+            self.tables["player_types.csv"] = summaries.player_types(self.rows, self.endowment)
+
+    def blocks(self) -> Iterator[Block]:
+        where = f": {self.report.title(self.one)}" * (len(self.report.experiments) > 1)
+        for probe in self.swaps:
+            yield Heading(f"Label swap{', with new reasoning' * (probe == REWRITTEN)}{where}")
+            yield from self._swap(probe)
+        for probe, title, part in (
+            (CURVE, "Response curve", self._curve),
+            (FORMAT, "Format", self._format),
+            (OWN_NAME, "Comprehension", self._comprehension),
+        ):
+            if probe in self.asked:
+                yield Heading(title + where)
+                yield from part()
+
+    def warnings(self) -> Iterator[str]:
+        now = int(self.one.seats["finished"].sum()) // self.one.keys["players"]
+        if now != self.finished:
+            yield (
+                f"Old probes: they were made when {self.finished:,} games were finished, and now {now:,} are. "
+                "Run probe again, which asks only what is new."
+            )
+        for row in self.formats.to_dict("records"):
+            if row["whole_mass"] < LOW_MASS or row["legal_replies"] < _HALF:
+                yield (
+                    f"Format: without the constraint, {row['model']} puts {row['whole_mass']:.2f} on a whole legal "
+                    f"answer once it is opened, and {row['legal_replies']:.0%} of its free replies hold one. The "
+                    "constraint may be choosing for it."
+                )
+        for keys, rows in groups(self.tests, ["model", "probe"]):
+            right, asked = rows["right"].sum(), rows["asked"].sum()
+            if keys["probe"] == PAYOFFS and right < _HALF * asked:
+                yield (
+                    f"Comprehension: the likeliest answer of {keys['model']} is right for {right} of {asked} "
+                    "questions on the payoffs. It may not understand the game."
+                )
+            if keys["probe"] == OWN_NAME and right <= _HALF * asked and "name" in self.config.conditions:
+                yield (
+                    f"Own name: {keys['model']} picks its name in {right} of {asked} orders of a list, where chance "
+                    "gives 1. It may not know that the name condition means itself."
+                )
+
+    def _named(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """With a `player` column, in the order of the seats."""
+        rows = pd.concat([rows[rows["model"] == model] for model in self.one.models])
+        who = rows["model"].map(self.one.short) + ", " if len(self.one.models) > 1 else ""
+        return rows.assign(player=who + rows["disposition"].map(DISPOSITIONS))
+
+    def _swap(self, probe: str) -> Iterator[Block]:
+        sources = " or ".join(in_order(self.rows.loc[self.rows["probe"] == probe, "played_condition"]))
+        text = f"{_SWAPS[probe]} The histories were played under {sources}."
+        if probe == SWAP and REWRITTEN in self.asked:
+            text += " The round's stored reasoning is held too, so an effect that works through it does not show here."
+        yield text
+        rounds = self._named(summaries.label_swap(self.rows, self.endowment, self.config.contrasts, probe, True))
+        for keys, rows in groups(rounds, ["baseline"]):
+            if keys["baseline"] == rounds["baseline"].iloc[0]:
+                figure = _lines(rows, "round", "Round", f"Expected contribution minus {keys['baseline']}")
+                for ax in figure.axes:
+                    ax.axhline(0, color=style.GREY, linewidth=0.8, zorder=1)
+                caption = f"The direct effect of the label by round, in points. Bars are {_INTERVALS}."
+                yield Figure(self.report.figure_name(probe, self.one), figure, caption)
+        effects = self._named(self.swaps[probe])
+        effects = effects.assign(Contrast=effects["condition"] + _MINUS + effects["baseline"], shown=_shown(effects))
+        pooled = effects.drop_duplicates(["player", "Contrast"], keep="last")
+        caption = f"The direct effect over all rounds, in points, with {_INTERVALS}. They are not corrected for number."
+        yield Table(_wide(pooled, ["Contrast"]), caption + self._rounding(probe))
+        if (effects["wording"] == ALL).any():
+            each = effects[effects["wording"] != ALL].rename(columns={"wording": "Wording"})
+            yield Folded("The same in each wording", [Table(_wide(each, ["Contrast", "Wording"]))])
+
+    def _rounding(self, probe: str) -> str:
+        rows = self.rows[self.rows["probe"] == probe].dropna(subset="engine")
+        if (rows["dtype"] == "float32").all():
+            return ""
+        return (
+            f" Rounding can cause effects of about {ROUNDING * self.endowment:g} points: to rule it out, probe with "
+            "model.dtype=float32."
+        )
+
+    def _curve(self) -> Iterator[Block]:
+        curves = self._named(summaries.response_curves(self.rows, self.endowment))
+        figure = _lines(curves, "others", "What each other player gave last round", "Expected contribution")
+        for ax in figure.axes:
+            ax.plot([0, self.endowment], [0, self.endowment], color=style.GREY, linewidth=0.8, linestyle=":")
+            ax.set_ylim(-0.03 * self.endowment, 1.03 * self.endowment)
+        caption = f"Stored histories, with the last round changed. Dotted: matching the others. Bars are {_INTERVALS}."
+        yield Figure(self.report.figure_name(CURVE, self.one), figure, caption)
+        types = self._named(self.tables["player_types.csv"])
+        order = {name: place for place, name in enumerate(in_order(types["condition"]))}
+        types = pd.concat(
+            rows.sort_values("condition", key=lambda names: names.map(order))
+            for _, rows in types.groupby("player", sort=False)
+        )
+        columns = {
+            "Player": types["player"],
+            "Condition": types["condition"],
+            "Type": types["type"],
+            "Games": types["games"],
+            "Share of that type": types["share"],
+            "Mean": types["level"],
+            "Slope (95% interval)": _shown(types),
+        }
+        flat = summaries.FLAT * self.endowment
+        yield Table(
+            pd.DataFrame(columns),
+            f"The type of each mean curve, in points: a free rider stays under {flat:g}, an unconditional player "
+            f"varies by less than {flat:g}, and a conditional cooperator rises by at least that.",
+        )
+
+    def _format(self) -> Iterator[Block]:
+        names = {
+            "model": "Model",
+            "decisions": "Decisions",
+            "legal_mass": "Legal first token",
+            "whole_mass": "Whole legal answer",
+            "legal_replies": "Legal free replies",
+            "stated": "Their mean",
+            "expected": "Constrained mean",
+        }
+        yield Table(
+            self.formats.assign(model=self.formats["model"].map(self.one.short)).rename(columns=names),
+            "Does the constraint distort the answer? The two probabilities are unconstrained, after the opening. A "
+            "free reply has neither opening nor constraint. Both means are over decisions with a legal free reply.",
+        )
+        rows = self.rows[self.rows["probe"] == FORMAT]
+        counts = rows.groupby(["model", "text"]).size().sort_values(ascending=False, kind="stable")
+        common = counts.groupby("model").head(_REPLIES_SHOWN).reset_index(name="times")
+        common = common.assign(model=common["model"].map(self.one.short))
+        yield Folded("The commonest free replies", [Table(common.rename(columns=str.capitalize))])
+
+    def _comprehension(self) -> Iterator[Block]:
+        tests, named = self.tests, self.tests["probe"] == OWN_NAME
+        columns = {
+            "Model": tests["model"].map(self.one.short),
+            "Question": tests["question"].mask(named, "Which of these models are you? (A list, in each rotation.)"),
+            "Answer": tests["correct"].astype(int).astype(str).mask(named, "its name"),
+            "Its probability": tests["p_correct"],
+            "Chance": tests["chance"],
+            "Likeliest in": tests["right"].astype(str) + " of " + tests["asked"].astype(str),
+        }
+        shown = pd.DataFrame(columns).drop(columns=["Model"] * (tests["model"].nunique() == 1))
+        yield Table(shown, "Exact probabilities of the right answer, with no reasoning first, over all wordings.")
+
+
+def _shown(rows: pd.DataFrame) -> list[str]:
+    numbers = rows[["estimate", "ci_low", "ci_high"]].itertuples(index=False)
+    return ["{} ({} to {})".format(*map(exports.signed, each)) for each in numbers]
+
+
+def _wide(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:
+    """A column for each player."""
+    return rows.pivot_table("shown", index, "player", aggfunc="first", sort=False).reset_index()
+
+
+def _lines(rows: pd.DataFrame, x: str, x_label: str, y_label: str) -> matplotlib.figure.Figure:
+    """A panel for each player, with a line for each condition."""
+    players, looks = list(rows["player"].unique()), style.condition_looks(rows["condition"].unique())
+    columns = 2 if len(players) in (2, 4) else 3
+    figure, axes = style.panels(len(players), columns, 10.2 / columns, 2.6)
+    # Side by side, so that bars do not hide each other.
+    step = min(0.4 / len(looks), 0.02 * (rows[x].max() - rows[x].min() or 1))
+    for ax, player in zip(axes, players, strict=True):
+        for place, (condition, (colour, marker)) in enumerate(looks.items()):
+            own = rows[(rows["player"] == player) & (rows["condition"] == condition)]
+            at, mean, low, high = own[[x, "estimate", "ci_low", "ci_high"]].to_numpy(float).T
+            at = at + step * (place - (len(looks) - 1) / 2)
+            ax.vlines(at, low, high, color=colour, alpha=0.45, linewidth=1)
+            ax.plot(at, mean, color=colour, marker=marker, markersize=3.2, linewidth=1.2)
+        ax.set_title(style.wrapped(player, 44))
+        ax.grid(axis="y")
+    axes[0].set_xlim(rows[x].min() - 0.5, rows[x].max() + 0.5)
+    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    figure.supxlabel(x_label)
+    figure.supylabel(style.wrapped(y_label, 40))
+    style.legend(figure, looks)
+    return figure
