@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from pgg_local.engines.prefix_cache import Slots
 
@@ -17,7 +16,7 @@ from pgg_local.engines.prefix_cache import Slots
 _KEY_STEP = 32
 _MAX_QUERIES = 128
 # Query-key pairs in a tile: what stays in a CPU's cache, and what keeps a GPU busy.
-_TILE_PAIRS = {"cpu": 2**16, "cuda": 2**22}
+_TILE_PAIRS = {"cpu": 2**16, "cuda": 2**20}
 
 
 class Span(NamedTuple):
@@ -43,17 +42,21 @@ class _Tile:
         # Padding repeats a real query or key, so nothing undefined is ever read.
         offsets = np.minimum(np.arange(self.queries), counts - 1)
         slots = np.stack([np.pad(piece.slots, (0, self.keys - len(piece.slots)), "edge") for piece in pieces])
-        self.rows = torch.as_tensor(np.array([[piece.row] for piece in pieces]) + offsets, device=device).flatten()
-        self.slots = torch.as_tensor(slots, device=device)
+        self.rows = (np.array([[piece.row] for piece in pieces]) + offsets).flatten()
+        self.slots = torch.as_tensor(slots, device=device).flatten()
+        self._first = int((lengths - counts).min())
         self._positions = torch.as_tensor(lengths - counts + offsets, device=device)
         self._masks: dict[int | None, Tensor] = {}
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[piece, 1, query, key]: 0 where the query may look, and minus infinity elsewhere."""
+    def mask(self, window: int | None) -> Tensor:
+        """[piece, query, 1, key]: minus infinity where a query may not look. It covers only the last keys, where
+        no window hides the first ones.
+        """
         if window not in self._masks:
-            back = self._positions[:, None, :, None] - torch.arange(self.keys, device=self.rows.device)
+            keys = torch.arange(0 if window else self._first, self.keys, device=self.slots.device)
+            back = self._positions[:, :, None, None] - keys
             hidden = (back < 0) | (back >= window) if window else back < 0
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
 
@@ -89,6 +92,23 @@ class Pack:
         self.positions = torch.as_tensor(np.concatenate(positions), device=device)[None]
         self.fresh = torch.as_tensor(np.concatenate(fresh), device=device).long()
         self.tiles = list(_tiles(spans, device))
+        rows = np.concatenate([tile.rows for tile in self.tiles])
+        self.padded = torch.as_tensor(rows, device=device)
+        self.unpadded = torch.as_tensor(np.unique(rows, return_index=True)[1], device=device)
+
+
+def _scores(queries: Tensor, keys: Tensor, scaling: float) -> Tensor:
+    """In fp32, as fused attention kernels have them. Those run at under half this speed on a CPU."""
+    matmul: Any = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    # The factors came from bf16, so the faster instructions lose nothing.
+    matmul.fp32_precision = "bf16" if keys.dtype == torch.bfloat16 else before
+    try:
+        return torch.baddbmm(
+            keys.new_zeros((), dtype=torch.float32), queries.float(), keys.float().mT, beta=0, alpha=scaling
+        )
+    finally:
+        matmul.fp32_precision = before
 
 
 def attend(
@@ -105,25 +125,24 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface: [1, head, token, width] in, [1, token, head, width] out."""
-    heads, key_heads, width = query.shape[1], key.shape[1], key.shape[3]
+    _batch, key_heads, tokens, width = key.shape
     if module.layer_idx not in pack.pool:
-        pack.pool[module.layer_idx] = key.new_empty(pack.capacity, 2, key_heads, width)
+        pack.pool[module.layer_idx] = key.new_empty(2 * key_heads, pack.capacity, width)
     pool = pack.pool[module.layer_idx]
     # All writes come before any read, so a sequence can share what another of the same pack is computing.
-    pool[:, 0].index_copy_(0, pack.fresh, key[0].transpose(0, 1))
-    pool[:, 1].index_copy_(0, pack.fresh, value[0].transpose(0, 1))
-    queries = query[0].transpose(0, 1)
-    output = queries.new_empty(queries.shape)
-    for tile in pack.tiles:
-        stored = pool.index_select(0, tile.slots.flatten()).view(-1, tile.keys, 2, key_heads, width)
-        keys, values = stored.permute(2, 0, 3, 1, 4)
-        asking = queries.index_select(0, tile.rows).view(-1, tile.queries, heads, width).transpose(1, 2)
-        mask = tile.mask(sliding_window, query.dtype)
+    pool[:key_heads].index_copy_(1, pack.fresh, key[0])
+    pool[key_heads:].index_copy_(1, pack.fresh, value[0])
+    # The query heads that share a key head become more queries of it: [key head, token, head of its group, width].
+    queries = query[0].view(key_heads, -1, tokens, width).transpose(1, 2)
+    queries, group = queries.index_select(1, pack.padded), queries.shape[2]
+    mixed = []
+    for tile, asking in zip(pack.tiles, queries.split([len(tile.rows) for tile in pack.tiles], 1), strict=True):
+        keys, values = pool.index_select(1, tile.slots).view(2, -1, tile.keys, width)
+        asking = asking.reshape(-1, tile.queries * group, width)
+        scores = _scores(asking, keys, scaling or width**-0.5)
         if softcap:
-            keys, values = (each.repeat_interleave(heads // key_heads, 1) for each in (keys, values))
-            scores = (asking @ keys.mT).float() * (scaling or width**-0.5)
-            mixed = ((scores / softcap).tanh() * softcap + mask).softmax(-1).to(values.dtype) @ values
-        else:
-            mixed = scaled_dot_product_attention(asking, keys, values, mask, scale=scaling, enable_gqa=True)
-        output.index_copy_(0, tile.rows, mixed.transpose(1, 2).reshape(-1, heads, width))
-    return output[None], None
+            scores = (scores / softcap).tanh_().mul_(softcap)
+        mask = tile.mask(sliding_window)
+        scores.view(key_heads, -1, tile.queries, group, tile.keys)[..., -mask.shape[-1] :].add_(mask)
+        mixed.append(torch.bmm(scores.softmax(-1).to(values.dtype), values).view(key_heads, -1, group * width))
+    return torch.cat(mixed, 1).transpose(0, 1).index_select(0, pack.unpadded).view(1, tokens, -1, width), None
