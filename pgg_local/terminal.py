@@ -41,3 +41,7 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
     texts = [[str(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def transcript_text(messages: Sequence[tuple[str, str]]) -> str:
+    return "\n\n".join(f"[{role}]\n{content}" for role, content in messages)

@@ -36,3 +36,11 @@ def configs(args: argparse.Namespace) -> list["Config"]:
     if args.config_dir and not args.config_dir.is_dir():
         raise UserError(f"--config-dir {args.config_dir} is not a folder. Check the path.")
     return [compose(keys, args.config_dir) for keys in (expand(args.keys) if args.multirun else [args.keys])]
+
+
+def lone_folder(args: argparse.Namespace) -> Path | None:
+    """The DIR of a command that takes either KEYS or DIR."""
+    folders = [folder(word) for word in args.keys if "=" not in word or folder(word).is_dir()]
+    if folders and len(args.keys) > 1:
+        raise UserError(f"{folders[0].name} is not key=value. Give either settings or one run folder.")
+    return folders[0] if folders else None

@@ -14,6 +14,7 @@ from pgg_local.experiment.design import GameKey
 from pgg_local.store.journal import Journal
 from pgg_local.store.manifest import read_played
 from pgg_local.store.transcripts import transcript
+from pgg_local.terminal import transcript_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,5 +50,5 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([message._asdict() for message in messages], indent=2))
     else:
-        print("\n\n".join(f"[{role}]\n{content}" for role, content in messages))
+        print(transcript_text(messages))
     return 0

@@ -1,5 +1,6 @@
 """Every key, with its type and its limits."""
 
+import math
 import re
 from fractions import Fraction
 from pathlib import PurePosixPath, PureWindowsPath
@@ -37,6 +38,8 @@ _RESERVED_ARGS = {
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("must be a finite number")
     if isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
         raise ValueError("write numbers without a comma, with a point for decimals")
     return value
@@ -160,6 +163,18 @@ class Slurm(Section):
     time: str | None = None
     setup: Lines = []
     extra: Lines = []
+    throttle: Annotated[Whole, Field(ge=1)] | None = None
+    gpus: Annotated[Whole, Field(ge=0)] | None = None
+    gpu_type: str | None = None
+    gpus_per_node: Whole = Field(default=8, ge=1)
+    cpus: Annotated[Whole, Field(ge=1)] | None = None
+    memory_gb: Annotated[Whole, Field(ge=1)] | None = None
+    requeues: Whole = Field(default=10, ge=0)
+    warning_seconds: Whole = Field(default=120, ge=1, le=65_535)
+    server_start_minutes: Whole = Field(default=60, ge=1)
+    report_partition: str | None = None
+    report_time: str = "00:30:00"
+    report_memory_gb: Whole = Field(default=16, ge=1)
 
 
 class Config(Section):

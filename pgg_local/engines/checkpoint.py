@@ -29,6 +29,12 @@ class Checkpoint:
         limit = next((self.architecture[name] for name in names if self.architecture.get(name)), 2**31)
         return int(min(limit, self.model.engine_args.get("max_model_len") or limit))
 
+    def weight_bytes(self) -> int:
+        """From the index of a sharded model, or else from the files at hand. 0 where neither is."""
+        folder = hub.description_folder(self.model)
+        listed = _json(folder / "model.safetensors.index.json").get("metadata", {}).get("total_size")
+        return int(listed or sum(path.stat().st_size for path in folder.glob("*.safetensors")))
+
     def cache_bytes_per_token(self, bytes_per_value: int = 2) -> int | None:
         """The size of one token's keys and values, where the config gives the shapes."""
         shapes = self.architecture

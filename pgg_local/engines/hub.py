@@ -25,6 +25,10 @@ _COPIES = ["*/*", "consolidated*"]
 _HASHED = {".json", ".jinja", ".model", ".txt", ".safetensors", ".bin", ".py"}
 
 
+class UnavailableError(UserError):
+    """The model may well exist, but this machine cannot get its files."""
+
+
 def _cached(model: Model) -> Path | None:
     try:
         found = huggingface_hub.try_to_load_from_cache(model.id, "config.json", revision=model.revision)
@@ -44,7 +48,9 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
         f"internet, run: python -m pgg_local download {shlex.quote('model=' + model.id)}{revision}"
     )
     if model.gated and not huggingface_hub.get_token():
-        raise UserError(f"{missing} (it is gated, so set HF_TOKEN)" if huggingface_hub.is_offline_mode() else gated)
+        raise UnavailableError(
+            f"{missing} (it is gated, so set HF_TOKEN)" if huggingface_hub.is_offline_mode() else gated
+        )
     try:
         with disable_progress_bars() if patterns == _DESCRIPTION else nullcontext():
             return Path(
@@ -53,13 +59,13 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
                 )
             )
     except errors.GatedRepoError:
-        raise UserError(gated) from None
+        raise UnavailableError(gated) from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{model.id} has no revision {model.revision}. Check model.revision.") from None
     except errors.RepositoryNotFoundError:
         raise UserError(f"the Hub has no model {model.id}. Check the id, and set HF_TOKEN if it is private.") from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, httpx.HTTPError):
-        raise UserError(missing) from None
+        raise UnavailableError(missing) from None
 
 
 def _describes_a_model(folder: Path) -> bool:

@@ -1,0 +1,32 @@
+"""Fetch all that a run needs into the Hugging Face cache, so that it can play with no internet and no key.
+
+examples:
+  pgg-local download +study=1 model=llama4 opponent=qwen3
+  pgg-local download runs/my-run          at the revisions that the run stored
+"""
+
+import argparse
+
+from pgg_local.commands import keys
+from pgg_local.engines import hub
+from pgg_local.prepare import prepare
+from pgg_local.store.manifest import read_played
+
+add_arguments = keys.add_experiment
+
+
+def main(args: argparse.Namespace) -> int:
+    if folder := keys.lone_folder(args):
+        configs = [read_played(folder).config]
+    else:
+        configs = [prepare(config, in_sweep=args.multirun).config for config in keys.configs(args)]
+    models = {(model.id, model.revision): model for config in configs for model in config.roles.values()}
+    for model in models.values():
+        if model.strategy:
+            print(f"{model.id} is scripted, and needs no files.")
+        elif model.url:
+            print(f"{model.id} is served, so only its tokenizer is needed: {hub.description_folder(model)}")
+        else:
+            hub.description_folder(model)
+            print(f"{model.id} is ready: {hub.weights_folder(model)}")
+    return 0
