@@ -47,9 +47,7 @@ def prepare(
     preflight.check_prompts(scripts)
     config = _with_models(config, {role: hashed(model) for role, model in config.roles.items()})
     mark = fingerprint(config)
-    folder = Path(config.out or "runs").absolute()
-    if in_sweep or not config.out:
-        folder /= _folder_name(config, mark)
+    folder = _folder(config, mark, in_sweep)
     if stored := _stored(folder):
         manifest.refuse_if_different(folder, stored.config, config, _RESOLVED_LATER)
         config = _adopt(config, stored, mark == stored.fingerprint)
@@ -64,6 +62,17 @@ def prepare(
     if stored:
         manifest.refuse_if_different(folder, stored.config, config)
     return Run(config, folder, stored.fingerprint if stored else mark, cells, needs)
+
+
+def unresolved(config: Config, *, in_sweep: bool = False) -> Run:
+    """The run as far as it is known without the models' files: enough to show, not to play."""
+    mark = fingerprint(_with_models(config, {role: hashed(model) for role, model in config.roles.items()}))
+    return Run(config, _folder(config, mark, in_sweep), mark, design.cells(config), {})
+
+
+def _folder(config: Config, mark: str, in_sweep: bool) -> Path:
+    out = Path(config.out or "runs").absolute()
+    return out / _folder_name(config, mark) if in_sweep or not config.out else out
 
 
 def _with_models(config: Config, models: Mapping[str, Model]) -> Config:

@@ -1,5 +1,30 @@
+# What `submit` asks of SLURM. Copy this file, set it up for your cluster, and choose it with slurm=FILE.
 partition: null
 account: null
-time: null
+# Lines of shell that run first in every job, such as `module load cuda`.
 setup: []
+# Any other sbatch option, such as --qos=long.
 extra: []
+# The most tasks of an array that run at once.
+throttle: null
+
+# Where these are null, they follow from the models' presets.
+time: null
+gpus: null
+cpus: null
+memory_gb: null
+
+# As in --gres=gpu:h100:8.
+gpu_type: null
+# Two models that need more than this get a node and a server each.
+gpus_per_node: 8
+server_start_minutes: 60
+
+# How often a task may return to the queue, and how long before its time limit it stops to do so.
+requeues: 10
+warning_seconds: 120
+
+# The report needs no GPU. With null, it runs in the partition of the games.
+report_partition: null
+report_time: "00:30:00"
+report_memory_gb: 16

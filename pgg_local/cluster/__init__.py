@@ -1,0 +1,1 @@
+"""SLURM jobs, and the servers that they start."""
