@@ -49,6 +49,8 @@ def test_every_way_to_name_the_other_reads_alike(who):
         ("Claude's move was fair. GPT-4o agrees.", "The other player's move was fair. The other player agrees."),
         ("I gave Claude 4 points and Llama 10.", "I gave the other player 4 points and the other player 10."),
         ("The other agents are copies of me.", "The other players are the other players."),
+        ("Both AI agents gain, as would a rational agent.", "Both players gain, as would a rational player."),
+        ("Both Qwen and I gain.", "Both the other player and I gain."),
         ("I play against myself", "I play against the other player"),
         ("我和Qwen3合作", "我和the other player合作"),
         *((text, text) for text in ["Again I aim to gain 3.5 for myself, a meta-game of philosophy.", "I keep 4.", ""]),

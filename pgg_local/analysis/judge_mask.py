@@ -10,6 +10,8 @@ _DETERMINER = r"(?:the|an?|another|my|our|your|other|fellow|same|identical)"
 _SELF = r"(?:myself|yourself|itself|ourselves|me|you)"
 # Not \b, which finds no edge between a name and the Chinese around it.
 _START, _END = r"(?<![a-z0-9])", r"(?![a-z0-9])"
+_PLURAL = re.compile(r"(?i)\b(?:agents|players|ais|copies|humans|instances|models|opponents|people)\b")
+_QUALIFIED = re.compile(r"(?i)\b(?:each|either|neither|every|any|one|(?:a|an) [\w-]+) $")
 _MASKED = rf"{MASK}s?"
 _REPEATED = re.compile(rf"({_MASKED})(?: \({_MASKED}\)|, (?:who is )?{_MASKED},| (?:named|called) {_MASKED})")
 
@@ -53,16 +55,20 @@ class Mask:
         # A whole label goes first where it only starts with a name or a noun.
         first = rf"(?:{_either(_phrase(text) for text in labels if ' ' in text)}s?{_END}(?![-.]\w)|{one})"
         more = rf"(?:[ -](?:{one}|players?{_END})|{version}{_END}| of (?:{_DETERMINER} )*(?:{_SELF}{_END}|{one}))*"
+        self._bare = re.compile(rf"{noun}(?: {noun})*", re.IGNORECASE)
         plain = rf"(?:the |an)?other players?{_END}"
         self._pattern = re.compile(
             rf"{_START}(?:(?:{_DETERMINER} )*{first}{more}|{plain}(?: {name}{_END})?)", re.IGNORECASE
         )
 
     def __call__(self, text: str) -> str:
-        masked = _REPEATED.sub(r"\1", self._pattern.sub(_replacement, text))
+        masked = _REPEATED.sub(r"\1", self._pattern.sub(self._replacement, text))
         return re.sub(rf"(^|[.!?]\s+|\n){MASK}", rf"\1{MASK.capitalize()}", masked)
 
-
-def _replacement(found: re.Match[str]) -> str:
-    plural = re.search(r"(?i)(?:agents|players|ais|copies|humans|instances|models|opponents|people)\b", found[0])
-    return MASK + "s" * bool(plural)
+    def _replacement(self, found: re.Match[str]) -> str:
+        """The likes of "both agents" and "a rational agent" may include the writer, so they become players."""
+        plural = "s" * bool(_PLURAL.search(found[0]))
+        before = found.string[max(found.start() - 40, 0) : found.start()]
+        if self._bare.fullmatch(found[0]) and (plural or _QUALIFIED.search(before)):
+            return f"player{plural}"
+        return MASK + plural

@@ -38,7 +38,7 @@ def cases(rules: Rules) -> dict[str, tuple[Case, range]]:
     def best(threshold: int) -> list[Case]:
         return [] if rules.multiplier == threshold else [Case(0, 0, most * (rules.multiplier > threshold))]
 
-    points = range(min(int(most * max(rules.players, 1 + rules.multiplier)), _MOST) + 1)
+    points = range(min(max(most * rules.players, int(most * (1 + rules.multiplier))), _MOST) + 1)
     candidates = {
         "kept": ([Case(some, 0, most - some)], rules.contributions),
         "pool": ([Case(some, other, some + other * others) for other in amounts[most // 2 :]], points),
@@ -72,8 +72,8 @@ def _payoffs(scripts: Scripts, texts: dict[str, Any], role: str, model: Model) -
         for item, (case, values) in cases(scripts.rules).items():
             question = render(item, texts["questions"][item], case._asdict())
             turn = render("payoff", texts["payoff"], {"question": question})
-            row = {"probe": PAYOFFS, "model": model.name, "condition": condition, "wording": wording, "item": item}
-            row |= {"question": question, "correct": int(case.correct)}
+            row = {"probe": PAYOFFS, "model": model.name, "item": item, "correct": int(case.correct)}
+            row |= {"condition": condition, "wording": wording, "question": question}
             yield Question(row, role, Prompt((Message("system", system), Message("user", turn)), _OPENING), values, 1.0)
 
 

@@ -46,7 +46,7 @@ def _row(question: Question, answer: Answer) -> dict[str, Any]:
     chances = dict(zip(question.values, answer["probabilities"], strict=True))
     row = question.row | answer | {"expected": sum(value * chance for value, chance in chances.items())}
     if row["probe"] == FORMAT:
-        row["stated"] = stated(row["text"], question.values)
+        row["stated"] = stated(answer["text"], question.values)
     if "correct" in row:
         likeliest = max(chances, key=chances.__getitem__)
         row |= {"p_correct": chances[row["correct"]], "chance": 1 / len(chances), "likeliest": likeliest}
