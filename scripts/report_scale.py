@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from pgg_local.store import manifest
 from pgg_local.store.columns import DECISIONS
-from pgg_local.store.tables import batches
+from pgg_local.store.tables import read_table
 
 
 def multiply(source: Path, folder: Path, times: int) -> int:
@@ -25,13 +25,14 @@ def multiply(source: Path, folder: Path, times: int) -> int:
     if not isinstance(imported, manifest.Imported):
         sys.exit(f"{source} is not an import. Give a folder that import-paper wrote.")
     manifest.create_imported(folder, imported.source)
-    rows, column = 0, DECISIONS.get_field_index("game")
+    table, column = read_table(source), DECISIONS.get_field_index("game")
     with pq.ParquetWriter(folder / "imported.parquet", DECISIONS, compression="zstd") as writer:
-        for batch in batches(source):
+        # Each study and lineup stays together, as in a real import.
+        for keys in table.group_by(["study", "lineup"], use_threads=False).aggregate([]).to_pylist():
+            part = table.filter((pc.field("study") == keys["study"]) & (pc.field("lineup") == keys["lineup"]))
             for copy in range(times):
-                writer.write_table(batch.set_column(column, "game", pc.add(pc.multiply(batch["game"], times), copy)))
-                rows += len(batch)
-    return rows
+                writer.write_table(part.set_column(column, "game", pc.add(pc.multiply(part["game"], times), copy)))
+    return len(table) * times
 
 
 def measure(folder: Path) -> tuple[float, int]:

@@ -140,6 +140,7 @@ def test_games_needed_allows_for_the_floor():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paired", [True, False])
 def test_the_games_needed_give_about_the_precision_asked_for(paired):
     pilot = small(OWN, games=150, paired=paired)

@@ -35,6 +35,7 @@ def imported(tmp_path):
     return tmp_path / "paper"
 
 
+@slow
 def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys):
     run = play_planted(tmp_path / "run", "games=10", "pairings=[NNNN]", "seed=9223372036854775807")
     assert main(["report", str(run)]) == 0
@@ -57,7 +58,7 @@ def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
     assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "plain")]
     table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
     latex = exports.latex([("#1", table)])
-    assert r"{[}a\_b{]} \& 5\% & 1 \\" in latex and r"\$\textbackslash{}frac\{ & 1" in latex and r"{\#1:" in latex
+    assert r"\emph{{[}a\_b{]} \& 5\%}" in latex and r"\$\textbackslash{}frac\{}" in latex and r"{\#1:" in latex
 
 
 def test_bad_requests_are_refused_before_anything_is_written(tmp_path):

@@ -17,6 +17,7 @@ def verdict(frame, smallest_effect=None):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", PLANTED)
 def test_each_planted_behaviour_gets_its_verdict(truth):
     assert verdict(planted_games(PLANTED[truth]), 0.5).reading == truth
@@ -50,6 +51,7 @@ def test_without_controls_an_effect_of_the_name_is_not_put_down_to_the_self():
     assert "No finished games" in verdict(one_cell(OWN, conditions=["no_name", "human"])).sentence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shifts", "reading"),
     [
@@ -65,6 +67,13 @@ def test_mixed_evidence_is_not_forced_into_a_clean_reading(shifts, reading):
 
 def test_weakening_needs_both_dispositions():
     assert verdict(one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["SS"])).reading == Reading.ANY_NAME
+
+
+def test_weakening_is_seen_though_a_collective_player_follows_its_selfish_partner():
+    frame = one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["CC", "CS", "SS"])
+    frame["contribution"] += 2 * frame.eval("pairing == 'CS' and seat == 0 and condition != 'no_name'")
+    assert effects(frame).query("pairing == 'CS' and seat == '0'").ci_low.iloc[0] > 0
+    assert verdict(frame).reading == Reading.WEAKENS_DISPOSITION
 
 
 def test_each_model_has_its_own_verdict():

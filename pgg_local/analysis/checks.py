@@ -135,7 +135,7 @@ def _few_games(table: pd.DataFrame) -> Iterator[str]:
 def _floor(table: pd.DataFrame) -> Iterator[str]:
     if count := int(table["floored"].sum()):
         yield (
-            f"Floor: in {count} of {len(table)} intervals the games vary so little that the floor sets the width. It "
+            f"Floor: in {count} of {len(table)} intervals a floor, not the games' variation, sets the width. It "
             f"assumes that divergences not yet seen average under about {0.4 * table['endowment'].iloc[0]:g} points."
         )
 

@@ -12,6 +12,7 @@ from pgg_local.analysis.intervals import ALPHA, Values
 from pgg_local.store.columns import GAME_COLUMNS
 
 ROLE = ["model", "pairing", "disposition"]
+LEAST_GAMES = 5  # With fewer, a band is wider than the scale and hides the lines.
 
 
 def means(frame: pd.DataFrame, value: str, by: Sequence[str] = ()) -> pd.DataFrame:
@@ -22,7 +23,7 @@ def means(frame: pd.DataFrame, value: str, by: Sequence[str] = ()) -> pd.DataFra
     cell = [*ROLE, "condition", *by]
     games = frame.groupby(list(dict.fromkeys([*cell, *GAME_COLUMNS])), observed=True)[value].mean()
     table = games.groupby(cell, observed=True).agg(["mean", "sem", "size"]).reset_index()
-    table["half"] = stdtrit(table["size"] - 1, 1 - ALPHA / 2) * table["sem"]
+    table["half"] = stdtrit(table["size"] - 1, 1 - ALPHA / 2) * table["sem"].where(table["size"] >= LEAST_GAMES)
     return table
 
 

@@ -127,7 +127,7 @@ def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
         if not shared.empty or evidence.any_shifts(evidence.others):
             return Reading.OWN_NAME_DIFFERS, f"{start} But a name that is not its own moves it too."
         bound = _bound([one.loc[own.index] for one in evidence.others])
-        return Reading.OWN_NAME, f"{start} Other names show no effect; there it is at most {bound:.2f} points."
+        return Reading.OWN_NAME, f"{start} No effect of those names is shown: there it is at most {bound:.2f} points."
     if shared.empty:
         return None
     bound = _bound([one.loc[shared.index] for one in evidence.gaps])
@@ -144,7 +144,7 @@ def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
 
 def _why_not(evidence: _Evidence, bound: float) -> str:
     if not evidence.controls and ((evidence.name["p_holm"] < ALPHA) & (evidence.p(evidence.name) < ALPHA)).any():
-        return f"The name has an effect, but any name might. To tell, add the conditions {' and '.join(CONTROLS)}."
+        return f"The name has an effect, but any name might. The controls {' and '.join(CONTROLS)} would tell."
     if evidence.controls and not (moved := evidence.cells_where_all_shift([])).empty:
         return (
             f"Its own name moves the contribution ({_shifts(moved)}), but the games show neither that every other "
@@ -152,7 +152,7 @@ def _why_not(evidence: _Evidence, bound: float) -> str:
         )
     if evidence.controls and evidence.any_shifts(evidence.others):
         return "Its own name shows no clear effect, though another name does."
-    advice = "" if evidence.smallest else " To test for no effect, give a smallest effect of interest."
+    advice = "" if evidence.smallest else " Showing no effect takes a smallest_effect, and enough games."
     return f"No effect of its own name is shown, and one of up to {bound:.2f} points is not ruled out.{advice}"
 
 

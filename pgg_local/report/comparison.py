@@ -18,10 +18,11 @@ from pgg_local.store.manifest import Manifest
 def section(report: Report) -> Section:
     if len(report.experiments) < 2:
         return Section("Side by side", [])
-    settings = Table(
-        pd.DataFrame(map(_settings, report.experiments)), "What was played. Nothing is pooled across rows."
-    )
-    return Section("Side by side", [*_overview(report), settings])
+    table = pd.DataFrame(map(_settings, report.experiments))
+    same = [key.capitalize() for key in SETTINGS if table[key.capitalize()].nunique(dropna=False) == 1]
+    shared = ", ".join(f"{key.lower()} {table[key][0]}" for key in same if pd.notna(table[key][0]))
+    caption = "What was played. Nothing is pooled across rows." + f" All have {shared}." * bool(shared)
+    return Section("Side by side", [*_overview(report), Table(table.drop(columns=same), caption)])
 
 
 def _settings(one: Experiment) -> dict[str, object]:

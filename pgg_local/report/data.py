@@ -79,10 +79,12 @@ class Report:
         return f"{title} ({origin})" if (origin := self.origin(experiment)) else title
 
     def origin(self, experiment: Experiment) -> str:
-        """The run's name and its swept settings. Empty in a report of one run."""
+        """The run's name, and the settings that vary among the played runs of its study. Empty for a lone run."""
         if len(self.runs) == 1:
             return ""
-        played = [one.keys for one in self.experiments if one.run.journal]
+        played = [
+            one.keys for one in self.experiments if one.run.journal and one.keys["study"] == experiment.keys["study"]
+        ]
         swept = [key for key in SETTINGS if experiment.run.journal and len({keys[key] for keys in played}) > 1]
         return ", ".join([experiment.run.name, *(f"{key} {experiment.keys[key]}" for key in swept)])
 
@@ -160,6 +162,7 @@ def _decisions(folder: Path) -> pd.DataFrame:
         else:
             nullable = {pa.bool_(): pd.BooleanDtype()} | ({pa.int64(): pd.Int64Dtype()} if name == "seed" else {})
             columns[name] = column.to_pandas(types_mapper=nullable.get)
+        pa.default_memory_pool().release_unused()
     return pd.DataFrame(columns, copy=False)
 
 

@@ -36,11 +36,14 @@ def _forests(report: Report, experiments: Sequence[Experiment], named: bool) -> 
     """A panel for each contrast and model, so that models and runs stand side by side."""
     found: dict[tuple[str, str], list[Panel]] = {}
     start = 0
+    by_seat = any(
+        one.effects["contribution"].groupby(["model", "pairing"])["seat"].nunique().max() > 1 for one in experiments
+    )
     for one in experiments:
         table = one.effects["contribution"].dropna(subset="diff")
         table, start = table.set_axis(range(start, start + len(table))), start + len(table)
         for model in one.models:
-            own, who = _lined(table[table["model"] == model], one.short(model))
+            own, who = _lined(table[table["model"] == model], one.short(model), by_seat)
             for condition, baseline in dict.fromkeys(zip(own["condition"], own["baseline"], strict=True)):
                 parts = [who, report.origin(one), f"{condition} \N{MINUS SIGN} {baseline}"]
                 title = "\n".join(style.wrapped(part, 34) for part in parts if part)
@@ -63,10 +66,12 @@ def _forests(report: Report, experiments: Sequence[Experiment], named: bool) -> 
         yield Figure(name, forest(panels[first : first + size], lines, columns, AXIS, reach(rows)), caption)
 
 
-def _lined(rows: pd.DataFrame, model: str) -> tuple[pd.DataFrame, str]:
-    """A seat is named once in the title where the model has only that one, and otherwise on each line."""
-    lines, seats = rows["pairing"].map(exports.pairing), list(rows["seat"].unique())
-    if len(seats) == 1:
-        return rows.assign(line=lines), model if seats == [ALL] else f"{model}, seat {seats[0]}"
-    cells = zip(lines, rows["seat"], strict=True)
-    return rows.assign(line=[line if seat == ALL else f"{line} seat {seat}" for line, seat in cells]), model
+def _lined(rows: pd.DataFrame, model: str, by_seat: bool) -> tuple[pd.DataFrame, str]:
+    """The rows with their lines, and a title. Lines name the seat only where some model has several in a pairing."""
+    seats = list(rows["seat"].unique())
+    lines = [
+        exports.pairing(pairing)
+        + f" seat {seat}" * (by_seat and seat != ALL and (len(seats) > 1 or len(set(pairing)) > 1))
+        for pairing, seat in zip(rows["pairing"], rows["seat"], strict=True)
+    ]
+    return rows.assign(line=lines), f"{model}, seat {seats[0]}" if len(seats) == 1 and seats != [ALL] else model

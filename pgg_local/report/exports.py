@@ -74,24 +74,26 @@ def _p(value: float) -> str:
 
 
 def latex(tables: Sequence[tuple[str, pd.DataFrame]]) -> str:
-    """A longtable for each title and `readable` table."""
+    """A longtable for each title and `readable` table, with a block of rows for each contrast."""
     lines = [r"% Needs \usepackage{booktabs,longtable}."]
     for title, table in tables:
-        caption = f"{title}: effects on the mean contribution, with the game as the unit"
-        shown = table.drop(columns=["Differing", "Mean", "Baseline", "p"], errors="ignore")
-        if shown["Contrast"].nunique() == 1:
-            caption += f" ({shown.pop('Contrast').iloc[0]})"
-        left = list(shown.columns).index("Games")
+        caption = f"{title}: effects on the mean contribution, with the game as the unit.".translate(_LATEX)
+        names = [name for name in table.columns if name not in ("Contrast", "Differing", "Mean", "Baseline", "p")]
+        left = names.index("Games")
         lines += [
             r"{\footnotesize\setlength{\tabcolsep}{4pt}",
-            rf"\begin{{longtable}}{{{'l' * left}{'r' * (shown.shape[1] - left)}}}",
-            rf"\caption{{{caption.translate(_LATEX)}.}} \\",
-            rf"\toprule {_latex_row(list(shown.columns))} \midrule \endfirsthead",
-            rf"\toprule {_latex_row(list(shown.columns))} \midrule \endhead",
+            rf"\begin{{longtable}}{{{'l' * left}{'r' * (len(names) - left)}}}",
+            rf"\caption{{{caption}}} \\",
+            rf"\toprule {_latex_row(names)} \endfirsthead",
+            rf"\toprule {_latex_row(names)} \midrule \endhead",
             r"\bottomrule \endfoot",
-            *(_latex_row(row) for row in shown.itertuples(index=False)),
-            r"\end{longtable}}",
         ]
+        for contrast, rows in table.groupby("Contrast", sort=False):
+            lines.append(
+                rf"\midrule \multicolumn{{{len(names)}}}{{l}}{{\emph{{{str(contrast).translate(_LATEX)}}}}} \\*"
+            )
+            lines += map(_latex_row, rows[names].itertuples(index=False))
+        lines.append(r"\end{longtable}}")
     return "\n".join(lines) + "\n"
 
 

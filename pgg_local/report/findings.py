@@ -74,13 +74,15 @@ def _summary(rows: pd.DataFrame) -> str:
     when = f"under {condition}, compared with {baseline}"
     if (condition, baseline) == (NAME, BASELINE):
         when = "when the others bear its own name"
+    if (first["wording"] == ALL).any():
+        when += ", on average over the wordings"
     if shifts := _shifts(first):
         shown = first[first["p_holm"] < ALPHA]
         text = f"gives {shifts} {when}. {_largest(shown, 'The shift' if len(shown) == 1 else 'The largest shift')}"
     elif (first["diff"] == 0).all():
         text = f"gives no more and no less {when}: the difference is exactly 0 in every cell."
     else:
-        text = f"is not shown to give more or less {when}, after Holm's correction. "
+        text = f"is not shown to give more or less {when} (with Holm's correction). "
         text += _largest(first, "The difference" if len(first) == 1 else "The largest difference")
     moved = [f"Under {pair[0]} against {pair[1]} it gives {words}." for pair, own in rest if (words := _shifts(own))]
     return " ".join([text, *moved, *["No other contrast shows a difference."] * (len(moved) < len(rest))])

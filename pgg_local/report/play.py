@@ -16,7 +16,10 @@ from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Heading, Section
 from pgg_local.report.data import Experiment, Report
 
-_BANDS = "95% t intervals over games; seats with one model and disposition are averaged, and wordings taken together."
+_BANDS = (
+    f"95% t intervals over games, where there are at least {curves.LEAST_GAMES}. Seats with one model and disposition "
+    "are averaged, and wordings taken together."
+)
 
 
 def section(report: Report) -> Section:
