@@ -1,5 +1,6 @@
 """A model behind `vllm serve`. We render and tokenise the prompts, so it is asked exactly what `engine=vllm` is."""
 
+import json
 import logging
 import math
 import re
@@ -8,13 +9,14 @@ from typing import Any
 
 from pgg_local.config.fingerprint import SPEED_ARGS
 from pgg_local.config.schema import Model
-from pgg_local.engines import server_checks
+from pgg_local.engines import hub, server_checks
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Writing
 from pgg_local.engines.checkpoint import Checkpoint
 from pgg_local.engines.connection import Connection, RefusedError
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.requests import Reply, Request, RequestEngine, reading
+from pgg_local.engines.vllm import with_fp32_head
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class ServerEngine(RequestEngine):
         self._connection = Connection(model.url, concurrency, timeout, retries)
         self._server = f"the server at {self._connection.url}"
         self._constrains = False
+        self._fp32_head = json.dumps(with_fp32_head({}, hub.description_folder(model)))
         try:
             served = self._identify(model, context)
             self._name = served.name
@@ -128,8 +131,9 @@ class ServerEngine(RequestEngine):
         if self.details["rounded_logits"]:
             log.warning(
                 "%s rounds its logits to 16 bits. All games of a cell share their first prompt, so that biases "
-                """the effect. Start it with --hf-overrides '{"head_dtype": "float32"}'.""",
+                "the effect. Start it with --hf-overrides '%s'.",
                 self._server,
+                self._fp32_head,
             )
         return None
 

@@ -3,6 +3,7 @@
 That gives each model its own GPUs, lets two work at once, and is the one sure way to get GPU memory back.
 """
 
+import json
 import logging
 import os
 import pickle
@@ -17,6 +18,7 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.requests import Reply, Request, RequestEngine
+from pgg_local.engines.server_checks import are_rounded
 from pgg_local.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -58,8 +60,16 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
     elif placement.share < 1:
         chosen["gpu_memory_utilization"] = 0.9 * placement.share
     own = {name: value for name, value in model.engine_args.items() if name not in _NOT_FOR_VLLM}
-    # All games of a cell share their first prompt, so bf16 rounding of the logits would bias the effect.
-    return chosen | own | {"hf_overrides": {"head_dtype": "float32"} | own.get("hf_overrides", {})}
+    return chosen | own | {"hf_overrides": with_fp32_head(own.get("hf_overrides", {}), weights)}
+
+
+def with_fp32_head(overrides: dict[str, Any], weights: Path) -> dict[str, Any]:
+    """All games of a cell share their first prompt, so bf16 rounding of the logits would bias the effect."""
+    head, config = {"head_dtype": "float32"}, weights / "config.json"
+    if config.exists() and "text_config" in json.loads(config.read_bytes()):
+        # With vision beside it, as in Llama 4, the language model reads only its own part of the config.
+        overrides = overrides | {"text_config": head | overrides.get("text_config", {})}
+    return head | overrides
 
 
 def environment(placement: Placement) -> dict[str, str]:
@@ -84,10 +94,19 @@ class VllmEngine(RequestEngine):
         )
         try:
             capacity, details = self._call("start", arguments(checkpoint.model, weights, context, placement))
+            super().__init__(checkpoint.chat, context, capacity, {"engine": "vllm", **details})
+            self.details["rounded_logits"] = self._rounds_logits()
         except BaseException:
             self.close()
             raise
-        super().__init__(checkpoint.chat, context, capacity, {"engine": "vllm", **details})
+        if self.details["rounded_logits"]:
+            log.warning("vLLM rounds the logits of %s to 16 bits, which biases the effect.", checkpoint.model.id)
+
+    def _rounds_logits(self) -> bool:
+        """Measured, because a model can ignore the setting."""
+        ids = sorted({self.chat.encode_afresh(digit)[-1] for digit in "0123456789"})
+        prompts = [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
+        return are_rounded([dict(zip(ids, row, strict=True)) for row in self.read(prompts, [()], ids)[:, 0]])
 
     def _call(self, method: str, *values: Any) -> Any:
         assert self._process.stdin and self._process.stdout

@@ -11,14 +11,11 @@ from typing import Any
 
 class Worker:
     def start(self, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-        import torch
         import vllm
         from vllm.platforms import current_platform
 
         self._llm = vllm.LLM(**arguments)
         config = self._llm.llm_engine.vllm_config
-        if config.model_config.head_dtype != torch.float32:
-            raise ValueError("it cannot project this model's logits in float32")
         cache = config.cache_config
         return cache.kv_cache_size_tokens or cache.num_gpu_blocks * cache.block_size, {
             "device": "cpu" if current_platform.is_cpu() else current_platform.get_device_name(0),
