@@ -33,6 +33,12 @@ _RESERVED_ARGS = {
     "hf_token": "keys are never stored, so set HF_TOKEN in the environment",
     "api_key": "keys are never stored, so set VLLM_API_KEY in the environment",
 }
+_READ_BY_US: dict[str, Any] = {
+    "cache_gb": (int, float),
+    "max_model_len": int,
+    "pipeline_parallel_size": int,
+    "hf_overrides": dict,
+}
 
 
 def _number(value: Any) -> Any:
@@ -127,6 +133,10 @@ class Model(Section):
     def _not_reserved(cls, value: dict[str, Any]) -> dict[str, Any]:
         for name in sorted(value.keys() & _RESERVED_ARGS.keys()):
             raise ValueError(f"{name} cannot be set here: {_RESERVED_ARGS[name]}")
+        for name in sorted(value.keys() & _READ_BY_US.keys()):
+            kind, setting = _READ_BY_US[name], value[name]
+            if not isinstance(setting, kind) or not (isinstance(setting, dict) or 0 < setting < math.inf):
+                raise ValueError(f"{name} must be {'a block of settings' if kind is dict else 'a number above 0'}")
         return value
 
     @field_validator("url")

@@ -46,6 +46,9 @@ def validate_config(tree: dict[str, Any]) -> Config:
     decisions = cells * config.games * config.game.rounds * config.game.players
     if decisions > MAX_DECISIONS:
         raise UserError(f"that is {decisions:,} decisions, over the limit of {MAX_DECISIONS:,} a run. Lower games.")
+    # vLLM would raise it to 0.01, with only a line in its log.
+    if 0 < config.temperature < 0.01:
+        raise UserError(f"temperature={config.temperature:g} is too near 0 to sample at. Use 0, or 0.01 or more.")
     if config.reasoning_tokens and not config.reasoning:
         raise UserError("reasoning_tokens has no effect without reasoning. Add reasoning=true, or leave it out.")
     for name, wording in config.templates.items():

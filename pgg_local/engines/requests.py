@@ -81,9 +81,6 @@ def _read(replies: list[Reply], prompts: int, prefixes: list[Prefix], ids: list[
 
 
 def _sampling(request: Writing, temperature: float) -> dict[str, Any]:
-    # vLLM would raise such a temperature to 0.01, with only a line in its log.
-    if 0 < temperature < 0.01:
-        raise RunError("vLLM cannot sample at a temperature between 0 and 0.01. Use 0, or 0.01 or more")
     return _PLAIN | {"temperature": temperature, "seed": request.seed, "max_tokens": request.budget}
 
 
