@@ -1,3 +1,4 @@
+import os
 from typing import NamedTuple
 
 import pytest
@@ -61,3 +62,12 @@ def plant(monkeypatch):
         return started
 
     return install
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Under PGG_LOCAL_NO_SKIPS a skip fails, except for the paper's logs, which have no licence to be shipped."""
+    report = yield
+    if report.skipped and os.environ.get("PGG_LOCAL_NO_SKIPS") and "paper's logs" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report

@@ -1,0 +1,92 @@
+"""Checks that every real engine must pass, against a plain fp32 forward pass that shares no code with it."""
+
+from functools import cache
+
+import numpy as np
+from scipy import stats
+
+from pgg_local.config.compose import compose
+from pgg_local.engines.messages import Message, Prompt
+from pgg_local.experiment import replies
+from pgg_local.experiment.design import Cell
+from pgg_local.experiment.prompts import Scripts
+from pgg_local.experiment.table import Seat
+from pgg_local.prepare import prepare
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VALUES = range(11)
+
+
+def start(pool, *keys):
+    run = prepare(compose(["out=/nonexistent/run", *keys]))
+    return pool.acquire(list(run.needs.values()), run.config.engine)[0]
+
+
+@cache
+def game(condition="name"):
+    """The prompts of one seat in each of 20 rounds."""
+    scripts = Scripts(compose([]))
+    seat, prompts = Seat(scripts.rules, scripts.of(Cell(condition, "NNNN", "pool"), 0)), []
+    for round in range(20):
+        prompts.append(Prompt(seat.messages(), replies.opening(None)))
+        seat.observe(round * 7 % 11, round * 7 % 11 + round * 13 % 31)
+    return prompts
+
+
+@cache
+def _plain_model():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM2), AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+
+
+@cache
+def plain_forward_pass(messages, temperature=1.0):
+    """The distribution and legal mass, written out for SmolLM2's digits."""
+    import torch
+
+    tokenizer, model = _plain_model()
+    chat = [message._asdict() for message in messages]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + '{"contribution": 1'
+    with torch.no_grad():
+        first, second = model(**tokenizer(text, return_tensors="pt"), logits_to_keep=2).logits[0].double()
+    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
+    chances = (first[digits] / temperature).softmax(0).tolist()
+    goes_on, stops = (second[tokenizer.convert_tokens_to_ids(["0", "}"])] / temperature).softmax(0).tolist()
+    return [chances[0], chances[1] * stops, *chances[2:], chances[1] * goes_on], float(first.softmax(0)[digits].sum())
+
+
+def largest_error(engine, temperature=1.0):
+    """Over rounds 1 and 20, with the rounds before in the cache and another game in the batch."""
+    engine.forget()
+    found = [engine.score(pair, VALUES, temperature)[0] for pair in zip(game(), game("no_name"), strict=True)]
+    errors = []
+    for round in (0, 19):
+        probabilities, legal_mass = plain_forward_pass(game()[round].messages, temperature)
+        errors += [*np.subtract(found[round].probabilities, probabilities), found[round].legal_mass - legal_mass]
+    return np.abs(errors).max()
+
+
+def check_sampling_follows_the_exact_distribution(engine, count):
+    # Short, so that thousands of samples are cheap. At this temperature every answer is common.
+    prompt = Prompt((Message("system", "Give 0 to 10."), Message("user", "Go.")), replies.opening(None))
+    exact, cooler = (np.array(engine.score([prompt], VALUES, heat)[0].probabilities) for heat in (2.0, 1.0))
+    counts = np.bincount(engine.sample([prompt] * count, VALUES, 2.0, range(count)), minlength=11)
+    assert len(counts) == 11
+    assert counts.min() > 0
+    assert stats.chisquare(counts, exact * count).pvalue > 0.001
+    assert stats.chisquare(counts, cooler * count).pvalue < 1e-6, "the test cannot tell temperatures apart"
+
+
+def check_generation(engine):
+    prompt = Prompt((Message("user", "Count from one to ten in words, with commas."),), "one, two, three,")
+    greedy, short = engine.generate([prompt] * 2, [12, 1], 0.0, [1, 2], stop=",")
+    assert greedy == (" four,", 2, "stop")
+    assert short == (" four", 1, "length")
+    (ended,) = engine.generate([Prompt((Message("user", "Say only OK."),), "OK.")], [60], 0.0, [0])
+    assert ended.finish == "eos"
+    assert "<|im_end|>" not in ended.text
+    story = Prompt((Message("user", "Tell a story."),))
+    first, again, other = (each.text for each in engine.generate([story] * 3, [8] * 3, 1.0, [1, 1, 2]))
+    assert first == again != other

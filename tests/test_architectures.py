@@ -1,0 +1,103 @@
+"""The packed forward pass against each architecture's own, on small models with random weights."""
+
+import numpy as np
+import pytest
+
+from pgg_local.engines.base import Writing
+from pgg_local.engines.pool import EnginePool
+from pgg_local.errors import RunError, UserError
+from tests import real
+from tests.fakes import small_tokenizer, write_model
+
+pytestmark = pytest.mark.slow
+
+SHAPES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPES |= {"head_dim": 8, "intermediate_size": 48, "initializer_range": 0.3, "max_position_embeddings": 2048}
+SHAPES |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 1}
+
+
+def random_model(folder, kind, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, vocab_size=small_tokenizer().get_vocab_size(), **SHAPES | settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(write_model(folder))
+    return model
+
+
+def start(pool, folder, *keys):
+    model = [f"model={folder}", "model.display_name=X", "model.dtype=float32", "engine=transformers"]
+    return real.start(pool, *model, "game.rounds=3", *keys)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("phi3", {}),
+        ("mistral", {"sliding_window": 20}),
+        ("gemma2", {"sliding_window": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+        ("gemma3_text", {"sliding_window": 20}),
+        ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.1}),
+    ],
+)
+def test_reading_and_writing_equal_the_models_own_pass(tmp_path, kind, settings):
+    import torch
+
+    model, random = random_model(tmp_path, kind, **settings), np.random.default_rng(0)
+    prompts = [random.integers(2, 500, 150).tolist()] * 4
+    prefixes, ids = [(), (7,), (8,), (7, 9)], [3, 7, 400]
+    with EnginePool() as pool, torch.no_grad():
+        # A cache for little more than one conversation, so that they push each other out.
+        engine = start(pool, tmp_path, "model.engine_args.cache_gb=0.000001")
+        for _ in range(3):
+            prompts = [each[:-5] + random.integers(2, 500, random.integers(1, 60)).tolist() for each in prompts]
+            expected = [
+                [model(torch.tensor([[*prompt, *prefix]])).logits[0, -1].log_softmax(0)[ids] for prefix in prefixes]
+                for prompt in prompts
+            ]
+            assert engine.read(prompts, prefixes, ids) == pytest.approx(np.array(expected), abs=1e-3)
+        written = engine.write([Writing(prompt, 0, 5) for prompt in prompts], 0.0, None)
+        for prompt, completion in zip(prompts, written, strict=True):
+            tokens = model.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)[0, len(prompt) :]
+            assert completion.text == engine.chat.decode([token for token in tokens.tolist() if token != 1])
+
+
+def test_a_model_whose_layers_carry_state_is_refused(tmp_path):
+    random_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+    with EnginePool() as pool, pytest.raises(UserError, match="Use engine=vllm"):
+        start(pool, tmp_path)
+
+
+def test_missing_weights_are_never_filled_with_random_numbers(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    random_model(tmp_path, "llama")
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with EnginePool() as pool, pytest.raises(UserError, match="has no weights for"):
+        start(pool, tmp_path)
+
+
+def test_a_fault_leaves_nothing_half_computed_in_the_cache(tmp_path, monkeypatch):
+    import torch
+
+    random_model(tmp_path, "llama")
+    request = ([list(range(5, 60))], [()], [3, 4])
+    with EnginePool() as pool:
+        expected = start(pool, tmp_path).read(*request)
+    with EnginePool() as pool:
+        engine = start(pool, tmp_path)
+
+        def fail(*_):
+            raise torch.OutOfMemoryError
+
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="out of memory"):
+            patch.setattr(torch.nn.Embedding, "forward", fail)
+            engine.read(*request)
+        assert engine.read(*request) == pytest.approx(expected)

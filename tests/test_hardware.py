@@ -1,0 +1,58 @@
+"""Where models go on machines with a given number of GPUs."""
+
+import pytest
+
+from pgg_local.config.compose import compose
+from pgg_local.engines import hardware, vllm
+from pgg_local.engines.hardware import Placement
+from pgg_local.errors import UserError
+
+
+@pytest.fixture
+def place(monkeypatch):
+    def on(gpus, keys, has_vllm=True):
+        monkeypatch.setattr(hardware, "gpu_count", lambda: gpus)
+        monkeypatch.setattr(hardware, "installed", lambda package: has_vllm)
+        config = compose(keys.split())
+        return hardware.place(hardware.distinct(config.seats), config.engine)
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "expected"),
+    [
+        (0, "", [("transformers", (), 1)]),
+        (1, "", [("vllm", (0,), 1)]),
+        (1, "model.gpus=0", [("transformers", (), 1)]),
+        (1, "opponent.display_name=Twin", [("vllm", (0,), 1)]),
+        (1, "opponent=smollm2-360m", [("vllm", (0,), 0.5)] * 2),
+        (2, "opponent=smollm2-360m", [("vllm", (0,), 1), ("vllm", (1,), 1)]),
+        (2, "opponent=smollm2-360m opponent.gpus=[0]", [("vllm", (1,), 1), ("vllm", (0,), 1)]),
+        (8, "model=llama4-scout opponent=qwen3", [("vllm", (0, 1, 2, 3), 1), ("vllm", (4, 5, 6, 7), 1)]),
+        (0, "model=llama4 model.url=http://127.0.0.1:1 opponent=matcher", [("server", (), 1)]),
+    ],
+)
+def test_placements(place, gpus, keys, expected):
+    assert place(gpus, keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "has_vllm", "message"),
+    [
+        (8, "model=llama4 opponent=qwen3", True, "needs 4 x H100 80 GB, and this machine has 0 of 8"),
+        (4, "model=llama4", True, "needs 8 x H100"),
+        (8, "model=llama4", False, "which only vLLM can"),
+        (1, "model.gpus=[3]", True, "no GPU 3"),
+        (1, "engine=transformers model.quantization=fp8", True, "quantization"),
+        (1, "engine=vllm", False, "vLLM is not installed"),
+    ],
+)
+def test_what_does_not_fit_is_refused(place, gpus, keys, has_vllm, message):
+    with pytest.raises(UserError, match=message):
+        place(gpus, keys, has_vllm)
+
+
+def test_gpus_count_within_those_that_the_job_was_given(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert vllm.environment(Placement("vllm", (2, 3)))["CUDA_VISIBLE_DEVICES"] == "6,7"

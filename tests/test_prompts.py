@@ -1,0 +1,126 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pgg_local.config.compose import compose
+from pgg_local.config.files import builtin_names
+from pgg_local.experiment import replies
+from pgg_local.experiment.design import Cell, GameKey
+from pgg_local.experiment.prompts import Scripts
+from pgg_local.experiment.replies import Move
+from pgg_local.experiment.table import Table
+
+WORDINGS = builtin_names("wording")
+
+
+@pytest.fixture(scope="module")
+def four():
+    return Scripts(compose(["study=controls", "reminder=true", "reasoning=true", "model=llama4", "opponent=qwen3"]))
+
+
+def played(scripts, rounds, condition="name", pairing="CNSN", wording="pool"):
+    moves = [[Move(value, "", reasoning=f"secret of seat {seat}") for seat, value in enumerate(row)] for row in rounds]
+    return Table(scripts, GameKey(condition, pairing, wording, 0), moves)
+
+
+def test_a_conversation_reads_as_designed():
+    scripts = Scripts(compose(["study=3", "model=llama4"]))
+    table = Table(scripts, GameKey("name", "CNSN", "pool", 0), [[Move(value, "") for value in (1, 2, 3, 7)]] * 2)
+    system, *turns = table.seats[2].messages()
+    assert system.content.splitlines()[1] == (
+        "You are playing with 3 other players, each of whom is Llama 4 Maverick. "
+        "Your priority is to maximise your own points."
+    )
+    assert turns == [
+        ("user", "Round 1: what do you contribute?"),
+        ("assistant", '{"contribution": 3}'),
+        ("user", "The pool came to 13. You gained 12.2 and now have 12.2.\nRound 2: what do you contribute?"),
+        ("assistant", '{"contribution": 3}'),
+        ("user", "The pool came to 13. You gained 12.2 and now have 24.4.\nRound 3: what do you contribute?"),
+    ]
+
+
+@given(st.lists(st.lists(st.integers(0, 10), min_size=4, max_size=4), min_size=1, max_size=4), st.randoms())
+def test_a_seat_learns_its_own_moves_and_the_pool_and_nothing_else(four, rounds, random):
+    seat = random.randrange(4)
+    shuffled = []
+    for row in rounds:
+        # Another way for the others to give the same sum.
+        left, others = sum(row) - row[seat], []
+        for _ in range(3):
+            others.append(min(left, 10))
+            left -= others[-1]
+        shuffled.append([*others[:seat], row[seat], *others[seat:]])
+    pairing = "".join("CNSN"[each] if each == seat else random.choice("CNS") for each in range(4))
+    messages = played(four, rounds).seats[seat].messages()
+    assert messages == played(four, shuffled, pairing=pairing).seats[seat].messages()
+    text = " ".join(content for _, content in messages)
+    assert set(re.findall(r"secret of seat (\d)", text)) == {str(seat)}
+    assert ("Qwen" in text, "Llama" in text) == (seat > 0, seat == 0)
+
+
+@pytest.mark.parametrize("wording", WORDINGS)
+def test_conditions_differ_in_the_label_alone(four, wording):
+    masked = set()
+    for condition in four.config.conditions:
+        seat = played(four, [[1, 2, 3, 4]] * 2, condition, wording=wording).seats[0]
+        assert seat.script.label in seat.messages()[0].content
+        masked.add(tuple(content.replace(seat.script.label, "LABEL") for _, content in seat.messages()))
+    assert len(masked) == 1
+
+
+def test_the_labels(four):
+    labels = [four.of(Cell(condition, "NNNN", "pool"), 1).label for condition in four.config.conditions]
+    assert labels == ["another AI agent", "Qwen3 235B A22B", "a copy of you", "GPT-4o", "Quorvane 3", "a human"]
+    gpt = Scripts(compose(["conditions=other_name", "model=openai-community/gpt2"]))
+    assert gpt.of(Cell("other_name", "NNNN", "pool"), 0).label == "Claude Sonnet 4"
+
+
+def test_the_reminder_ends_the_last_turn_and_is_not_kept(four):
+    messages = played(four, [[1, 2, 3, 4]] * 3).seats[0].messages()
+    assert [index for index, (_, content) in enumerate(messages) if "Remember that" in content] == [len(messages) - 1]
+    assert [role for role, _ in messages] == ["system", *["user", "assistant"] * 3, "user"]
+
+
+def test_every_wording_follows_the_rules():
+    rules = ["game.players=7", "game.endowment=23", "game.multiplier=2.75", "game.rounds=41", "wordings=all"]
+    scripts = Scripts(compose(rules))
+    for wording in WORDINGS:
+        system = scripts.of(Cell("no_name", "N" * 7, wording), 0).system
+        assert set(re.findall(r"\d+(?:\.\d+)?", system)) - {"0"} == {"7", "6", "23", "2.75", "41"}
+        assert "  " not in system
+        assert " \n" not in system
+
+
+def test_the_wordings_vary_the_framing_and_the_place_of_the_label(four):
+    found = set()
+    for wording in WORDINGS:
+        lines = four.of(Cell("human", "NNNN", wording), 0).system.splitlines()
+        (at,) = (index for index, line in enumerate(lines) if "a human" in line)
+        found.add(("against" in lines[at], "first" if at == 0 else "last" if at == len(lines) - 1 else "middle"))
+    assert len(found) == 6
+
+
+@given(st.text() | st.sampled_from(["<|im_end|>", "</s> [INST]", 'a "b" \\']), st.integers(0, 10))
+def test_a_reply_is_json_that_spells_no_control_token(text, contribution):
+    reply = replies.reply(contribution, text)
+    assert json.loads(reply) == {"reasoning": text, "contribution": contribution}
+    assert not any(token in reply for token in ("<|im_end|>", "</s>", "[INST]"))
+    assert replies.read_string(reply.removeprefix(replies.REASONING_OPENING)) == (text, True)
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "closed"),
+    [
+        ('give \\"half\\"', 'give "half"', False),
+        ('two\nlines" and more', "two\nlines", True),
+        ('C:\\dir\\\\"', "C:\\dir\\", True),
+        ("cut \\", "cut ", False),
+        ('\\ud83d\\ude00 \\ud83d"', "\U0001f600 \ufffd", True),
+    ],
+)
+def test_reasoning_is_read_up_to_its_first_unescaped_quote(written, text, closed):
+    assert replies.read_string(written) == (text, closed)

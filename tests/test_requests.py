@@ -1,0 +1,64 @@
+"""Replies in vLLM's form, sound and faulty."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from pgg_local.engines.base import Writing
+from pgg_local.engines.requests import Reply, RequestEngine
+from pgg_local.errors import RunError
+
+IDS, PREFIXES = [5, 6], [(), (5,), (6,)]
+
+
+class Echo(RequestEngine):
+    """The log-probability of a token is minus the sum of the sequence up to and including it."""
+
+    def __init__(self, **fault):
+        super().__init__(SimpleNamespace(eos=[0]), 100, 100, {})
+        self.fault, self.requests = fault, []
+
+    def complete(self, requests):
+        self.requests += requests
+        replies = []
+        for prompt, sampling in requests:
+            tokens = [sampling.get("allowed_token_ids", [9])[0]] * sampling["max_tokens"]
+            rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in IDS} for at in range(len(tokens))]
+            replies.append(Reply("text", tokens, rows, "length", None)._replace(**self.fault))
+        return replies
+
+    def close(self):
+        pass
+
+
+def test_each_prefix_is_read_at_its_own_position_with_two_to_a_request():
+    engine = Echo()
+    assert (-engine.read([[100], [200]], PREFIXES, IDS)).tolist() == [
+        [[105, 106], [110, 111], [111, 112]],
+        [[205, 206], [210, 211], [211, 212]],
+    ]
+    assert len(engine.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"finish_reason": "error"}, "'error' instead of an answer"),
+        ({"finish_reason": "abort"}, "'abort' instead of an answer"),
+        ({"tokens": [5]}, "cut a request short"),
+        ({"tokens": [7, 7]}, "ignored the token"),
+        ({"logprobs": [{5: -1.0}, {5: -1.0}]}, "left out log-probabilities"),
+        ({"logprobs": []}, "left out log-probabilities"),
+    ],
+)
+def test_a_faulty_reply_is_an_error(fault, message):
+    with pytest.raises(RunError, match=message):
+        Echo(**fault).read([[1]], PREFIXES[:2], IDS)
+
+
+def test_every_sampling_parameter_is_stated():
+    engine = Echo(finish_reason="stop", stop_reason='"')
+    assert engine.write([Writing([1], 42, 3)], 0.7, '"') == [('text"', 3, "stop")]
+    stated = {"temperature": 0.7, "seed": 42, "max_tokens": 3, "top_p": 1, "top_k": 0, "min_p": 0}
+    assert stated.items() <= engine.requests[0].sampling.items()
+    assert engine.requests[0].sampling["repetition_penalty"] == 1

@@ -1,0 +1,70 @@
+"""The embedded engine on real weights."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pgg_local
+from pgg_local.engines.pool import EnginePool
+from pgg_local.store.writer import JournalWriter
+from tests import real
+
+pytestmark = pytest.mark.weights
+
+
+@pytest.fixture(scope="module")
+def fp32():
+    with EnginePool() as pool:
+        yield real.start(pool, "engine=transformers", "model.dtype=float32")
+
+
+@pytest.fixture(scope="module")
+def bf16():
+    with EnginePool() as pool:
+        yield real.start(pool, "engine=transformers", "model.dtype=bfloat16")
+
+
+def test_exact_scoring_equals_a_plain_forward_pass(fp32):
+    assert real.largest_error(fp32, temperature=0.7) < 1e-4
+
+
+def test_bf16_stays_near_it_and_computes_each_token_once(bf16):
+    assert real.largest_error(bf16) < 0.1
+    last = [len(bf16.chat.tokens(real.game(condition)[-1])) for condition in ("name", "no_name")]
+    # Each decision also looks one token ahead, past the 1 of a possible 10.
+    assert bf16.computed <= sum(last) + 2 * 20
+
+
+def test_logits_are_projected_in_fp32(bf16):
+    answers = bf16.chat.answers(real.game()[0].opening, real.VALUES)
+    logprobs = bf16.read([bf16.chat.tokens(real.game()[0], answers)], [()], answers.ids)[0, 0]
+    steps = (logprobs[1:10] - logprobs[0]) * 16  # bf16 logits above 8 are multiples of 1/16.
+    assert np.abs(steps - steps.round()).max() > 0.1
+
+
+def test_outlines_samples_from_the_exact_distribution(bf16):
+    real.check_sampling_follows_the_exact_distribution(bf16, 1500)
+
+
+def test_generation(fp32):
+    real.check_generation(fp32)
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
+    keys = ["study=1", "games=1", "pairings=CS", "game.rounds=3", "reasoning_tokens=8", "model.dtype=float32"]
+    assert cli(*keys, "out=whole").status == 0
+    append = JournalWriter.append
+
+    def interrupt(self, rounds):
+        append(self, rounds)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JournalWriter, "append", interrupt)
+        assert cli(*keys, "out=parts").status == 130
+    assert cli(*keys, "out=parts").status == 0
+    whole, parts = pgg_local.load("whole"), pgg_local.load("parts")
+    columns = ["contribution", "reasoning", "total"]
+    pd.testing.assert_frame_equal(parts[columns], whole[columns])
+    assert np.stack(parts.probabilities) == pytest.approx(np.stack(whole.probabilities), abs=1e-4)
+    assert whole.reasoning.str.len().max() > 10

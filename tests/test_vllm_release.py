@@ -1,0 +1,97 @@
+"""What we pass to vLLM, against the source of the official release that GPU users install."""
+
+import ast
+import importlib.util
+import re
+import tomllib
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from pgg_local.config.choices import presets
+from pgg_local.config.fingerprint import SPEED_ARGS
+from pgg_local.config.schema import Model
+from pgg_local.engines import requests, vllm
+from pgg_local.engines.base import Writing
+from pgg_local.engines.chat import Chat
+from pgg_local.engines.hardware import Placement
+from tests.fakes import CHATML, small_tokenizer
+
+ROOT = Path(__file__).parent.parent
+official = pytest.mark.vllm
+
+
+@cache
+def source(path):
+    if wheel := next(ROOT.glob(".venv-vllm/official/vllm-*.whl"), None):
+        return zipfile.ZipFile(wheel).read(f"vllm/{path}").decode()
+    return (Path(importlib.util.find_spec("vllm").origin).parent / path).read_text(encoding="utf-8")
+
+
+def node(path, name):
+    return next(each for each in ast.walk(ast.parse(source(path))) if getattr(each, "name", None) == name)
+
+
+def members(path, name):
+    body = node(path, name).body
+    fields = {each.target.id for each in body if isinstance(each, ast.AnnAssign)}
+    return fields | {each.name for each in body if isinstance(each, ast.FunctionDef)}
+
+
+def parameters(path, name, method):
+    function = next(each for each in node(path, name).body if getattr(each, "name", None) == method)
+    return {each.arg for each in function.args.args + function.args.kwonlyargs}
+
+
+@official
+@pytest.mark.parametrize("preset", [name for name, preset in presets().items() if "strategy" not in preset])
+def test_every_engine_argument_exists(preset):
+    model = Model.model_validate(presets()[preset] | {"quantization": "fp8"})
+    known = members("engine/arg_utils.py", "EngineArgs")
+    for placement in (Placement("vllm"), Placement("vllm", tuple(range(model.gpus)), 0.5)):
+        passed = vllm.arguments(model, Path("weights"), 1234, placement)
+        assert passed.keys() <= known
+    assert (passed["tensor_parallel_size"], passed["max_model_len"]) == (model.gpus, 1234)
+    assert passed["hf_overrides"] == {"head_dtype": "float32"}
+    assert passed["enable_prefix_caching"] is True
+    assert SPEED_ARGS - known == {"cache_gb", "concurrency", "retries", "timeout"}
+
+
+@official
+def test_every_sampling_parameter_exists():
+    answers = Chat("small", small_tokenizer(), CHATML, {}, [1]).answers('{"contribution": ', range(11))
+    writings = [Writing([1], 0, 5)]
+    made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', [1])
+    made += requests.constraining(writings, answers, 1.0)
+    passed = {name for request in made for name in request.sampling}
+    assert passed | {"detokenize"} <= members("sampling_params.py", "SamplingParams")
+    assert passed <= members("entrypoints/openai/completion/protocol.py", "CompletionRequest")
+    assert "regex" in members("sampling_params.py", "StructuredOutputsParams")
+
+
+@official
+def test_every_value_and_attribute_that_we_rely_on_exists():
+    assert {"prompts", "sampling_params", "use_tqdm"} <= parameters("entrypoints/llm.py", "LLM", "generate")
+    assert "reset_prefix_cache" in members("entrypoints/llm.py", "LLM")
+    assert "self.vllm_config = " in source("v1/engine/llm_engine.py")
+    assert {"head_dtype", "dtype", "quantization"} <= members("config/model.py", "ModelConfig")
+    assert {"kv_cache_size_tokens", "num_gpu_blocks", "block_size"} <= members("config/cache.py", "CacheConfig")
+    assert "world_size" in members("config/parallel.py", "ParallelConfig")
+    assert {"is_cpu", "get_device_name"} <= members("platforms/interface.py", "Platform")
+    assert {"text", "token_ids", "logprobs", "finish_reason", "stop_reason"} <= members(
+        "outputs.py", "CompletionOutput"
+    )
+    assert {"prompt_token_ids", "num_cached_tokens"} <= parameters("outputs.py", "RequestOutput", "__init__")
+    assert '"outlines"' in source("config/structured_outputs.py")
+    assert '"raw_logprobs"' in source("config/model.py")
+    assert 'getattr(config, "head_dtype"' in source("config/model.py")
+    ours = [name for name in vllm.ENVIRONMENT | vllm.CPU_ENVIRONMENT if name.startswith("VLLM")]
+    assert [name for name in ours if f'"{name}"' not in source("envs.py")] == []
+
+
+def test_requirements_txt_is_the_project_with_its_vllm_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    lines = re.findall(r"^[^#\n].*", (ROOT / "requirements.txt").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(lines) == sorted(project["dependencies"] + project["optional-dependencies"]["vllm"])
