@@ -274,7 +274,7 @@ def main() -> None:
             server = stack.enter_context(StandIn(write_model(scratch / "model")))
             keys = [f"model={scratch / 'model'}", "model.display_name=Stand-in", f"model.url={server.url}"]
             keys += ["games=2", "game.rounds=6", "model.engine_args.concurrency=12"]
-            busy, broken = (429, {}), (500, {"error": {"message": "EngineCore is out of memory"}})
+            busy, broken = (429, "busy"), (500, {"error": {"message": "EngineCore is out of memory"}})
             faults |= {
                 "full disk": full_disk,
                 "torn line": torn_line,

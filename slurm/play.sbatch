@@ -64,7 +64,6 @@ fi
 # A job that failed by itself, or that its owner cancelled, stays out of the queue.
 record=$(scontrol show job "$job")
 case $stopped:$record in
-  *JobState=CANCELLED* | *JobState=PENDING*) exit "$status" ;;
   warning:* | term:*JobState=RUNNING* | *PreemptTime=[0-9]*) ;;
   *) exit "$status" ;;
 esac

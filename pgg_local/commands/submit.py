@@ -108,6 +108,7 @@ def _command(args: argparse.Namespace) -> Draft:
         config = probe.configure(manifest.read_played(folder).config, asked)
         models, download = list(config.roles.values()), []
     if config.engine == "server" and any(not (model.url or model.strategy) for model in models):
+        # The job that played started its own servers. One model at a time needs none.
         config, own = config.model_copy(update={"engine": "vllm"}), [*own, "engine=vllm"]
     run = manifest.read(folder)
     settings = _settings(run.config if isinstance(run, manifest.Manifest) else None, args.keys[2:])

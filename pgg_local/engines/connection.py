@@ -64,7 +64,8 @@ class Connection:
     def post_all(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
         """The JSON reply to each body, in order. The first failure gives up the rest."""
         results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        abandoned, replies = threading.Event(), {}
+        replies: dict[int, Any] = {}
+        abandoned = threading.Event()
         try:
             for number, body in enumerate(bodies):
                 self._tasks.put(_Task(number, path, body, results, abandoned))

@@ -1,0 +1,211 @@
+"""The server engine against a stand-in that lies or fails on demand."""
+
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pgg_local
+from pgg_local.config.schema import Model
+from pgg_local.engines import connection
+from pgg_local.engines.server_checks import identify
+from pgg_local.errors import UserError
+from scripts.stand_in import StandIn, write_model
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("served") / "model")
+
+
+@pytest.fixture
+def server(model, monkeypatch):
+    monkeypatch.setattr(connection, "_FIRST_PAUSE", 0.001)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    with StandIn(model) as running:
+        yield running
+
+
+@pytest.fixture
+def play(cli, server, model):
+    keys = [f"model={model}", "model.display_name=Tiny", "engine=server", f"model.url={server.url}/v1/"]
+    return lambda *more: cli(*keys, "games=1", "game.players=2", "pairings=NN", "game.rounds=2", "out=run", *more)
+
+
+def altered(server, change):
+    def answer(body):
+        status, reply = server.complete(body)
+        change(reply, reply["choices"][0])
+        return status, reply
+
+    return answer
+
+
+def test_a_key_is_sent_past_any_proxy_and_never_stored(play, server, monkeypatch):
+    server.key = "s3cret-key"
+    assert "needs a key" in play().err
+    monkeypatch.setenv("VLLM_API_KEY", server.key)
+    with StandIn(Path(server.card["root"])) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.delenv("no_proxy", raising=False)
+        monkeypatch.delenv("NO_PROXY", raising=False)
+        result = play()
+    assert result.status == 0 and "warning" not in result.err
+    assert not any(b"s3cret" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
+def test_a_key_that_the_server_repeats_is_not_printed(play, server, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+    server.fault = lambda body: (500, {"error": {"message": "bad\n\x1b[31m s3cret"}})
+    result = play()
+    assert result.status == 1 and "***" in result.err and "s3cret" not in result.err and "\x1b" not in result.err
+
+
+def test_requests_are_concurrent_and_bounded(play, server):
+    together, lock, now, most = threading.Barrier(3), threading.Lock(), [0], [0]
+
+    def answer(body):
+        with lock:
+            now[0] += 1
+            most[0] = max(most[0], now[0])
+        if len(server.prompts) <= 3:
+            together.wait(timeout=30)
+        reply = server.complete(body)
+        with lock:
+            now[0] -= 1
+        return reply
+
+    server.fault = answer
+    assert play("model.engine_args.concurrency=3", "games=4").status == 0
+    assert most == [3] and not together.broken
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [((429, {}), "429"), ((503, "down"), "503"), (None, "cannot be reached")]
+)
+def test_retries_are_bounded(play, server, answer, message):
+    server.fault = lambda body: answer
+    result = play("model.engine_args.retries=2", "model.engine_args.concurrency=1")
+    assert result.status == 1 and message in result.err and "after 3 tries" in result.err
+    assert server.prompts.count(server.prompts[0]) == 3
+
+
+def test_a_silent_server_times_out(play, server):
+    released = threading.Event()
+    server.fault = lambda body: released.wait() and None
+    result = play("model.engine_args.timeout=0.2", "model.engine_args.retries=0")
+    released.set()
+    assert result.status == 1 and "no answer in 0.2 s" in result.err
+
+
+@pytest.mark.parametrize("key", ["concurrency=0", "concurrency=two", "timeout=0", "retries=-1", "retries=1.5"])
+def test_bad_settings_are_refused(play, key):
+    result = play(f"model.engine_args.{key}")
+    assert result.status == 2 and f"engine_args.{key.partition('=')[0]} must be" in result.err
+
+
+def without(*fields):
+    return lambda server: lambda body: server.complete({k: v for k, v in body.items() if k not in fields})
+
+
+def refusing(server):
+    return lambda body: (400, {"error": {"message": "no"}}) if "logprobs" in body else server.complete(body)
+
+
+@pytest.mark.parametrize("fault", [without("logprob_token_ids"), without("logprobs"), refusing])
+def test_a_server_that_cannot_score_is_sent_to_sampling(play, server, fault):
+    server.fault = fault(server)
+    result = play()
+    assert result.status == 2 and "decoding=sample" in result.err
+    assert play("decoding=sample", "out=sampled").status == 0
+
+
+def processed(logits, body):
+    kept = np.full_like(logits, -np.inf)
+    allowed = body.get("allowed_token_ids") or slice(None)
+    kept[allowed] = logits[allowed]
+    return np.maximum(kept - np.logaddexp.reduce(kept), -9999)
+
+
+@pytest.mark.parametrize("report", [lambda logits, _: logits, lambda logits, _: logits - 100, processed])
+def test_values_that_are_not_raw_log_probabilities_are_caught(play, server, report):
+    server.report = report
+    result = play()
+    assert result.status == 2 and "--logprobs-mode raw_logprobs" in result.err
+
+
+@pytest.mark.parametrize("step", [2**-4, 2**-7], ids=["bfloat16", "float16"])
+def test_rounded_logits_are_told_of_and_recorded(play, server, step):
+    plain = server.report
+    server.report = lambda logits, body: plain(np.round(logits / step) * step, body).astype(np.float32).tolist()
+    result = play()
+    assert result.status == 0 and "biases the effect" in result.err
+    header = json.loads(next(Path("run/journal").iterdir()).read_bytes().partition(b"\n")[0])
+    assert header["engines"][0]["rounded_logits"]
+
+
+@pytest.mark.parametrize("field", ["structured_outputs", "allowed_token_ids"])
+def test_an_ignored_constraint_is_caught_even_if_the_answers_are_legal(play, server, field):
+    dropping = without(field)(server)
+    server.fault = lambda body: server.complete(body) if "seed" in body else dropping(body)
+    result = play("decoding=sample")
+    assert result.status == 2 and "ignores the constraint" in result.err and pgg_local.load("run").empty
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda reply, choice: reply["usage"].update(prompt_tokens=3), "read 3 tokens"),
+        (lambda reply, choice: choice.update(token_ids=[]), "cut a reply short"),
+        (lambda reply, choice: reply.update(choices=[]), "does not answer as"),
+    ],
+)
+def test_a_wrong_reply_stops_the_run(play, server, change, message):
+    server.fault = altered(server, change)
+    result = play()
+    assert result.status == 1 and message in result.err
+
+
+def test_other_files_another_vocabulary_and_a_short_context_are_refused(play, server, small_model, model):
+    other = Path(small_model[0].removeprefix("model="))
+    server.card["max_model_len"] = 100
+    assert "--max-model-len" in play().err
+    server.card = {"id": "Tiny", "root": str(other)}
+    assert "holds revision sha256:" in play().err
+    server.card = {"id": "Tiny", "root": "/only/on/its/node"}
+    server.tokenizer = type(server.tokenizer).from_file(str(other / "tokenizer.json"))
+    result = play()
+    assert result.status == 2 and "another vocabulary" in result.err and "on trust" in result.err
+
+
+OURS = Model(id="org/model", display_name="Model", revision="a" * 40)
+
+
+@pytest.mark.parametrize(
+    ("card", "verified"),
+    [
+        ({"id": "alias", "root": f"/hub/models--org--model/snapshots/{'a' * 40}"}, True),
+        ({"id": "alias", "root": "org/model"}, False),
+        ({"id": "org/model", "root": "/copies/of/it"}, False),
+    ],
+)
+def test_the_model_is_known_by_what_was_loaded(card, verified):
+    assert identify([card], OURS, "URL") == (card["id"], None, verified)
+
+
+@pytest.mark.parametrize(
+    ("card", "message"),
+    [
+        ({"id": "org/model", "root": "org/other"}, "holds org/other"),
+        ({"id": "org/model", "root": f"/hub/models--org--other/snapshots/{'a' * 40}"}, "holds org/other"),
+        ({"id": "org/model", "root": f"/hub/models--org--model/snapshots/{'b' * 40}"}, "holds revision bbb"),
+        ({"id": "org/model", "root": "/adapters/a", "parent": "base"}, "holds no model"),
+    ],
+)
+def test_an_alias_cannot_pass_off_another_model(card, message):
+    with pytest.raises(UserError, match=message):
+        identify([card], OURS, "URL")

@@ -1,0 +1,173 @@
+"""Jobs on a real SLURM cluster."""
+
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import pgg_local
+from pgg_local.store import manifest
+from pgg_local.store.agreement import compare
+from pgg_local.store.journal import Journal
+from scripts.stand_in import StandIn, write_model
+from tests.cluster import ROOT, drained, job, local_cluster, logs, slurm, submitted, until
+
+pytestmark = pytest.mark.slurm
+
+SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=4"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with local_cluster():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    yield
+    slurm("scancel", "--user=root")
+    drained()
+
+
+class Held:
+    """A served run that stalls in its third round until it is released, so that a signal finds it in mid-game."""
+
+    def __init__(self, server, model):
+        self.stalled, self.released, self._server = threading.Event(), threading.Event(), server
+        self.keys = [f"model={model}", "model.display_name=Tiny", f"model.url={server.url}"]
+        self.keys += ["games=1", "pairings=NNNN", "game.rounds=4"]
+        server.fault = self._answer
+
+    def _answer(self, body):
+        if self._server.tokenizer.decode(body["prompt"]).count("assistant\n{") == 3:
+            self.stalled.set()
+            self.released.wait()
+        return self._server.complete(body)
+
+    def wait(self):
+        until(self.stalled.is_set)
+        self.stalled.clear()
+
+
+@pytest.fixture
+def held(tmp_path):
+    with StandIn(write_model(tmp_path / "model")) as server:
+        run = Held(server, tmp_path / "model")
+        yield run
+        run.released.set()
+
+
+def lengths(folder):
+    journal = Journal(folder, manifest.read_played(folder).fingerprint)
+    return [journal.length(key) for key in journal]
+
+
+def same_moves(first, second):
+    found = compare(Path(first), Path(second))
+    return found.same_moves == found.distributions == len(pgg_local.load(first)) == len(pgg_local.load(second)) > 0
+
+
+@pytest.mark.weights
+def test_an_array_of_a_real_model_and_its_report(cli, no_report):
+    keys = ["model=smollm2", "model.dtype=float32", "games=1", "pairings=[CC,SS]", "game.players=2", "game.rounds=2"]
+    assert cli("download", "model=smollm2").status == 0
+    array, report = submitted(cli("submit", *keys, "shards=2", "slurm.throttle=2", "out=array"))
+    assert "gres:gpu:1" in job(f"{array}_0")["TresPerNode"] and job(f"{array}_0")["MinMemoryNode"] == "8G"
+    drained()
+    assert job(report)["JobState"] == "COMPLETED", logs(Path("array"))
+    assert len(list(Path("array/journal").iterdir())) == 2 and Path("array/report.html").exists()
+    assert cli(*keys, "out=alone").status == 0
+    assert same_moves("array", "alone")
+
+
+def test_a_warned_task_stops_in_mid_game_and_requeues_itself(cli, no_report, held):
+    array, report = submitted(cli("submit", *held.keys, "out=run"))
+    held.wait()
+    slurm("scancel", "--batch", "--signal=USR1", f"{array}_0")
+    until(lambda: "returns to the queue" in logs(Path("run")))
+    assert lengths(Path("run")) == [2, 2] and job(report)["JobState"] == "PENDING"
+    held.released.set()
+    drained()
+    assert job(f"{array}_0")["Restarts"] == "1" and job(report)["JobState"] == "COMPLETED"
+    assert "Stopped by SIGTERM" in logs(Path("run")) and "Resuming after 16 of 32" in logs(Path("run"))
+    assert cli(*held.keys, "out=alone").status == 0
+    assert same_moves("run", "alone")
+
+
+def test_a_pre_empted_task_requeues_a_bounded_number_of_times(cli, held):
+    keys = ["slurm.partition=scavenge", "slurm.requeues=1", "slurm.report_partition=test"]
+    array, report = submitted(cli("submit", *held.keys, *keys, "out=run"))
+    held.wait()
+    slurm("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    held.wait()
+    assert job(f"{array}_0")["Restarts"] == "1" and job(report)["JobState"] == "PENDING"
+    slurm("scancel", "--batch", "--signal=USR1", f"{array}_0")
+    drained()
+    assert job(f"{array}_0")["JobState"] == "FAILED" and "has used its 1 requeues" in logs(Path("run"))
+    assert lengths(Path("run")) == [2, 2]
+
+
+def test_a_cancelled_task_stays_cancelled_and_is_not_queued_twice(cli, held):
+    array, report = submitted(cli("submit", *held.keys, "out=run"))
+    held.wait()
+    again = cli("submit", *held.keys, "out=run")
+    assert submitted(again) == [] and f"Job {array} is already queued" in again.out
+    slurm("scancel", report, array)
+    drained()
+    assert job(f"{array}_0")["JobState"] == "CANCELLED" and job(f"{array}_0")["Restarts"] == "0"
+    assert "Stopped by SIGTERM" in logs(Path("run"))
+
+
+def test_a_failing_task_spares_the_others_and_a_second_submit_plays_only_its_games(cli, no_report):
+    keys = [*SCRIPTED, "shards=3", "out=run"]
+    array, report = submitted(cli("submit", *keys, 'slurm.setup=test "$SLURM_ARRAY_TASK_ID" != 1'))
+    drained()
+    assert [job(f"{array}_{task}")["JobState"] for task in range(3)] == ["COMPLETED", "FAILED", "COMPLETED"]
+    assert job(report)["JobState"] == "FAILED" and Path("run/report.html").exists()
+    assert "8 of 12 games are done" in logs(Path("run"))
+    array, report = submitted(cli("submit", *keys))
+    drained()
+    assert [path.name for path in Path("run/logs").glob(f"play-{array}_*")] == [f"play-{array}_1.log"]
+    assert job(report)["JobState"] == "COMPLETED"
+    assert submitted(cli("submit", *keys)) == []
+    assert cli(*SCRIPTED, "out=alone").status == 0
+    assert same_moves("run", "alone")
+
+
+def test_odd_text_stays_text_and_a_queued_job_reads_no_file_of_the_user(cli):
+    odd = """a b "c' %j %% $(touch made) `touch made` #\u00e9;*"""
+    Path("study.yaml").write_text("defaults: ['3']\ngames: 1\ngame: {rounds: 2}\n", encoding="utf-8")
+    keys = ["study=study.yaml", "model=random", f"model.display_name={odd}", f"out={odd}"]
+    array, report = submitted(cli("submit", *keys, f"slurm.extra=[--hold,--comment={odd}]"))
+    assert f"Comment={odd}" in slurm("scontrol", "show", "job", array)
+    Path("study.yaml").write_text("games: broken", encoding="utf-8")
+    slurm("scontrol", "release", f"{array},{report}")
+    drained()
+    frame = pgg_local.load(odd)
+    assert len(frame) == 6 * 2 * 4 and odd in set(frame["label"])
+    assert "Complete" in logs(Path(odd)) and sorted(path.name for path in Path().iterdir()) == [odd, "study.yaml"]
+
+
+def test_the_scripts_work_by_hand(cli, no_report, monkeypatch):
+    monkeypatch.setenv("PGG_PYTHON", sys.executable)
+    array = slurm("sbatch", "--parsable", "--array=1-3", ROOT / "slurm/play.sbatch", *SCRIPTED, "out=a b").strip()
+    report = slurm("sbatch", "--parsable", f"--dependency=afterany:{array}", ROOT / "slurm/report.sbatch", "a b")
+    drained()
+    assert job(report.strip())["JobState"] == "COMPLETED" and len(list(Path("a b/journal").iterdir())) == 3
+    assert cli(*SCRIPTED, "out=alone").status == 0
+    assert same_moves("a b", "alone")
+
+
+def test_a_probe_is_one_job(cli, no_report):
+    assert cli(*SCRIPTED, "out=run").status == 0
+    (probe,) = submitted(cli("submit", "probe", "run", "--games", "1", "slurm.time=10"))
+    drained()
+    assert job(probe)["JobState"] == "COMPLETED", logs(Path("run"))
+    assert job(probe)["TimeLimit"] == "00:10:00" and Path("run/probes.parquet").exists()
+
+
+def test_what_sbatch_refuses_is_told(cli):
+    result = cli("submit", *SCRIPTED, "slurm.partition=nowhere")
+    assert result.status == 2 and "invalid partition" in result.err.lower()

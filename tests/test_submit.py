@@ -1,0 +1,185 @@
+"""What `submit` asks for, and what it refuses. test_slurm.py runs the jobs."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pgg_local.cluster import keeper, resources, scripts, slurm
+from pgg_local.config.compose import compose
+from pgg_local.config.files import bundled, read_yaml
+from pgg_local.config.schema import Slurm
+from pgg_local.engines import hub
+from pgg_local.errors import UserError
+from pgg_local.store import manifest
+
+SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
+
+
+@pytest.fixture
+def queue(monkeypatch):
+    """The calls of sbatch: the script's text, its arguments and the jobs that it waits for."""
+    calls = []
+
+    def sbatch(script, arguments=(), after=()):
+        calls.append((script.read_text(encoding="utf-8"), list(arguments), list(after)))
+        return str(len(calls))
+
+    monkeypatch.setattr(slurm, "require", lambda: None)
+    monkeypatch.setattr(slurm, "queued", lambda name: [])
+    monkeypatch.setattr(slurm, "sbatch", sbatch)
+    return calls
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    def missing(model):
+        raise UserError(f"{model.id} is not on this machine.")
+
+    monkeypatch.setattr(hub, "description_folder", missing)
+
+
+def directives(text):
+    return [line.removeprefix("#SBATCH ") for line in text.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_a_dry_run_writes_nothing_and_prints_what_is_then_queued(cli, queue):
+    keys = [*SCRIPTED, "shards=4", "slurm.throttle=2", "slurm.account=lab", "slurm.setup=module load cuda"]
+    shown = cli("submit", *keys, "--dry-run")
+    assert shown.status == 0 and not list(Path().iterdir()) and not queue
+    assert cli("submit", *keys).status == 0
+    (games, _, _), (report, _, after) = queue
+    assert shown.out == f"{games}\n{report}\n" and after == ["1"]
+    assert {"--array=0-3%2", "--account=lab", "--requeue"} <= set(directives(games))
+    assert "\nmodule load cuda\n" in games and "\nmodule load cuda\n" in report and "--gres" not in games
+
+
+def test_the_papers_pair_gets_twelve_gpus_on_two_nodes(cli, no_hub):
+    result = cli("submit", "+study=1", "model=llama4", "opponent=qwen3", "slurm.gpu_type=h100", "--dry-run")
+    asked = [line for line in directives(result.out) if line.startswith(("--gres", "--mem", "hetjob", "--array"))]
+    assert asked == ["--gres=gpu:h100:8", "--mem=480G", "hetjob", "--gres=gpu:h100:4", "--mem=240G", "--mem=16G"]
+    assert "--serve" in result.out and "not on this machine" in result.err
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes"),
+    [
+        (["model=llama4"], [(8, 18, 480)]),
+        (["model=qwen3", "opponent=llama4-scout"], [(8, 18, 480)]),
+        (["model=qwen3", "opponent=llama4-scout", "slurm.gpus_per_node=4"], [(4, 10, 240)] * 2),
+        (["model=phi4", "opponent.display_name=Other"], [(1, 4, 64)]),
+        (["model=phi4", "opponent=qwen3-8b", "slurm.gpus=1"], [(1, 4, 112)]),
+        (["model=llama4", "model.url=http://127.0.0.1:1", "opponent=phi4"], [(1, 4, 64)]),
+        (["model=smollm2", "model.gpus=0", "slurm.cpus=8", "slurm.memory_gb=3"], [(0, 8, 3)]),
+    ],
+)
+def test_resources_follow_the_presets(keys, nodes):
+    config = compose(keys)
+    assert resources.nodes(config.seats, config.slurm) == nodes
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("5", 300), ("5:30", 330), ("1:00:01", 3601), ("2-3", 183_600), ("1-0:30", 88_200), ("0", float("inf"))],
+)
+def test_time_limits(time, seconds):
+    assert resources.seconds(time, "key") == seconds
+
+
+def test_other_options_reach_sbatch_and_those_for_gpus_skip_the_report():
+    extra = ["--qos long -Ca100|h100", "--gpus=2", "--mem-per-gpu=9G", "--comment='a -b'", "--exclusive"]
+    settings, node = Slurm(extra=extra, partition="gpu", report_partition="cpu"), resources.Node(2, 6, 8)
+    games = directives(scripts.play("job", Path("/a%b"), [], settings, [node], "4", array=[0, 1, 2, 5]))
+    assert {"--qos=long", '--constraint="a100|h100"', '--comment="a -b"', "--exclusive", "--gpus=2"} <= set(games)
+    assert {"--array=0-2,5", "--signal=B:USR1@60", "--output=/a%%b/logs/play-%A_%a.log"} <= set(games)
+    assert not any(line.startswith(("--gres", "--mem=")) for line in games)
+    report = directives(scripts.report("job", Path("/a"), settings))
+    assert {"--partition=cpu", "--qos=long"} <= set(report) and not any(
+        "gpu" in line or "h100" in line for line in report
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["slurm.time=soon"], "not a time limit"),
+        (["slurm.extra=qos=long"], "not an sbatch option"),
+        (["slurm.extra=--array=1-9"], "use shards"),
+        (["slurm.partition=a\ntouch made"], "line break"),
+        (["out=a\\b"], "backslash"),
+        (["slurm.setup=export HF_TOKEN=hf_abc"], "must hold no key"),
+        (["shard=1", "shards=2"], "Leave out shard"),
+        (["model=llama4", "slurm.gpus_per_node=4"], "a node has 4"),
+        (["model=llama4", "slurm.gpus=2"], "slurm.gpus is 2"),
+        (["model=llama4", "engine=transformers"], "several GPUs"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(cli, no_hub, keys, message):
+    result = cli("submit", *SCRIPTED, *keys, "--dry-run")
+    assert result.status == 2 and message in result.err and "hf_abc" not in result.err
+
+
+def test_missing_weights_name_their_download(cli, queue, small_model, monkeypatch):
+    monkeypatch.setattr(hub, "description_folder", lambda model: Path(small_model[0].removeprefix("model=")))
+    result = cli("submit", "-m", "model=smollm2", "seed=1,2", "slurm.account=lab")
+    assert result.status == 2 and result.err.endswith("python -m pgg_local download -m model=smollm2 seed=1,2\n")
+    assert not queue and not list(Path().iterdir())
+
+
+def test_a_sweep_is_checked_whole_and_each_run_gets_its_jobs(cli, queue):
+    assert cli("submit", "-m", *SCRIPTED, "seed=1,-2").status == 2 and not queue
+    assert cli("submit", "-m", *SCRIPTED, "seed=1,2", "out=sweep").status == 0
+    assert [after for _, _, after in queue] == [[], ["1"], [], ["3"]]
+    assert sorted(manifest.read_played(folder).config.seed for folder in Path("sweep").iterdir()) == [1, 2]
+
+
+def test_only_shards_with_games_left_are_queued(cli, queue):
+    assert cli(*SCRIPTED, "shard=1", "shards=4", "out=run").status == 0
+    assert cli("submit", *SCRIPTED, "shards=8", "out=run").status == 0
+    assert "--array=0,2-4" in directives(queue[0][0])
+
+
+def test_jobs_of_two_nodes_are_throttled_by_waiting_for_each_other(cli, queue, small_model, monkeypatch):
+    monkeypatch.setattr(hub, "has_weights", lambda folder: True)
+    monkeypatch.setattr("pgg_local.engines.hardware.installed", lambda package: True)
+    keys = [*small_model, "opponent.dtype=float32", "slurm.gpus_per_node=1", "shards=3", "slurm.throttle=2"]
+    assert cli("submit", *keys).status == 0
+    assert [call[1:] for call in queue] == [
+        (["shard=0"], []),
+        (["shard=1"], []),
+        (["shard=2"], ["1"]),
+        ([], ["1", "2", "3"]),
+    ]
+
+
+def test_a_judge_gets_its_own_resources_and_the_runs_account(cli, no_report):
+    assert cli(*SCRIPTED, "out=run", "slurm.account=lab", "slurm.memory_gb=1").status == 0
+    result = cli("submit", "judge", "run", "model=qwen3", "--games", "5", "slurm.partition=big", "--dry-run")
+    assert {"--gres=gpu:4", "--mem=240G", "--account=lab", "--partition=big", "--requeue"} <= set(
+        directives(result.out)
+    )
+    assert f'arguments=(judge {Path("run").absolute()} model=qwen3 --games=5 "$@")' in result.out
+    assert cli("submit", "judge", "run", "model=qwen3", "--games", "0", "--dry-run").status == 2
+    assert cli("submit", "probe", "run", "seed=3", "--dry-run").status == 2
+
+
+def test_engine_arguments_become_flags():
+    arguments = {"model": "/a b", "enforce_eager": True, "enable_prefix_caching": False, "hf_overrides": {"a": 1}}
+    assert keeper.flags(arguments) == [
+        "/a b",
+        "--enforce-eager",
+        "--no-enable-prefix-caching",
+        '--hf-overrides={"a": 1}',
+    ]
+
+
+def test_the_default_file_lists_every_key_with_its_default():
+    assert read_yaml(bundled("conf") / "slurm" / "default.yaml") == Slurm().model_dump()
+    assert compose(["slurm=preemptible"]).slurm.requeues == 100
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_the_scripts_pass_shellcheck():
+    filled = scripts.play("job", Path("/a b"), ["resume", "/a b"], Slurm(), [resources.Node(1, 4, 8)], "60", array=[0])
+    subprocess.run(["shellcheck", "-", *bundled("slurm").iterdir()], input=filled, encoding="utf-8", check=True)
