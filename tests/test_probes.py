@@ -210,6 +210,19 @@ def test_a_stopped_probe_and_a_grown_run_ask_only_what_is_new(cli, probed, plant
     assert not idle
 
 
+def test_answers_from_two_engines_are_warned_of(probed, plant, small_model, tmp_path):
+    def other(need):
+        engine = PlantedEngine(need)
+        engine.details["dtype"] = "bfloat16"
+        return engine
+
+    plant()
+    probed(*small_model, "game.rounds=1")
+    plant(other)
+    probed(*small_model, "game.rounds=1", "conditions=[human]")
+    assert "Mixed probes" in warnings(tmp_path / "run")
+
+
 def test_another_dtype_is_asked_afresh_and_a_moved_model_is_not(probed, plant, tmp_path):
     plant()
     probed(f"model={write_model(tmp_path / 'here')}", "model.display_name=Tiny")

@@ -82,6 +82,12 @@ class _Probed:
                 f"Old probes: they were made when {self.finished:,} games were finished, and now {now:,} are. "
                 "Run probe again, which asks only what is new."
             )
+        for keys, rows in groups(self.rows.dropna(subset="engine"), ["model"]):
+            if len(rows[["engine", "dtype"]].drop_duplicates()) > 1:
+                yield (
+                    f"Mixed probes: {keys['model']} answered on more than one engine or dtype, whose rounding can pass "
+                    "for an effect. To ask again on one, delete the folder probes/ and run probe."
+                )
         for row in self.formats.to_dict("records"):
             if row["whole_mass"] < LOW_MASS or row["legal_replies"] < _HALF:
                 yield (
