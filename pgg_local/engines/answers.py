@@ -126,4 +126,4 @@ class Answers:
     def whole_mass(self, logprobs: Floats) -> Floats:
         """The unconstrained chance of a whole legal answer, from raw log-probabilities [prompt, `prefixes`, `ids`]."""
         steps = {prefix: np.exp(self._legal(logprobs, self.prefixes, prefix)) for prefix in self.prefixes}
-        return self._sum_over_paths(steps, len(logprobs)).sum(axis=1)
+        return np.asarray(self._sum_over_paths(steps, len(logprobs)).sum(axis=1))

@@ -99,7 +99,7 @@ class Pack:
 
 def _scores(queries: Tensor, keys: Tensor, scaling: float) -> Tensor:
     """In fp32, as fused attention kernels have them. Those run at under half this speed on a CPU."""
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     # The factors came from bf16, so the faster instructions lose nothing.
     matmul.fp32_precision = "bf16" if keys.dtype == torch.bfloat16 else before
