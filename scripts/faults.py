@@ -262,13 +262,14 @@ def main() -> None:
     parser.add_argument("--real", action="store_true", help="use SmolLM2-135M in float32")
     args = parser.parse_args()
     modules = ["pgg_local.commands.resume", "pgg_local.report.build", "scripts.stand_in"]
-    _CONTEXT.set_forkserver_preload(modules + ["pgg_local.engines.transformers"] * args.real)
+    for_weights = ["pgg_local.engines.transformers", "transformers.models.llama.modeling_llama"]
+    _CONTEXT.set_forkserver_preload(modules + for_weights * args.real)
     faults: dict[str, Callable[[Bench], str]] = {"SIGKILL": lambda bench: kills(bench, args.kills)}
     with ExitStack() as stack:
         scratch, server = Path(stack.enter_context(tempfile.TemporaryDirectory())), None
         if args.real:
-            keys = ["model=smollm2", "model.dtype=float32", "engine=transformers", "games=1", "game.rounds=5"]
-            keys += ["game.players=2", "pairings=[CC,NN,SS]"]
+            keys = ["model=smollm2", "model.dtype=float32", "engine=transformers", "games=1", "game.rounds=4"]
+            keys += ["game.players=2", "pairings=[CS,SC]"]
             faults["out of memory"] = out_of_memory
         else:
             server = stack.enter_context(StandIn(write_model(scratch / "model")))

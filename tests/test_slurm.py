@@ -48,7 +48,6 @@ class Held:
 
     def wait(self):
         until(self.stalled.is_set)
-        self.stalled.clear()
 
 
 @pytest.fixture
@@ -101,7 +100,7 @@ def test_a_pre_empted_task_requeues_a_bounded_number_of_times(cli, held):
     array, report = submitted(cli("submit", *held.keys, *keys, "out=run"))
     held.wait()
     slurm("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    held.wait()
+    until(lambda: "Resuming after" in logs(Path("run")))
     assert job(f"{array}_0")["Restarts"] == "1" and job(report)["JobState"] == "PENDING"
     slurm("scancel", "--batch", "--signal=USR1", f"{array}_0")
     drained()

@@ -22,9 +22,21 @@ _OPTION = re.compile(
     r"""\s*(--[a-z][a-z-]*|-[A-Za-z])(?:(?:=|\s+(?!-)|(?<=^-.))("[^"]*"|'[^']*'|\S.*?))?(?=\s+-|\s*$)"""
 )
 _LONG = {
-    "-A": "--account", "-C": "--constraint", "-G": "--gpus", "-J": "--job-name", "-N": "--nodes", "-a": "--array",
-    "-c": "--cpus-per-task", "-d": "--dependency", "-n": "--ntasks", "-o": "--output", "-p": "--partition",
-    "-q": "--qos", "-t": "--time", "-w": "--nodelist", "-x": "--exclude",
+    "-A": "--account",
+    "-C": "--constraint",
+    "-G": "--gpus",
+    "-J": "--job-name",
+    "-N": "--nodes",
+    "-a": "--array",
+    "-c": "--cpus-per-task",
+    "-d": "--dependency",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-p": "--partition",
+    "-q": "--qos",
+    "-t": "--time",
+    "-w": "--nodelist",
+    "-x": "--exclude",
 }
 _OURS = {
     "--array": "use shards and slurm.throttle",

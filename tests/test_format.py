@@ -1,0 +1,42 @@
+"""Every release must open the run in fixtures/format-1, which is never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import pgg_local
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / FIXTURE.name)
+
+
+def test_it_loads_as_the_table_that_it_was_stored_with(run):
+    frame, then = pgg_local.load(run), pd.read_parquet(run / "decisions.parquet")
+    pd.testing.assert_frame_equal(frame[then.columns], then)
+    assert len(frame) == 24 and frame["reasoning"].nunique() > 12 and frame["model"].nunique() == 2
+
+
+def test_it_replays_and_is_complete(cli, run):
+    assert cli("replay", run).out == "Replayed 24 decisions in 4 games: no mismatch.\n"
+    assert cli("status", run).status == 0
+
+
+def test_its_transcript_holds_the_models_own_words(cli, run):
+    messages = json.loads(cli("transcript", run, "--condition", "name", "--game", 1, "--seat", 1, "--json").out)
+    said = [json.loads(message["content"]) for message in messages if message["role"] == "assistant"]
+    rows = pgg_local.load(run).query("condition == 'name' and game == 1 and seat == 1 and round < 3")
+    assert said == rows[["reasoning", "contribution"]].to_dict("records") and len(said) == 2
+
+
+@pytest.mark.slow
+def test_it_reports(cli, run):
+    assert cli("report", run).status == 0
+    assert pd.read_csv(run / "effects.csv")["n"].tolist() == [2, 2]
+    assert "SmolLM2-360M" in (run / "report.html").read_text(encoding="utf-8")

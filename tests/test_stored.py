@@ -1,0 +1,207 @@
+"""status, resume, replay and rerun: the commands that work from a run folder alone."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import pgg_local
+from pgg_local import stored
+from pgg_local.store import lines, manifest
+from pgg_local.store.tables import write_decisions
+from tests.fakes import by_text
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+SMALL = ["games=2", "pairings=[CS]", "game.players=2", "game.rounds=3"]
+SCRIPTED = ["model=matcher", "opponent=random", *SMALL]
+
+
+@pytest.fixture(autouse=True)
+def tables_only(no_report, monkeypatch):
+    monkeypatch.setattr(stored, "write_results", write_decisions)
+
+
+@pytest.fixture
+def run(cli, plant, small_model):
+    plant()
+    assert cli(*small_model, *SMALL, "out=run").status == 0
+    return Path("run")
+
+
+def table(folder):
+    return pgg_local.load(folder).drop(columns="run")
+
+
+def rewrite(folder, change, reseal=True):
+    """Change the rounds of game 0 under `name`, and give every line a sound hash again."""
+    (path,) = folder.glob("journal/*")
+    header, *rows = path.read_bytes().splitlines(keepends=True)
+    hashes, written = {}, [header]
+    for row in rows:
+        content = json.loads(row)
+        old = content.pop("hash")
+        if (content["condition"], content["game"]) == ("name", 0) and change(content) == "drop":
+            continue
+        content["previous"] = hashes.get(content["previous"], content["previous"])
+        line, new = lines.seal(content)
+        hashes[old] = new if reseal else old
+        written.append(line.replace(new.encode(), hashes[old].encode()))
+    path.write_bytes(b"".join(written))
+
+
+def at(round, **fields):
+    def change(content):
+        move = content["moves"][0]
+        if content["round"] == round:
+            move |= {name: new(move[name]) for name, new in fields.items()}
+
+    return change
+
+
+def other(contribution):
+    return (contribution + 1) % 11
+
+
+def test_status_and_resume_with_any_number_of_shards(cli):
+    assert cli(*SCRIPTED, "games=5", "shard=1", "shards=3", "out=run").status == 0
+    status = cli("status", "run")
+    assert status.status == 1 and "4 of 10 games are done" in status.out
+    assert re.search(r"no_name +CS +pool +2 +3 +0", status.out)
+    before = Path("run/run.json").read_bytes()
+    assert cli("resume", "run", "shard=0", "shards=2").status == 0 and cli("status", "run").status == 1
+    assert cli("resume", "run", "engine=transformers").status == 0 and cli("status", "run").status == 0
+    assert Path("run/run.json").read_bytes() == before
+    cli(*SCRIPTED, "games=5", "out=alone")
+    pd.testing.assert_frame_equal(table("run"), table("alone"))
+
+
+def test_resume_can_add_games_but_not_change_the_experiment(cli, run):
+    assert "seed is 0 there and 1 here" in cli("resume", run, "seed=1").err
+    assert cli("resume", run, "out=elsewhere").status == 2
+    assert cli("resume", run, "games=3").status == 0
+    assert "6 of 6" in cli("status", run).out
+
+
+def test_a_request_plays_its_own_games_whatever_was_asked_later(cli):
+    cli(*SCRIPTED, "shard=9", "shards=10", "out=run")
+    (request,) = Path("run/requests").iterdir()
+    cli(*SCRIPTED, "games=5", "shard=9", "shards=10", "out=run")
+    assert cli("resume", "run", "--request", request.stem).status == 0
+    assert "4 of 10" in cli("status", "run").out
+
+
+def test_replay_passes_a_sound_run_under_another_name(cli, run):
+    assert cli("replay", run.rename("moved")) == (0, "Replayed 24 decisions in 4 games: no mismatch.\n", "")
+
+
+def test_an_edit_fails_replay_until_the_game_is_played_again(cli, run):
+    rewrite(run, at(2, contribution=other), reseal=False)
+    result = cli("replay", run)
+    assert result.status == 1 and "round 2 of game 0 of name/CS/pool" in result.out
+    assert cli("status", run).status == 1 and cli("resume", run).status == 0
+    result = cli("replay", run)
+    assert result.status == 0 and "note: journal/" in result.out
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (at(3, contribution=other), "round 3 of game 0 of name/CS/pool, seat 0: the contribution is"),
+        (at(1, contribution=lambda _: 11), "11 is not legal"),
+        (at(3, probabilities=lambda _: [0.5] * 11), "not a distribution"),
+        (at(2, prompt=lambda _: "0" * 16), "round 2 of game 0 of name/CS/pool, seat 0: the prompt"),
+        (lambda content: content["moves"].pop(), "does not fit the rules"),
+        (lambda content: content.update(game=7), "does not plan"),
+        (lambda content: content["moves"][0].clear(), "did not write"),
+        (lambda content: content["round"] == 2 and "drop", "follow a line that is missing"),
+    ],
+)
+def test_replay_catches_an_edit_whose_hashes_were_recomputed(cli, run, change, message):
+    (run / "decisions.parquet").unlink()
+    rewrite(run, change)
+    result = cli("replay", run)
+    assert result.status == 1 and message in result.out
+
+
+def test_a_move_forged_with_its_distribution_shows_in_the_next_prompt(cli, run):
+    def forge(content):
+        move = content["moves"][0]
+        if content["round"] == 1:
+            move["contribution"] = other(move["contribution"])
+            move["probabilities"] = [float(value == move["contribution"]) for value in range(11)]
+
+    rewrite(run, forge)
+    assert "mismatch: round 2 of game 0 of name/CS/pool, seat 0: the prompt" in cli("replay", run).out
+
+
+def test_a_scripted_move_is_checked_even_when_sampled(cli):
+    cli(*SCRIPTED, "decoding=sample", "out=run")
+    assert cli("replay", "run").status == 0
+    rewrite(Path("run"), at(3, contribution=other))
+    assert "and matcher gives" in cli("replay", "run").out
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda frame: frame.assign(contribution=frame["contribution"] + (frame.index == 5)), "contribution is"),
+        (lambda frame: frame.assign(total=frame["total"] + 0.1 * (frame.index == 0)), "seat 0: total is"),
+        (lambda frame: frame[frame["game"] == 0], "lacks 12"),
+        (lambda frame: pd.concat([frame, frame[:1]]), "no such row"),
+        (lambda frame: frame.drop(columns="gain"), "lacks a column"),
+        (lambda frame: frame[::-1], "no mismatch"),
+    ],
+)
+def test_replay_compares_the_table(cli, run, edit, message):
+    edit(pd.read_parquet(run / "decisions.parquet")).to_parquet(run / "decisions.parquet")
+    result = cli("replay", run)
+    assert message in result.out and result.status == (message != "no mismatch")
+
+
+def test_a_table_that_is_only_behind_is_noted(cli, run):
+    os.utime(run / "decisions.parquet", (0, 0))
+    cli("resume", run, "games=3", "--no-report")
+    result = cli("replay", run)
+    assert result.status == 0 and "note: decisions.parquet lacks 12" in result.out
+
+
+@pytest.mark.parametrize(("old", "new"), [('"temperature": 1.0', '"temperature": 0.5'), ('"seed": 0', '"seed": 1')])
+def test_replay_catches_an_edited_config(cli, run, old, new):
+    (run / "decisions.parquet").unlink()
+    (run / "run.json").write_text((run / "run.json").read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    assert cli("replay", run).status == 1
+
+
+def test_rerun_agrees_with_the_same_model_and_measures_a_change(cli, run, plant):
+    same = cli("rerun", run, "--out", "same").out
+    assert "Moves that agree: 24 of 24 (100%)" in same and "largest gap in a probability is 0," in same
+    plant(behaviour=lambda text: by_text(text)[::-1])
+    changed = cli("rerun", run, "--out", "changed", "games=1").out
+    old, new = table(run).query("game == 0").reset_index(), table("changed")
+    assert f"Moves that agree: {(old['contribution'] == new['contribution']).sum()} of 12" in changed
+    # A seat has the same history until its own contribution or the pool has differed.
+    differs = (old["contribution"] != new["contribution"]) | (old["pool"] != new["pool"])
+    alike = differs.groupby([old["condition"], old["seat"]]).cumsum() == differs
+    gap = (old["probabilities"] - new["probabilities"])[alike].map(lambda gaps: abs(gaps).max()).max()
+    assert f"same history: {alike.sum()}. The largest gap in a probability is {gap:.2g}," in changed
+    assert cli("rerun", run, "--out", run).status == 2
+
+
+def test_rerun_keeps_the_shape_of_a_folder_that_grew_unevenly(cli):
+    cli(*SCRIPTED, "out=run")
+    cli(*SCRIPTED, "pairings=[NN]", "games=1", "out=run")
+    assert cli("rerun", "run", "--out", "again").status == 0
+    assert manifest.read_played(Path("again")).cells == manifest.read_played(Path("run")).cells
+    pd.testing.assert_frame_equal(table("run"), table("again"))
+
+
+@pytest.mark.parametrize("command", ["status", "replay", "resume", "report", "transcript", "rerun --out again"])
+def test_a_newer_format_is_refused_by_name(cli, command):
+    path = shutil.copytree(FIXTURE, Path("later")) / "run.json"
+    path.write_text(path.read_text(encoding="utf-8").replace('"format": 1', '"format": 99'), encoding="utf-8")
+    result = cli(*command.split(), "later")
+    assert result.status == 2 and "later has format 99" in result.err
