@@ -57,6 +57,8 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
     if not placement.gpus:
         # The CPU's default block of 128 tokens is longer than a round, which hides the cache hits.
         chosen |= {"enforce_eager": True, "block_size": 32}
+        # On a CPU, vLLM 0.32 crashes when it splits the prompt of a request that has a seed.
+        chosen |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(context, 4096)}
     elif placement.share < 1:
         chosen["gpu_memory_utilization"] = 0.9 * placement.share
     own = {name: value for name, value in model.engine_args.items() if name not in _NOT_FOR_VLLM}
@@ -114,9 +116,11 @@ class VllmEngine(RequestEngine):
             pickle.dump((method, values), self._process.stdin)
             self._process.stdin.flush()
             error, result = pickle.load(self._process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             error = f"its process ended with status {self._process.wait()}, as it does when memory runs out"
         if error:
+            # The requests that it was working on stay in its queue, and would hang the next call.
+            self.close()
             hint = ". Lower model.engine_args.gpu_memory_utilization or max_num_seqs, or raise model.gpus"
             raise RunError(f"vLLM failed: {error.rstrip('.')}{hint if 'memory' in error.lower() else ''}")
         return result
