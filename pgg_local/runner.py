@@ -90,4 +90,5 @@ def write_results(folder: Path) -> None:
     from pgg_local.store.tables import write_decisions
 
     write_decisions(folder)
-    build_report([folder], folder)
+    for finding in build_report([folder], folder):
+        log.info("%s", finding)
