@@ -107,7 +107,7 @@ def test_the_fingerprint_covers_what_changes_a_move_and_nothing_else():
 def test_composing_inside_another_hydra_application():
     with hydra.initialize_config_dir(str(bundled("conf")), version_base=None):
         outer = GlobalHydra.instance().hydra
-        assert compose(["games=7"]).games == 7
+        assert compose(["study=controls", "model=phi4", "engine=server"]).games == 20
         assert GlobalHydra.instance().hydra is outer
 
 

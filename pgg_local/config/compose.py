@@ -1,7 +1,9 @@
 """Compose a `Config` from `conf/`, the user's files and the command line, in rising priority."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,17 +69,17 @@ def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Tree:
     selected = {"study": path.stem}
     if not choices.is_builtin(path):
         study, defaults = _own_study(path, groups)
-        selected["study"] = _register("study", "own", study, "_global_")
+        selected["study"] = _register("study", study, "_global_")
         groups = defaults | groups
     for role, group in zip(_ROLES, ("model", "model@opponent"), strict=True):
         if role in groups:
             choice = choices.model_choice(role, groups[role], config_dir)
-            selected[group] = choice if isinstance(choice, str) else _register("model", f"own_{role}", choice)
+            selected[group] = choice if isinstance(choice, str) else _register("model", choice)
     for group in {"engine", "slurm"} & groups.keys():
         path = choices.require(group, groups[group], config_dir)
         package = "_global_" if group == "engine" else None
-        selected[group] = path.stem if choices.is_builtin(path) else _register(group, "own", read_yaml(path), package)
-    return _hydra([f"{group}='{name}'" for group, name in selected.items()])
+        selected[group] = path.stem if choices.is_builtin(path) else _register(group, read_yaml(path), package)
+    return copy.deepcopy(_hydra(*(f"{group}='{name}'" for group, name in selected.items())))
 
 
 def _own_study(path: Path, chosen: dict[str, str]) -> tuple[Tree, dict[str, str]]:
@@ -121,20 +123,22 @@ def _map_text(node: Any, change: Callable[[str], str]) -> Any:
     return change(node) if isinstance(node, str) else node
 
 
-def _register(group: str, name: str, content: Tree, package: str | None = None) -> str:
-    name = f"pgg_local_{name}"
+def _register(group: str, content: Tree, package: str | None = None) -> str:
+    name = f"pgg_local_{hashlib.sha256(ascii(content).encode()).hexdigest()}"
     masked = _map_text(content, lambda text: text.replace("${", f"${_MASK}{{"))
     ConfigStore.instance().store(name, masked, group=group, package=package)
     return name
 
 
-def _hydra(selections: list[str]) -> Tree:
+@cache
+def _hydra(*selections: str) -> Tree:
+    """Remembered, since the runs of a sweep mostly share their files. A user's file is named by its content."""
     # The caller may be a Hydra application itself.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(bundled("conf")), version_base=None):
-            tree = OmegaConf.to_container(hydra.compose("config", selections))
+            tree = OmegaConf.to_container(hydra.compose("config", list(selections)))
     except (HydraException, OmegaConfBaseException, TypeError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"a file does not fit the built-in config: {cause}. Compare it with conf/.") from None
