@@ -1,0 +1,105 @@
+"""What our own code costs: Study 2 against an engine that answers at once.
+
+The wording, chat template, tokenizer and journal are real. The engine's answers are random, so that nearly every
+prompt is new and none is saved by being scored before. Each size runs in a fresh process, on one core.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from pgg_local import runner
+from pgg_local.config.compose import compose
+from pgg_local.engines.answers import Floats, Prefix, Tokens
+from pgg_local.engines.base import Engine
+from pgg_local.engines.messages import Distribution, Prompt
+from pgg_local.engines.pool import EnginePool, Need
+from pgg_local.prepare import prepare
+from pgg_local.terminal import columns
+
+
+class InstantEngine(Engine):
+    def __init__(self, need: Need, verify: bool) -> None:
+        super().__init__(need.checkpoint.chat, need.context, 10**9, {"engine": "instant"})
+        self._random, self._verify = np.random.default_rng(0), verify
+        self.verified = 0
+
+    def score(self, prompts: Sequence[Prompt], values: range, temperature: float) -> list[Distribution]:
+        for prompt in prompts if self._verify else []:
+            answers = self.chat.answers(prompt.opening, values)
+            afresh = self.chat.encode_afresh(self.chat.render(prompt.messages) + answers.stem(prompt.opening))
+            if self.chat.tokens(prompt, answers) != afresh:
+                raise SystemExit(f"tokens differ from those of the whole prompt: {prompt}")
+            self.verified += 1
+        return super().score(prompts, values, temperature)
+
+    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+        return np.log(self._random.dirichlet(np.ones(len(ids)), (len(prompts), len(prefixes))))
+
+    def constrain(self, *_: object, **__: object) -> NoReturn:
+        raise SystemExit("this measures exact scoring without reasoning")
+
+    write = constrain
+
+    def close(self) -> None:
+        pass
+
+
+class InstantPool(EnginePool):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def acquire(self, needs: Sequence[Need], engine: str) -> list[Engine]:
+        return [self._engine] * len(needs)
+
+
+def measure(keys: list[str], games: int, verify: bool) -> dict[str, float]:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with tempfile.TemporaryDirectory() as folder:
+        run = prepare(compose(["study=2", *keys, f"games={games}", f"out={folder}"]))
+        engine = InstantEngine(run.needs["model"], verify)
+        started = time.perf_counter()
+        runner.play_missing(run, InstantPool(engine))
+        seconds = time.perf_counter() - started
+    return {
+        "decisions": sum(run.cells.values()) * run.config.game.rounds * run.config.game.players,
+        "seconds": seconds,
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "verified": engine.verified,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="such as model=llama4; no weights are needed")
+    parser.add_argument("--games", type=int, nargs="+", default=[100, 300, 1000], help="Study 2 has 100")
+    parser.add_argument("--one", choices=["time", "verify"], help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        print(json.dumps(measure(args.keys, args.games[0], args.one == "verify")))
+        return
+
+    def fresh(mode: str, games: int) -> dict[str, float]:
+        command = [sys.executable, __file__, *args.keys, "--one", mode, "--games", str(games)]
+        return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+
+    rows = [["decisions", "seconds", "decisions/s", "peak MB"]]
+    for found in (fresh("time", games) for games in args.games):
+        values = (found["decisions"], found["seconds"], found["decisions"] / found["seconds"], found["peak_mb"])
+        rows.append([f"{value:,.0f}" for value in values])
+    print(columns(rows))
+    print(f"Token ids equal those of the whole prompt in all {fresh('verify', 10)['verified']:,} prompts checked.")
+
+
+if __name__ == "__main__":
+    main()
