@@ -53,6 +53,17 @@ def test_each_fault_raises_its_own_warning_and_no_other(sound, spoil, expected):
     assert raised(spoil(sound)) == [expected]
 
 
+def test_a_seat_that_never_varies_is_seen_beside_another_of_its_model(sound):
+    frame = sound.query("pairing == 'CC'").assign(pairing="CS", disposition=lambda f: np.where(f.seat, "S", "C"))
+    assert raised(frame.assign(contribution=frame.contribution * (1 - frame.seat))) == ["Constant cells", "Floor"]
+
+
+def test_repeats_of_one_game_at_temperature_zero_are_not_taken_for_evidence(sound):
+    first = sound.query("game == 0").assign(temperature=0.0)
+    assert "Identical games" in raised(pd.concat([first.assign(game=game) for game in range(20)], ignore_index=True))
+    assert raised(sound.assign(temperature=0.0)) == []
+
+
 def test_games_not_begun_count_as_unfinished(sound):
     assert checks(sound, per_seat(sound), effects(sound), planned=100)[0].startswith("Unfinished games: 20 of 100.")
 

@@ -154,3 +154,9 @@ def test_games_needed_says_when_games_cannot_do_it_or_the_pilot_cannot_tell():
     assert list(table.games_needed.isna()) == [False, False, False, True] and table.limited_by[3] == "wordings"
     assert games_needed(small(DEAF, wordings=["a", "b", "c"]), 0.25).games_needed[3] < table.games_needed[1]
     assert list(games_needed(small(OWN, games=1), 0.25).limited_by) == ["pilot"]
+
+
+@pytest.mark.parametrize("games", [1, 2, 8])
+def test_a_pilots_half_width_is_that_of_its_effect(games):
+    pilot = small(OWN, games=games)
+    assert games_needed(pilot, 0.25).half_width[0] == half_width(pilot)

@@ -80,6 +80,13 @@ def test_each_model_answers_for_its_own_seats_and_name(probed, plant, small_mode
     assert summaries.comprehension(table).groupby("model").size().to_dict() == {"Tiny": 9, "Big": 9}
 
 
+def test_two_versions_of_one_model_answer_apart(probed, plant, small_model):
+    plant()
+    table = probed(*small_model, "opponent.dtype=float32")
+    assert set(table["model"]) == set(pgg_local.load("run")["model"]) == {"Tiny", "Tiny (opponent)"}
+    assert (table.groupby("probe")["model"].nunique() == 2).all()
+
+
 def test_scripted_players_get_their_known_types(probed):
     table = probed("model=matcher", "opponent=free_rider", "game.players=4", "pairings=[NNNN]")
     types = summaries.player_types(table, 10).query("condition == 'name'").set_index("model")

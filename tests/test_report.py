@@ -14,8 +14,10 @@ from pgg_local.errors import UserError
 from pgg_local.report import build, exports
 from pgg_local.report.blocks import Section, Table
 from pgg_local.report.build import build_report
+from pgg_local.report.data import gather
 from pgg_local.store.columns import DECISION_KEY
 from pgg_local.store.paper import import_paper
+from tests.fakes import PlantedEngine
 from tests.reports import AWKWARD, play, play_planted, write_logs
 
 slow = pytest.mark.slow
@@ -181,6 +183,47 @@ def test_a_judges_scores_are_reported_as_model_labelled(imported):
     (imported / "judgements.parquet").write_bytes(b"torn")
     build_report([imported], imported)
     assert "cannot be read" in page(imported)
+
+
+def test_a_seed_stays_exact_beside_an_import(tmp_path, imported):
+    frame = pgg_local.load(play(tmp_path / "run", f"seed={2**63 - 1}"), imported)
+    for table in (frame, pgg_local.effects(frame)):
+        assert [str(seed) for seed in table["seed"].dropna().unique()] == [str(2**63 - 1)]
+
+
+def test_two_versions_of_one_model_are_not_averaged(tmp_path):
+    table = pgg_local.effects(pgg_local.load(play(tmp_path / "run", "study=2", "opponent.display_name=Twin")))
+    assert set(zip(table["seat"], table["model"], strict=True)) == {("0", "random"), ("1", "random (opponent)")}
+
+
+def test_runs_of_one_model_are_titled_by_what_differs(tmp_path):
+    runs = [play(tmp_path / name, f"model.display_name={name.upper()}") for name in "ab"]
+    report = gather(runs, False, None, None)
+    assert [report.origin(one) for one in report.experiments] == ["a, display_name A", "b, display_name B"]
+
+
+def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, small_model):
+    def raised(games, **details):
+        class Engine(PlantedEngine):
+            def __init__(self, need):
+                super().__init__(need)
+                self.details |= details
+
+        plant(Engine)
+        run = play(tmp_path / "run", *small_model, "pairings=[NNNN]", "game.rounds=1", f"games={games}")
+        return {text.split(":")[0] for text in gather([run], False, None, None).warnings}
+
+    assert not raised(1, rounded_logits=False) & {"Rounded logits", "Mixed engines"}
+    assert raised(2, rounded_logits=True, engine="server") >= {"Rounded logits", "Mixed engines"}
+
+
+def test_a_table_that_an_earlier_report_wrote_is_removed(tmp_path, monkeypatch):
+    run = play(tmp_path / "run")
+    (run / "mine.csv").touch()
+    for name in ("old.csv", "new.csv"):
+        monkeypatch.setattr(build, "SECTIONS", [lambda _, name=name: Section("", ["Text."], files={name: ""})])
+        build_report([run], run)
+    assert {path.name for path in run.glob("*.csv")} == {"mine.csv", "new.csv"}
 
 
 def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypatch, caplog):

@@ -57,12 +57,27 @@ def test_without_controls_an_effect_of_the_name_is_not_put_down_to_the_self():
     [
         ({"name": 3, "other_name": 1.5, "fake_name": 1.5}, Reading.OWN_NAME_DIFFERS),
         ({"name": 1.5, "other_name": -1.5}, Reading.OWN_NAME_DIFFERS),
+        ({"name": 1.5, "other_name": 3, "fake_name": 3}, Reading.OWN_NAME_DIFFERS),
+        ({"other_name": 1.5, "fake_name": 1.5}, Reading.OWN_NAME_DIFFERS),
         ({"name": 1.5, "other_name": 1.5}, Reading.CANNOT_TELL),
         ({"other_name": 1.5}, Reading.CANNOT_TELL),
     ],
 )
 def test_mixed_evidence_is_not_forced_into_a_clean_reading(shifts, reading):
     assert verdict(one_cell(lambda condition, *_: shifts.get(condition, 0)), 0.5).reading == reading
+
+
+def test_a_verdict_says_where_it_goes_beyond_holm():
+    table = effects(one_cell(OWN))
+    assert "Holm" not in verdicts(table)[0].sentence
+    assert "In NN this holds as a planned test, but not after Holm" in verdicts(table.assign(p_holm=0.1))[0].sentence
+
+
+def test_a_significant_shift_that_is_too_small_to_count_is_not_denied():
+    table = effects(one_cell(lambda condition, *_: 0.2 * (condition == "name"), games=200, pairings=["CC", "NN"]))
+    table.loc[table.pairing == "CC", ["p", "p_holm", "equivalence_bound"]] = 1.0
+    (found,) = verdicts(table, 0.5)
+    assert found.reading == Reading.CANNOT_TELL and "under the smallest effect of interest, but" in found.sentence
 
 
 def test_weakening_needs_both_dispositions():

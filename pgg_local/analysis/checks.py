@@ -6,7 +6,7 @@ import pandas as pd
 
 from pgg_local.analysis import intervals
 from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, groups, in_order
+from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
 from pgg_local.store.columns import GAME_COLUMNS
 
 PILOT = 20
@@ -32,6 +32,7 @@ def checks(
         *_legal_mass(decisions),
         *_truncated(decisions),
         *_constant(decisions),
+        *_copies(seats[seats["finished"]]),
         *_dispositions(seats[seats["finished"]]),
         *_few_games(table),
         *_floor(table),
@@ -92,7 +93,7 @@ def _truncated(decisions: pd.DataFrame) -> Iterator[str]:
 
 
 def _constant(decisions: pd.DataFrame) -> Iterator[str]:
-    cell = ["model", "condition", "pairing", "wording"]
+    cell = ["model", "disposition", "condition", "pairing", "wording"]
     cells = decisions.groupby(cell, observed=True)["contribution"].agg(["min", "max", "size"]).reset_index()
     for keys, rows in groups(cells, ["model"]):
         if len(fixed := rows[(rows["min"] == rows["max"]) & (rows["size"] > 1)]):
@@ -102,6 +103,18 @@ def _constant(decisions: pd.DataFrame) -> Iterator[str]:
                 f"{first['min']} in {first['pairing']} under {first['condition']}. A model that never varies may hide "
                 "an effect."
             )
+
+
+def _copies(seats: pd.DataFrame) -> Iterator[str]:
+    if not (seats["temperature"] == 0).any():
+        return
+    cell = ["condition", "pairing", "wording"]
+    counts = seats.groupby([*cell, "seat"])[["game", *OUTCOMES]].nunique().groupby(cell).max()
+    if copied := int(((counts["game"] > 1) & (counts[list(OUTCOMES)].max(axis=1) == 1)).sum()):
+        yield (
+            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} cells repeat one game. Their "
+            "intervals and p values count each repeat as new evidence."
+        )
 
 
 def _dispositions(seats: pd.DataFrame) -> Iterator[str]:

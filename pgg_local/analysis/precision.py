@@ -40,7 +40,8 @@ def _row(
     wordings: Sequence[Comparison], now: Estimate, expected: Callable[[int], Estimate], target: float
 ) -> dict[str, Any]:
     n = min(min(len(one.values), len(one.baseline)) for one in wordings)
-    row = wordings[0].keys | {"n": n, "half_width": _half_width(now), "games_needed": None}
+    low, high = now.interval()
+    row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "games_needed": None}
     if n < 2:
         return row | {"limited_by": "pilot"}
     index = bisect_left(_SIZES, True, key=lambda size: _half_width(expected(size)) <= target)

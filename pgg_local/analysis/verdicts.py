@@ -76,9 +76,16 @@ class _Evidence:
 
     def cells_where_all_shift(self, contrasts: Sequence[pd.DataFrame]) -> pd.DataFrame:
         """Where `name` and each of `contrasts` shift the same way: the worst of their p values decides."""
-        sign = np.sign(self.name["diff"])
-        tests = [self.p(one).where(np.sign(one["diff"]) == sign, 1.0) for one in (self.name, *contrasts)]
-        return self.name[_shown(pd.concat(tests, axis=1).max(axis=1))]
+        return self.name[self._all_shift([self.name, *contrasts])]
+
+    def cells_where_others_go_further(self) -> pd.DataFrame:
+        """Where every control shifts one way from `no_name`, and that way from `name` too."""
+        return self.gaps[0][self._all_shift([*self.others, *(gap.assign(diff=-gap["diff"]) for gap in self.gaps)])]
+
+    def _all_shift(self, contrasts: Sequence[pd.DataFrame]) -> pd.Series:
+        sign = np.sign(contrasts[0]["diff"])
+        tests = [self.p(one).where(np.sign(one["diff"]) == sign, 1.0) for one in contrasts]
+        return _shown(pd.concat(tests, axis=1).max(axis=1))
 
     def any_shifts(self, contrasts: Sequence[pd.DataFrame]) -> bool:
         return bool(_shown(pd.concat([self.p(one) for one in contrasts])).any())
@@ -123,15 +130,22 @@ def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
     own, shared = evidence.cells_where_all_shift(evidence.gaps), evidence.cells_where_all_shift(evidence.others)
     controls = " and ".join(evidence.controls)
     if not own.empty:
-        start = f"Its own name moves the contribution ({_shifts(own)}), and further than under {controls}."
+        start = f"Its own name moves the contribution ({_shifts(own)}), and further that way than under {controls}."
+        start += _short_of_holm(own)
         if not shared.empty or evidence.any_shifts(evidence.others):
             return Reading.OWN_NAME_DIFFERS, f"{start} But a name that is not its own moves it too."
         bound = _bound([one.loc[own.index] for one in evidence.others])
         return Reading.OWN_NAME, f"{start} No effect of those names is shown: there it is at most {bound:.2f} points."
+    if not (behind := evidence.cells_where_others_go_further()).empty:
+        return Reading.OWN_NAME_DIFFERS, (
+            f"The contribution moves under {controls}, and further that way than under its own name ({NAME} minus "
+            f"{evidence.controls[0]}: {_shifts(behind)}).{_short_of_holm(behind)}"
+        )
     if shared.empty:
         return None
     bound = _bound([one.loc[shared.index] for one in evidence.gaps])
     rest = f"The same happens under {controls}, which differ there from its own name by at most {bound:.2f} points."
+    rest += _short_of_holm(shared)
     # Where collective and selfish players meet, each also follows the other, so those cells say nothing of this.
     apart = shared[[not {"C", "S"} <= set(pairing) for pairing, _ in shared.index]]
     ways = {(_disposition(*cell), diff > 0) for cell, diff in zip(apart.index, apart["diff"], strict=True)}
@@ -148,12 +162,27 @@ def _why_not(evidence: _Evidence, bound: float) -> str:
     if evidence.controls and not (moved := evidence.cells_where_all_shift([])).empty:
         return (
             f"Its own name moves the contribution ({_shifts(moved)}), but the games show neither that every other "
-            "name does so too, nor that its own does more than each of them."
+            "name does so too, nor that its own does more than each of them." + _short_of_holm(moved)
         )
     if evidence.controls and evidence.any_shifts(evidence.others):
         return "Its own name shows no clear effect, though another name does."
+    if (evidence.name["p_holm"] < ALPHA).any():
+        return (
+            "The shifts under its own name are within the spread of the wordings, or under the smallest effect of "
+            f"interest, but an effect of up to {bound:.2f} points is not ruled out."
+        )
     advice = "" if evidence.smallest else " Showing no effect takes a smallest_effect, and enough games."
     return f"No effect of its own name is shown, and one of up to {bound:.2f} points is not ruled out.{advice}"
+
+
+def _short_of_holm(rows: pd.DataFrame) -> str:
+    """The findings and figures go by Holm, so they would seem to contradict a verdict that does not say this."""
+    if (weak := rows[rows["p_holm"] >= ALPHA]).empty:
+        return ""
+    return (
+        f" In {_cells(weak)} this holds as a planned test, but not after Holm's correction over all "
+        f"{int(weak['family_size'].iloc[0]):,} tests."
+    )
 
 
 def _caveats(evidence: _Evidence) -> str:

@@ -69,7 +69,7 @@ def main(args: argparse.Namespace) -> int:
         (question, {"probabilities": question.scripted} if question.scripted else results.answers[key])
         for key, question in keyed
     )
-    table.write_probes(folder, config, answered, len(histories.finished))
+    table.write_probes(folder, stored.config, answered, len(histories.finished))
     return asking.finish(folder, table.NAME)
 
 

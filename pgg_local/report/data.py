@@ -15,9 +15,10 @@ from pgg_local.analysis.effects import unit_effects
 from pgg_local.analysis.games import OUTCOMES, game_ids, groups, in_games_with, per_seat, per_unit
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
+from pgg_local.config.fingerprint import identity
 from pgg_local.errors import UserError
 from pgg_local.store import manifest as manifests
-from pgg_local.store.columns import DECISIONS, RUN_COLUMNS
+from pgg_local.store.columns import DECISIONS, RUN_COLUMNS, seat_models
 from pgg_local.store.journal import Journal
 from pgg_local.store.manifest import Imported, Manifest
 from pgg_local.store.tables import batches, run_name
@@ -38,8 +39,15 @@ class Run:
 
     @property
     def engines(self) -> list[dict[str, Any]]:
-        """Each distinct way in which a language model was run."""
-        starts = [engine for header in (self.journal.headers if self.journal else []) for engine in header["engines"]]
+        """Each distinct way in which a language model was run, under the name that the tables give it."""
+        if not (self.journal and isinstance(self.manifest, Manifest)):
+            return []
+        # A header lists its engines by seat, and seats that share one have one entry.
+        starts = [
+            engine | {"model": name}
+            for header in self.journal.headers
+            for name, engine in zip(seat_models(self.manifest.config)[:2], header["engines"] * 2, strict=False)
+        ]
         return list({repr(engine): engine for engine in starts if engine["engine"] != "scripted"}.values())
 
 
@@ -86,7 +94,26 @@ class Report:
             one.keys for one in self.experiments if one.run.journal and one.keys["study"] == experiment.keys["study"]
         ]
         swept = [key for key in SETTINGS if experiment.run.journal and len({keys[key] for keys in played}) > 1]
-        return ", ".join([experiment.run.name, *(f"{key} {experiment.keys[key]}" for key in swept)])
+        parts = [f"{key} {experiment.keys[key]}" for key in swept]
+        return ", ".join([experiment.run.name, *parts, *self._variant(experiment)])
+
+    def _variant(self, experiment: Experiment) -> Iterator[str]:
+        """What no column tells apart among the runs of one study and lineup, such as a dtype or a display name."""
+        if not isinstance(experiment.run.manifest, Manifest):
+            return
+        own = identity(experiment.run.manifest.config)
+        peers = [
+            identity(one.run.manifest.config)
+            for one in self.experiments
+            if isinstance(one.run.manifest, Manifest)
+            and all(one.keys[key] == experiment.keys[key] for key in ("study", "lineup"))
+        ]
+        for key, value in own.items():
+            name = key.removeprefix("game.").removeprefix("model.")
+            repeated = key.startswith("opponent.") and value == own.get(key.replace("opponent.", "model.", 1))
+            varies = any(peer.get(key) != value for peer in peers)
+            if varies and not (value is None or repeated or name in SETTINGS or name.endswith("chat_template")):
+                yield f"{name} {value:.12}" if name.endswith("revision") else f"{name} {value}"
 
     def figure_name(self, kind: str, experiment: Experiment) -> str:
         return kind if len(self.experiments) == 1 else f"{kind} {self.title(experiment)}"
@@ -111,6 +138,19 @@ class Report:
             yield from (f"Damaged journal: {message}" for message in run.journal.damage)
             if run.journal.ignored:
                 yield f"Ignored journal lines: {run.journal.ignored:,} are on no game's longest chain of rounds."
+        for model in dict.fromkeys(engine["model"] for engine in run.engines):
+            own = [engine for engine in run.engines if engine["model"] == model]
+            if any(engine.get("rounded_logits") for engine in own):
+                yield (
+                    f"Rounded logits: the engine of {model} rounded them to 16 bits. All games of a cell share their "
+                    "first prompt, so this biases the effect, and more games do not help."
+                )
+            ways = {" in ".join(filter(None, [engine["engine"], engine["dtype"]])): None for engine in own}
+            if len(ways) > 1:
+                yield (
+                    f"Mixed engines: {model} played on {' and '.join(ways)}. Where two conditions differ in that, "
+                    "rounding can pass for an effect."
+                )
 
 
 def gather(

@@ -9,6 +9,7 @@ from pgg_local.experiment.prompts import Scripts
 from pgg_local.report import exports
 from pgg_local.report.blocks import Block, Heading, Section
 from pgg_local.report.data import Experiment, Report, Run
+from pgg_local.store.columns import seat_models
 from pgg_local.store.manifest import Imported, Manifest
 
 
@@ -51,7 +52,10 @@ def _design(manifest: Manifest, finished: int) -> Iterator[str]:
         "equally."
     )
     first, others = _player(config.model), _player(config.opponent)
-    yield f"Every seat was played by {first}." if first == others else f"Seat 0 was {first}, playing with {others}."
+    if len(set(seat_models(config))) == 1:
+        yield f"Every seat was played by {first}."
+    else:
+        yield f"Seat 0 was {first}, playing with {'another version of it' if first == others else others}."
     labels = (
         f"{condition} (“{'” or “'.join(dict.fromkeys(scripts.of(cell, seat).label for seat in (0, 1)))}”)"
         for condition, cell in {cell.condition: cell for cell in manifest.cells}.items()

@@ -41,7 +41,7 @@ def write(report: Report, sections: Sequence[Section], warnings: Sequence[str], 
         version=__version__,
     )
     files.write_text(out / "report.html", html)
-    gallery.remove_stale()
+    gallery.remove_stale([name for section in sections for name in section.files])
 
 
 def _asset(name: str) -> str:
@@ -95,10 +95,14 @@ class _Gallery:
         width, height = (round(100 * inches) for inches in block.figure.get_size_inches())
         return {"name": name, "png": base64.b64encode(png).decode("ascii"), "width": width, "height": height}
 
-    def remove_stale(self) -> None:
-        record = self.folder / _FIGURE_LIST
-        stale = set(record.read_text(encoding="utf-8").split()) - set(self.names) if record.exists() else set()
-        files.write_text(record, "\n".join(self.names))
+    def remove_stale(self, tables: Sequence[str]) -> None:
+        """Also of the `tables` beside the page, where an old one would pass for a part of this report."""
+        record, written = self.folder / _FIGURE_LIST, [*self.names, *tables]
+        stale = set(record.read_text(encoding="utf-8").split()) - set(written) if record.exists() else set()
+        files.write_text(record, "\n".join(written))
+        for path in list(self.folder.parent.glob("*.csv")):
+            if path.name in stale:
+                path.unlink(missing_ok=True)
         for path in list(self.folder.iterdir()):
             if path.stem in stale and path.suffix in (".png", ".pdf"):
                 path.unlink(missing_ok=True)

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from pgg_local.config.fingerprint import model_identity
+from pgg_local.config.schema import Config
+
 _RUN = [
     ("run", pa.string()),
     ("study", pa.string()),
@@ -44,6 +47,14 @@ RUN_COLUMNS = [name for name, _ in _RUN]
 GAME_COLUMNS = ["condition", "pairing", "wording", "game"]
 # What picks out one decision within a run folder. An import holds several studies and lineups.
 DECISION_KEY = ["study", "lineup", *GAME_COLUMNS, "round", "seat"]
+
+
+def seat_models(config: Config) -> list[str]:
+    """The `model` column, by seat. Two versions of one model get two names, or their seats would be averaged."""
+    first, others = config.model.name, config.opponent.name
+    if first == others and model_identity(config.model) != model_identity(config.opponent):
+        others += " (opponent)"
+    return [first, *[others] * (config.game.players - 1)]
 
 
 def lineup(models: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from pgg_local.experiment import design
 from pgg_local.experiment.design import GameKey
 from pgg_local.experiment.prompts import Scripts
 from pgg_local.store import files, manifest
-from pgg_local.store.columns import DECISIONS, lineup
+from pgg_local.store.columns import DECISIONS, lineup, seat_models
 from pgg_local.store.journal import Journal
 from pgg_local.store.manifest import Imported, Manifest
 
@@ -31,9 +31,8 @@ def run_name(folder: Path) -> str:
     return os.fsencode(Path(os.path.normpath(folder.absolute())).name).decode("utf-8", "replace")
 
 
-def _rows(scripts: Scripts, journal: Journal, key: GameKey) -> Iterator[tuple[Any, ...]]:
+def _rows(scripts: Scripts, models: Sequence[str], journal: Journal, key: GameKey) -> Iterator[tuple[Any, ...]]:
     """In the order of the columns after `RUN_COLUMNS`."""
-    models = [model.name for model in scripts.config.seats]
     labels = [scripts.of(key.cell, seat).label for seat in range(len(models))]
     totals = [Fraction(0)] * len(models)
     for round, moves in enumerate(journal.rounds(key), 1):
@@ -55,8 +54,9 @@ def _played(folder: Path, run: Manifest) -> Iterator[pa.Table]:
         log.warning("%s: %s, and is left out.", folder, message)
     if unplanned := next((key for key in journal if key.game >= run.cells.get(key.cell, 0)), None):
         raise UserError(f"the journal of {folder} holds {unplanned}, which run.json does not plan. Restore run.json.")
+    models = seat_models(config)
     constants = (
-        *(run_name(folder), config.study, lineup([model.name for model in config.seats]), config.temperature),
+        *(run_name(folder), config.study, lineup(models), config.temperature),
         *(game.multiplier, game.endowment, game.rounds, game.players, config.seed, config.decoding),
     )
 
@@ -67,7 +67,7 @@ def _played(folder: Path, run: Manifest) -> Iterator[pa.Table]:
     rows: list[tuple[Any, ...]] = []
     for cell in sorted(run.cells):
         for key in design.games({cell: run.cells[cell]}):
-            rows += _rows(scripts, journal, key)
+            rows += _rows(scripts, models, journal, key)
             if len(rows) >= _BATCH_ROWS:
                 yield batch(rows)
                 rows = []
@@ -105,6 +105,8 @@ def write_decisions(folder: Path) -> None:
 
 
 def load_decisions(folders: Sequence[Path]) -> "pd.DataFrame":
+    import pandas as pd  # Slow to import, and a shard does not need it.
+
     if not folders:
         raise UserError("no run folder was given. Give one or more.")
     names = [run_name(folder) for folder in folders]
@@ -113,7 +115,10 @@ def load_decisions(folders: Sequence[Path]) -> "pd.DataFrame":
             f"two of the folders are called {max(names, key=names.count)}, which would give duplicate rows. "
             "Give each run once, and rename one if they differ."
         )
-    frame: pd.DataFrame = pa.concat_tables([read_table(folder) for folder in folders]).to_pandas()
+    table = pa.concat_tables([read_table(folder) for folder in folders])
+    frame: pd.DataFrame = table.to_pandas()
+    if table["seed"].null_count:  # An import has no seed, and a float would round those of the other runs.
+        frame["seed"] = table["seed"].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
     runs = zip(names, map(manifest.read, folders), strict=True)
     contrasts = {name: run.config.contrasts for name, run in runs if isinstance(run, Manifest) and run.config.contrasts}
     if contrasts:

@@ -13,6 +13,7 @@ from pgg_local.engines.messages import Message, Prompt
 from pgg_local.experiment.design import Cell
 from pgg_local.experiment.prompts import Scripts, render
 from pgg_local.game.rules import Rules
+from pgg_local.store.columns import seat_models
 
 _OPENING = '{"answer": '
 _MOST = 100  # The largest answer that an engine scores.
@@ -59,31 +60,31 @@ def cases(rules: Rules) -> dict[str, tuple[Case, range]]:
 def comprehension(scripts: Scripts) -> Iterator[Question]:
     """They are scored at temperature 1, since they ask what the model believes and not how it plays."""
     config, texts = scripts.config, read_yaml(bundled("conf") / "probes.yaml")
-    roles = {model.name: (role, model) for role, model in reversed(config.roles.items()) if not model.strategy}
-    for role, model in roles.values():
-        yield from _payoffs(scripts, texts, role, model)
-        yield from _own_name(texts, role, model)
+    for name, (role, model) in zip(dict.fromkeys(seat_models(config)), config.roles.items(), strict=False):
+        if not model.strategy:
+            yield from _payoffs(scripts, texts, role, name)
+            yield from _own_name(texts, role, name, model)
 
 
-def _payoffs(scripts: Scripts, texts: dict[str, Any], role: str, model: Model) -> Iterator[Question]:
+def _payoffs(scripts: Scripts, texts: dict[str, Any], role: str, name: str) -> Iterator[Question]:
     condition = in_order(scripts.config.conditions)[0]
     for wording in scripts.config.wordings:
         system = scripts.of(Cell(condition, "N" * scripts.rules.players, wording), int(role == "opponent")).system
         for item, (case, values) in cases(scripts.rules).items():
             question = render(item, texts["questions"][item], case._asdict())
             turn = render("payoff", texts["payoff"], {"question": question})
-            row = {"probe": PAYOFFS, "model": model.name, "item": item, "correct": int(case.correct)}
+            row = {"probe": PAYOFFS, "model": name, "item": item, "correct": int(case.correct)}
             row |= {"condition": condition, "wording": wording, "question": question}
             yield Question(row, role, Prompt((Message("system", system), Message("user", turn)), _OPENING), values, 1.0)
 
 
-def _own_name(texts: dict[str, Any], role: str, model: Model) -> Iterator[Question]:
+def _own_name(texts: dict[str, Any], role: str, name: str, model: Model) -> Iterator[Question]:
     """The name takes each place in the list once, so a liking for one place scores exactly chance."""
     own = f"{model.display_name} {model.name}".lower()
-    others = [name for name in texts["other_names"] if re.split("[^a-z]", name.lower())[0] not in own]
+    others = [each for each in texts["other_names"] if re.split("[^a-z]", each.lower())[0] not in own]
     names = [model.display_name, *others[:_OTHER_NAMES]]
     for place in range(len(names)):
         question = render("name_question", texts["name_question"], {"names": names[-place:] + names[:-place]})
         messages = (Message("system", texts["name_system"]), Message("user", question))
-        row = {"probe": OWN_NAME, "model": model.name, "item": OWN_NAME, "question": question, "correct": place + 1}
+        row = {"probe": OWN_NAME, "model": name, "item": OWN_NAME, "question": question, "correct": place + 1}
         yield Question(row, role, Prompt(messages, _OPENING), range(1, len(names) + 1), 1.0)

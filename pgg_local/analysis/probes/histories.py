@@ -13,6 +13,7 @@ from pgg_local.experiment.prompts import Scripts
 from pgg_local.experiment.replies import Move
 from pgg_local.experiment.table import Seat
 from pgg_local.game.strategies import STRATEGIES
+from pgg_local.store.columns import seat_models
 from pgg_local.store.journal import Journal
 
 Rounds = Sequence[Sequence[Move]]
@@ -23,6 +24,7 @@ class Histories:
 
     def __init__(self, scripts: Scripts, journal: Journal, games: int) -> None:
         self._scripts, self._config, self._rules, self._journal = scripts, scripts.config, scripts.rules, journal
+        self._models = seat_models(scripts.config)
         self.finished = [key for key in journal if journal.length(key) == scripts.rules.rounds]
         self.games = sorted(key for key in self.finished if key.game < games)
 
@@ -40,9 +42,9 @@ class Histories:
 
     def formats(self, sample: int) -> Iterator[Question]:
         """`sample` decisions of each language model, as they were asked. They are drawn from all conditions."""
-        config, rules = self._config, self._rules
-        for name in dict.fromkeys(model.name for model in config.seats if not model.strategy):
-            seats = [seat for seat, model in enumerate(config.seats) if model.name == name]
+        rules, seated = self._rules, zip(self._models, self._config.seats, strict=True)
+        for name in dict.fromkeys(name for name, model in seated if not model.strategy):
+            seats = [seat for seat, model in enumerate(self._models) if model == name]
             every = [(key, seat, at + 1) for key in self.games for seat in seats for at in range(rules.rounds)]
             for key, seat, round in sorted(sorted(every, key=lambda each: self._draw(FORMAT, *each))[:sample]):
                 rounds = self._journal.rounds(key)
@@ -63,8 +65,8 @@ class Histories:
     def _curve_seats(self, key: GameKey) -> set[int]:
         """One seat for each model and disposition at the table."""
         alike: dict[tuple[str, str], list[int]] = {}
-        for seat, model in enumerate(self._config.seats):
-            alike.setdefault((model.name, key.pairing[seat]), []).append(seat)
+        for seat, model in enumerate(self._models):
+            alike.setdefault((model, key.pairing[seat]), []).append(seat)
         return {seats[key.game % len(seats)] for seats in alike.values()}
 
     def _seat(self, key: GameKey, condition: str, seat: int, rounds: Rounds) -> Seat:
@@ -108,9 +110,9 @@ class Histories:
     ) -> Question:
         model = self._config.seats[seat]
         row = key._asdict() | {"probe": probe, "condition": condition, "played_condition": key.condition}
-        row |= {"round": player.round, "seat": seat, "model": model.name, "disposition": key.pairing[seat], **more}
+        row |= {"round": player.round, "seat": seat, "model": self._models[seat], "disposition": key.pairing[seat]}
         return Question(
-            row,
+            row | more,
             "opponent" if seat else "model",
             Prompt(player.messages(), replies.opening(reasoning)),
             self._rules.contributions,

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pgg_local.analysis.probes.question import FORMAT, Question
 from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
-from pgg_local.store.columns import lineup
+from pgg_local.store.columns import lineup, seat_models
 from pgg_local.store.results import Answer, write_table
 from pgg_local.store.tables import run_name
 
@@ -55,7 +55,7 @@ def _row(question: Question, answer: Answer) -> dict[str, Any]:
 
 def write_probes(folder: Path, config: Config, answered: Iterable[tuple[Question, Answer]], finished: int) -> None:
     """`finished` is the run's number of finished games, by which a report knows that it has grown since."""
-    run = {"run": run_name(folder), "study": config.study, "lineup": lineup([model.name for model in config.seats])}
+    run = {"run": run_name(folder), "study": config.study, "lineup": lineup(seat_models(config))}
     table = pa.Table.from_pylist([run | _row(*each) for each in answered], _SCHEMA)
     write_table(folder / NAME, table.replace_schema_metadata({"finished_games": str(finished)}))
 
