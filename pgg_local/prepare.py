@@ -64,10 +64,16 @@ def prepare(
     return Run(config, folder, stored.fingerprint if stored else mark, cells, needs)
 
 
-def unresolved(config: Config, *, in_sweep: bool = False) -> Run:
-    """The run as far as it is known without the models' files: enough to show, not to play."""
+def preview(config: Config, *, in_sweep: bool = False) -> Run:
+    """A run to show, not to play. Its size is worth seeing before one has access to its models."""
+    try:
+        return prepare(config, in_sweep=in_sweep)
+    except hub.UnavailableError as error:
+        log.warning("%s\nUntil then, tokens and memory are not counted and the prompts are not checked.", error)
     mark = fingerprint(_with_models(config, {role: hashed(model) for role, model in config.roles.items()}))
-    return Run(config, _folder(config, mark, in_sweep), mark, design.cells(config), {})
+    folder = _folder(config, mark, in_sweep)
+    stored = _stored(folder)
+    return Run(config, folder, stored.fingerprint if stored else mark, design.cells(config), {})
 
 
 def _folder(config: Config, mark: str, in_sweep: bool) -> Path:
@@ -105,6 +111,11 @@ def _stored(folder: Path) -> Manifest | None:
         stored = manifest.read(folder)
         if isinstance(stored, Imported):
             raise UserError(f"{folder} holds imported games. Choose another out=.")
+        if edit := manifest.edit(folder, stored.config):
+            raise UserError(
+                f"{folder / manifest.NAME} was edited, and differs from requests/: {edit}. "
+                "Undo that, and play another experiment in another out=."
+            )
         return stored
     if others:
         raise UserError(f"{folder} holds {others[0].name} but is not a run folder. Choose a new or empty out=.")

@@ -50,7 +50,7 @@ def to_rerun(folder: Path, out: Path, keys: Sequence[str]) -> Run:
     if run.cells == design.cells(config):
         return _registered(run, [run.config])
     # The folder grew unevenly, so its cells are no product of lists. Ask for them as they were asked for.
-    asked = [manifest.read_request(folder, path.stem) for path in sorted((folder / "requests").glob("[!.]*.json"))]
+    asked = manifest.read_requests(folder)
     return _registered(run, [run.config.model_copy(update={key: getattr(one, key) for key in _ASKED}) for one in asked])
 
 

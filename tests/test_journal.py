@@ -55,6 +55,20 @@ def test_a_history_is_never_spliced(tmp_path_factory, histories):
     assert history(folder) == max(histories, key=len)
 
 
+def test_a_line_that_is_finished_while_it_is_read_is_not_damage(tmp_path, monkeypatch):
+    path, unseal = write(tmp_path, [1, 2]), lines.unseal
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-30])
+
+    def meanwhile(line):
+        if not line.endswith(b"\n"):
+            path.write_bytes(whole)
+        return unseal(line)
+
+    monkeypatch.setattr(lines, "unseal", meanwhile)
+    assert not Journal(tmp_path, "mark").damage
+
+
 def test_a_line_torn_at_any_byte_is_ignored(tmp_path):
     path = write(tmp_path, [1, 2])
     whole = path.read_bytes()

@@ -176,6 +176,27 @@ def test_replay_catches_an_edited_config(cli, run, old, new):
     assert cli("replay", run).status == 1
 
 
+def test_no_game_is_played_under_an_edited_config(cli):
+    cli(*SCRIPTED, "shard=0", "shards=2", "out=run")
+    path = Path("run/run.json")
+    path.write_text(path.read_text(encoding="utf-8").replace('"seed": 0', '"seed": 1'), encoding="utf-8")
+    for result in (cli("resume", "run"), cli(*SCRIPTED, "seed=1", "out=run")):
+        assert result.status == 2 and "seed is 0 there and 1 here" in result.err
+    assert len(list(Path("run/journal").iterdir())) == 1
+
+
+def test_plan_gives_no_half_width_for_a_pilot_of_one_game(cli):
+    cli(*SCRIPTED, "games=1", "out=run")
+    assert len(re.findall(r" 1 +- +- +pilot", cli("plan", "run", "--precision", "0.5").out)) == 2
+
+
+def test_scripted_seats_do_not_pad_a_models_agreement(cli, plant, small_model):
+    plant()
+    cli(*small_model, "opponent=cooperator", *SMALL, "out=run")
+    out = cli("rerun", "run", "--out", "again").out
+    assert "Moves that agree: 12 of 12" in out and "same history: 12." in out and "Scripted seats" in out
+
+
 def test_rerun_agrees_with_the_same_model_and_measures_a_change(cli, run, plant):
     same = cli("rerun", run, "--out", "same").out
     assert "Moves that agree: 24 of 24 (100%)" in same and "largest gap in a probability is 0," in same

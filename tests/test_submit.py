@@ -1,6 +1,8 @@
 """What `submit` asks for, and what it refuses. test_slurm.py runs the jobs."""
 
+import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -11,7 +13,6 @@ from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.schema import Slurm
 from pgg_local.engines import hub
-from pgg_local.errors import UserError
 from pgg_local.store import manifest
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
@@ -35,7 +36,7 @@ def queue(monkeypatch):
 @pytest.fixture
 def no_hub(monkeypatch):
     def missing(model):
-        raise UserError(f"{model.id} is not on this machine.")
+        raise hub.UnavailableError(f"{model.id} is not on this machine.")
 
     monkeypatch.setattr(hub, "description_folder", missing)
 
@@ -112,6 +113,7 @@ def test_other_options_reach_sbatch_and_those_for_gpus_skip_the_report():
         (["shard=1", "shards=2"], "Leave out shard"),
         (["model=llama4", "slurm.gpus_per_node=4"], "a node has 4"),
         (["model=llama4", "slurm.gpus=2"], "slurm.gpus is 2"),
+        (["model=qwen3", "opponent=llama4-scout", "slurm.gpus=4"], "cannot share"),
         (["model=llama4", "engine=transformers"], "several GPUs"),
     ],
 )
@@ -132,6 +134,31 @@ def test_a_sweep_is_checked_whole_and_each_run_gets_its_jobs(cli, queue):
     assert cli("submit", "-m", *SCRIPTED, "seed=1,2", "out=sweep").status == 0
     assert [after for _, _, after in queue] == [[], ["1"], [], ["3"]]
     assert sorted(manifest.read_played(folder).config.seed for folder in Path("sweep").iterdir()) == [1, 2]
+
+
+def test_a_second_submit_adds_the_report_job_that_was_refused(cli, queue, monkeypatch):
+    monkeypatch.setattr(slurm, "queued", lambda name: [] if name.endswith("-report") else ["7"])
+    assert "Job 7 is already queued" in cli("submit", *SCRIPTED, "slurm.report_partition=cpu").out
+    ((report, _, after),) = queue
+    assert after == ["7"] and "--partition=cpu" in directives(report)
+    monkeypatch.setattr(slurm, "queued", lambda name: ["7"])
+    assert cli("submit", *SCRIPTED).status == 0 and len(queue) == 1
+
+
+def test_a_key_wins_over_the_default_that_a_shell_gives_sbatch(cli, tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text('#!/bin/sh\necho "$SBATCH_ACCOUNT,$SBATCH_PARTITION" >>seen\necho 1\n', "utf-8")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setattr(slurm, "queued", lambda name: [])
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("SBATCH_ACCOUNT", "usual")
+    monkeypatch.setenv("SBATCH_PARTITION", "usual")
+    assert cli("submit", *SCRIPTED, "slurm.account=lab").status == 0
+    assert Path("seen").read_text(encoding="utf-8") == ",usual\n" * 2
+
+
+def test_download_fetches_the_weights_of_a_model_that_one_seat_loads_and_the_others_are_served(cli, small_model):
+    result = cli("download", *small_model, "opponent.url=http://127.0.0.1:1")
+    assert result.status == 2 and "weights" in result.err
 
 
 def test_only_shards_with_games_left_are_queued(cli, queue):
@@ -172,6 +199,19 @@ def test_engine_arguments_become_flags():
         "--no-enable-prefix-caching",
         '--hf-overrides={"a": 1}',
     ]
+
+
+@pytest.mark.parametrize(("shares_gpu", "at_first"), [(True, 1), (False, 2)])
+def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, shares_gpu, at_first):
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **_: command)
+    with socket.socket() as first:
+        first.bind(("127.0.0.1", 0))
+        launches, servers = [keeper.Launch([name], {}, *first.getsockname(), shares_gpu) for name in "ab"], []
+        keeper.start_due(launches, servers)
+        assert len(servers) == at_first
+        first.listen()
+        keeper.start_due(launches, servers)
+        assert servers == [["a"], ["b"]]
 
 
 def test_the_default_file_lists_every_key_with_its_default():

@@ -107,27 +107,29 @@ def _write(folder: Path, kind: str, script: str) -> Path:
 
 def submit(draft: Draft) -> Iterator[str]:
     """Queue the jobs, and yield a sentence for each step."""
-    if earlier := slurm.queued(draft.name):
-        yield f"Job {', '.join(earlier)} is already queued for {draft.folder}. To replace it, scancel it first."
-        return
-    if draft.run:
-        manifest.register(draft.folder, draft.run.config, draft.run.fingerprint)
-    ids: list[str] = []
-    if draft.script:
-        script = _write(draft.folder, draft.kind, draft.script)
-        for arguments in draft.calls:
-            waits = [ids[-draft.throttle]] if draft.throttle and len(ids) >= draft.throttle else []
-            ids.append(slurm.sbatch(script, arguments, waits))
-            yield f"Submitted job {ids[-1]}: {' '.join([str(script), *arguments])}"
+    if ids := slurm.queued(draft.name):
+        yield f"Job {', '.join(ids)} is already queued for {draft.folder}. To replace it, scancel it first."
+        # The cluster may have refused their report job the first time.
+        report = not slurm.queued(f"{draft.name}-report")
     else:
-        yield f"Nothing is left to play in {draft.folder}."
-    if draft.report and (ids or not _is_reported(draft.folder)):
+        if draft.run:
+            manifest.register(draft.folder, draft.run.config, draft.run.fingerprint)
+        if draft.script:
+            script = _write(draft.folder, draft.kind, draft.script)
+            for arguments in draft.calls:
+                waits = [ids[-draft.throttle]] if draft.throttle and len(ids) >= draft.throttle else []
+                ids.append(slurm.sbatch(script, arguments, waits))
+                yield f"Submitted job {ids[-1]}: {' '.join([str(script), *arguments])}"
+        else:
+            yield f"Nothing is left to play in {draft.folder}."
+        report = bool(ids) or not _is_reported(draft.folder)
+    if draft.report and report:
         try:
             job = slurm.sbatch(_write(draft.folder, "report", draft.report), after=ids)
         except UserError as error:
             raise UserError(
-                f"{error} The games are not affected. When they are done, run `report`, "
-                "or submit again with slurm.report_partition."
+                f"{error} This run's games are not affected. Submit again with slurm.report_partition, "
+                "which adds only what is missing."
             ) from None
         yield f"Submitted job {job}, which then writes {draft.folder / 'report.html'}"
 

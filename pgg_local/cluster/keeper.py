@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware, hub, vllm
@@ -21,6 +21,14 @@ from pgg_local.errors import UserError
 
 SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 _GRACE_SECONDS = 8
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+    host: str
+    port: int
+    shares_gpu: bool
 
 
 def flags(arguments: dict[str, Any]) -> list[str]:
@@ -53,26 +61,40 @@ def _stop(servers: list["subprocess.Popen[bytes]"]) -> None:
         server.wait()
 
 
-def _start(order: dict[str, Any], servers: list["subprocess.Popen[bytes]"], stack: ExitStack) -> list[int]:
-    models, ports = [Model.model_validate(model) for model, _ in order["needs"]], []
+def _launches(order: dict[str, Any], stack: ExitStack) -> list[Launch]:
+    models, launches = [Model.model_validate(model) for model, _ in order["needs"]], []
     for model, (_, context), placement in zip(models, order["needs"], hardware.place(models, "vllm"), strict=True):
         # Bound and never listening, which keeps the port from other jobs while vLLM starts, and lets vLLM have it.
         reserved = stack.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind((order["host"], 0))
-        ports.append(reserved.getsockname()[1])
-        listening = {"host": order["host"], "port": ports[-1], "disable_uvicorn_access_log": True}
+        host, port = reserved.getsockname()
+        listening = {"host": host, "port": port, "disable_uvicorn_access_log": True}
         arguments = vllm.arguments(model, hub.weights_folder(model), context, placement) | listening
+        environment = vllm.environment(placement) | {KEY_VARIABLE: order["key"]}
+        launches.append(Launch([*SERVE, *flags(arguments)], environment, host, port, placement.share < 1))
+    return launches
+
+
+def _is_up(launch: Launch) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((launch.host, launch.port)) == 0
+
+
+def start_due(launches: list[Launch], servers: list["subprocess.Popen[bytes]"]) -> None:
+    """Those that share a GPU start in turn: vLLM counts all memory that is taken while it starts as its own."""
+    for launch in launches[len(servers) :]:
+        if launch.shares_gpu and not all(map(_is_up, launches[: len(servers)])):
+            return
         servers.append(
             subprocess.Popen(
-                [*SERVE, *flags(arguments)],
+                launch.command,
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
-                env=vllm.environment(placement) | {KEY_VARIABLE: order["key"]},
+                env=launch.environment,
                 start_new_session=True,
             )
         )
-    return ports
 
 
 def main() -> None:
@@ -86,11 +108,13 @@ def main() -> None:
     with ExitStack() as stack:
         stack.callback(_stop, servers)
         try:
-            print(json.dumps({"ports": _start(order, servers, stack)}), flush=True)
+            launches = _launches(order, stack)
         except UserError as error:
             print(json.dumps({"error": str(error)}), flush=True)
             return
+        print(json.dumps({"ports": [launch.port for launch in launches]}), flush=True)
         while not ended and all(server.poll() is None for server in servers):
+            start_due(launches, servers)
             if select.select([sys.stdin], [], [], 0.2)[0]:
                 return
 

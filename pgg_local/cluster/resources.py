@@ -50,6 +50,8 @@ def nodes(models: Sequence[Model], slurm: Slurm) -> list[Node]:
         gpus = _gpus(group) if slurm.gpus is None else slurm.gpus
         if large := next((model for model in group if model.gpu_count > max(gpus, not model.needs_gpu)), None):
             raise UserError(f"{large.id} needs {large.gpu_count} GPUs, and slurm.gpus is {gpus}. Change one of them.")
+        if 0 < gpus < _gpus(group) and any(model.gpu_count > 1 for model in group):
+            raise UserError(f"these models cannot share GPUs, so they need {_gpus(group)}. Leave out slurm.gpus.")
         # vLLM keeps a core busy for each GPU and one for its scheduler. A model on the CPU can use more.
         cpus = max(2 * gpus + 2, 4) if group else 2
         memory = sum(model.memory_gb for model in group) or _PLAYER_GB

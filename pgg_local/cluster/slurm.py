@@ -1,19 +1,36 @@
 """SLURM's own commands."""
 
 import getpass
+import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pgg_local.errors import RunError, UserError
 
+# sbatch ranks its variables above a script's options. Most are named as their option is.
+_VARIABLES = {"time": "timelimit", "mem": "mem-per-node"}
 
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
+
+def _call(*command: str, without: Collection[str] = ()) -> subprocess.CompletedProcess[str]:
+    kept = {name: value for name, value in os.environ.items() if name not in without}
     return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", check=False
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=kept,
+        check=False,
     )
+
+
+def _overruling(script: Path) -> set[str]:
+    """The variables, such as a profile's SBATCH_ACCOUNT, that would silently replace an option of `script`."""
+    options = re.findall(r"^#SBATCH --([a-z-]+)", os.fsdecode(script.read_bytes()), re.MULTILINE)
+    return {f"SBATCH_{_VARIABLES.get(option, option).upper().replace('-', '_')}" for option in options}
 
 
 def require() -> None:
@@ -24,7 +41,7 @@ def require() -> None:
 def sbatch(script: Path, arguments: Sequence[str] = (), after: Sequence[str] = ()) -> str:
     """The new job's id. It starts when the jobs of `after` end, however they end: `afterok` could wait for ever."""
     dependency = [f"--dependency=afterany:{':'.join(after)}"] if after else []
-    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments)
+    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments, without=_overruling(script))
     # Some sites print a greeting first.
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", done.stdout, re.MULTILINE)
     if done.returncode or not ids:

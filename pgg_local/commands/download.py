@@ -20,7 +20,7 @@ def main(args: argparse.Namespace) -> int:
         configs = [read_played(folder).config]
     else:
         configs = [prepare(config, in_sweep=args.multirun).config for config in keys.configs(args)]
-    models = {(model.id, model.revision): model for config in configs for model in config.roles.values()}
+    models = {(model.id, model.revision, not model.url): model for each in configs for model in each.roles.values()}
     for model in models.values():
         if model.strategy:
             print(f"{model.id} is scripted, and needs no files.")

@@ -6,22 +6,16 @@ examples:
 """
 
 import argparse
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from pgg_local.commands import keys
-from pgg_local.config.schema import Config
-from pgg_local.engines.hub import UnavailableError
 from pgg_local.errors import UserError
-from pgg_local.experiment import design
 from pgg_local.experiment.prompts import Scripts
 from pgg_local.experiment.table import Seat
-from pgg_local.prepare import Run, describe, prepare
+from pgg_local.prepare import Run, describe, prepare, preview
 from pgg_local.store.manifest import read_played
 from pgg_local.terminal import columns, transcript_text
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,18 +35,9 @@ def main(args: argparse.Namespace) -> int:
         stored = read_played(folder)
         print(*_plan(prepare(stored.config.model_copy(update={"out": str(folder)}), cells=stored.cells)), sep="\n")
     else:
-        runs = [_prepared(config, args.multirun) for config in keys.configs(args)]
+        runs = [preview(config, in_sweep=args.multirun) for config in keys.configs(args)]
         print("\n\n".join("\n".join(_plan(run)) for run in runs))
     return 0
-
-
-def _prepared(config: Config, in_sweep: bool) -> Run:
-    """A model's size and prompts are worth seeing before one has access to it."""
-    try:
-        return prepare(config, in_sweep=in_sweep)
-    except UnavailableError as error:
-        log.warning("Tokens and memory cannot be counted without the tokenizer: %s", error)
-        return Run(config, Path(), "", design.cells(config), {})
 
 
 def _size(count: float) -> str:
@@ -64,8 +49,7 @@ def _plan(run: Run) -> Iterator[str]:
     yield from describe(run)
     for key in ("conditions", "pairings", "wordings"):
         yield f"  {key}: {', '.join(getattr(config, key))}"
-    if run.fingerprint:
-        yield f"  folder: {run.folder}"
+    yield f"  folder: {run.folder}"
     players = config.game.players
     seats = {"model": players} if config.model == config.opponent else {"model": 1, "opponent": players - 1}
     for role, count in seats.items():
@@ -96,7 +80,8 @@ def _games_needed(folder: Path, precision: float) -> str:
     shown = ["study", "wording", "pairing", "model", "seat", "condition", "baseline"]
     shown = [name for name in shown if name in shown[-2:] or table[name].nunique() > 1]
     rows = table.assign(
-        half_width=table.half_width.map("{:.2f}".format), games_needed=table.games_needed.astype("string")
+        half_width=table.half_width.map("{:.2f}".format).where(table.n > 1),
+        games_needed=table.games_needed.astype("string"),
     )
     rows = rows[[*shown, "n", "half_width", "games_needed", "limited_by"]].fillna("-")
     notes = []

@@ -28,6 +28,7 @@ def _describe(found: Agreement) -> list[str]:
     if not found.moves:
         return ["The two runs have no round in common."]
     lines = [
+        *["Scripted seats are left out."] * found.models_only,
         f"Moves that agree: {_share(found.same_moves, found.moves)}.",
         f"Games that agree in every move: {_share(found.same_games, found.games)}.",
     ]

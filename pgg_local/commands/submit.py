@@ -18,9 +18,8 @@ from pgg_local.cluster.jobs import Draft
 from pgg_local.commands import keys
 from pgg_local.config.compose import amend, compose
 from pgg_local.config.schema import Config, Slurm
-from pgg_local.engines import hub
 from pgg_local.errors import UserError
-from pgg_local.prepare import Run, describe, prepare, unresolved
+from pgg_local.prepare import describe, prepare, preview
 from pgg_local.store import manifest
 
 log = logging.getLogger(__name__)
@@ -64,25 +63,13 @@ def _runs(args: argparse.Namespace) -> list[Draft]:
     download = [*options, *(word for word in args.keys if not _is_for_slurm(word))]
     drafts = []
     for config in keys.configs(args):
-        run = _prepared(config, args)
+        run = (preview if args.dry_run else prepare)(config, in_sweep=args.multirun)
         drafts.append(jobs.draft_run(run))
         if drafts[-1].script and not args.dry_run:
             jobs.check_ready(list(run.config.roles.values()), config.engine, download)
         for line in describe(run):
             log.info("%s", line)
     return drafts
-
-
-def _prepared(config: Config, args: argparse.Namespace) -> Run:
-    try:
-        for model in config.roles.values():
-            if args.dry_run and not model.strategy:
-                hub.description_folder(model)
-    except UserError as error:
-        # What a job would ask for is worth seeing before 400 GB are fetched.
-        log.warning("%s\nUntil then the prompts are not checked, and the name of the request will differ.", error)
-        return unresolved(config, in_sweep=args.multirun)
-    return prepare(config, in_sweep=args.multirun)
 
 
 def _command(args: argparse.Namespace) -> Draft:

@@ -11,6 +11,8 @@ from pgg_local.store.journal import Journal
 class Agreement:
     """Counts over what both runs hold."""
 
+    #: Whether scripted seats were left out. Beside a model they would only pad its agreement.
+    models_only: bool = False
     games: int = 0
     same_games: int = 0
     moves: int = 0
@@ -25,11 +27,15 @@ class Agreement:
 
 
 def compare(first: Path, second: Path) -> Agreement:
-    old, new = (Journal(folder, manifest.read_played(folder).fingerprint) for folder in (first, second))
-    found = Agreement()
+    before_run, after_run = manifest.read_played(first), manifest.read_played(second)
+    old, new = Journal(first, before_run.fingerprint), Journal(second, after_run.fingerprint)
+    lineups = list(zip(before_run.config.seats, after_run.config.seats, strict=False))
+    asked = [seat for seat, (one, other) in enumerate(lineups) if not (one.strategy and other.strategy)]
+    seats = asked or range(len(lineups))
+    found = Agreement(models_only=len(seats) < len(lineups))
     for key in sorted(set(old) & set(new)):
         rounds = zip(old.rounds(key), new.rounds(key), strict=False)
-        pairs = [pair for before, after in rounds for pair in zip(before, after, strict=False)]
+        pairs = [(before[seat], after[seat]) for before, after in rounds for seat in seats]
         same = sum(before.contribution == after.contribution for before, after in pairs)
         found.games += 1
         found.same_games += same == len(pairs)

@@ -65,6 +65,8 @@ class Journal:
                 else:
                     self.damage.append(f"journal/{path.name} belongs to another experiment")
                     return
+                if not line.endswith(b"\n"):
+                    return  # Its writer may be at work, and the rest of it must not be read as a line.
                 offset += len(line)
 
     def _longest(self, found: "array[int]") -> "array[int]":

@@ -112,8 +112,7 @@ def read(folder: Path) -> Manifest | Imported:
         manifest = Manifest(config, cells, content["fingerprint"], content["created"])
     except (LookupError, TypeError, ValidationError):
         raise UserError(f"{path} is damaged, or was not written by pgg_local. Restore it from a copy.") from None
-    for request in sorted((folder / "requests").glob("[!.]*.json")):
-        asked = read_request(folder, request.stem)
+    for asked in read_requests(folder):
         if not differences(manifest.config, asked):
             manifest = _merge(manifest, asked, manifest.config)
     return manifest
@@ -132,6 +131,16 @@ def read_request(folder: Path, name: str) -> Config:
         return Config.model_validate(_loads(path))
     except (FileNotFoundError, ValidationError):
         raise UserError(f"{path} is missing or damaged. Restore it from a copy.") from None
+
+
+def read_requests(folder: Path) -> list[Config]:
+    return [read_request(folder, path.stem) for path in sorted((folder / "requests").glob("[!.]*.json"))]
+
+
+def edit(folder: Path, config: Config) -> str | None:
+    """How `config`, from `run.json`, differs from every request, as it does once it has been edited."""
+    changes = [differences(asked, config) for asked in read_requests(folder)]
+    return changes[0][0] if changes and all(changes) else None
 
 
 def refuse_if_different(folder: Path, stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -> None:

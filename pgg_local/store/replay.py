@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pgg_local.config.fingerprint import differences
 from pgg_local.config.schema import Config
 from pgg_local.engines.messages import digest
 from pgg_local.experiment import draws
@@ -50,7 +49,9 @@ def replay(folder: Path) -> Replay:
         found.notes.append(f"{missing:,} of {sum(run.cells.values()):,} games are not finished.")
     else:
         found.notes += [f"{message}, but every game is whole without that." for message in damage]
-    found.mismatches += _check_manifest(folder, config)
+    # What leaves no trace in a prompt, such as the temperature, is still in the requests.
+    if edit := manifest.edit(folder, config):
+        found.mismatches.append(f"run.json differs from requests/: {edit}")
     for key in sorted(journal):
         found.games += 1
         found.decisions += journal.length(key) * config.game.players
@@ -63,13 +64,6 @@ def replay(folder: Path) -> Replay:
     if not found.mismatches and (folder / "decisions.parquet").exists():
         _check_table(folder, found)
     return found
-
-
-def _check_manifest(folder: Path, config: Config) -> list[str]:
-    """What leaves no trace in a prompt, such as the temperature, is still in the requests."""
-    names = sorted(path.stem for path in (folder / "requests").glob("[!.]*.json"))
-    changes = [differences(manifest.read_request(folder, name), config) for name in names]
-    return [f"run.json differs from requests/: {changes[0][0]}"] if changes and all(changes) else []
 
 
 def _check_game(scripts: Scripts, journal: Journal, key: GameKey) -> str | None:
