@@ -34,8 +34,8 @@ _AGAIN = "Finished work is kept: run the same command to go on."
 
 
 def _help() -> str:
-    def listing(title: str, group: str) -> str:
-        names = ", ".join(builtin_names(group))
+    def listing(title: str, group: str, others: str) -> str:
+        names = ", ".join([*builtin_names(group), others])
         return textwrap.fill(
             names, 80, initial_indent=f"{title:10}", subsequent_indent=" " * 10, break_on_hyphens=False
         )
@@ -51,9 +51,8 @@ examples:
   pgg-local -m +study=2,3 model=smollm2,phi4  a sweep
   pgg-local submit +study=1 model=llama4 opponent=qwen3
 
-{listing("study=", "study")}, or your own file
-{listing("model=", "model")},
-          a Hugging Face id, or a folder. opponent= takes the same.
+{listing("study=", "study", "or your own file")}
+{listing("model=", "model", "a Hugging Face id, or a folder. So too opponent=")}
 also      games seed temperature game.rounds game.multiplier conditions
           pairings wordings engine decoding out (all: docs/reference.md)
 
@@ -77,19 +76,28 @@ def _flags_as_keys(parser: argparse.ArgumentParser, words: list[str]) -> list[st
     for word in rest:
         flag, equals, value = word.partition("=")
         if flag.startswith("--") and flag not in own:
-            word = f"{flag[2:].replace('-', '_')}={value if equals else next(rest, '')}"
+            value = value if equals else next(rest, "")
+            if not equals and value.startswith("--"):
+                raise UserError(f"{flag} needs a value, and is followed by {value}. Write {flag[2:]}=VALUE.")
+            word = f"{flag[2:].replace('-', '_')}={value}"
         found.append(word)
     return found
 
 
 def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
+    if words[:1] in (["-m"], ["--multirun"]) and words[1:] and words[1] in COMMANDS:
+        words[:2] = words[1], words[0]
     name = words.pop(0) if words and words[0] in COMMANDS else None
-    if not name and ({"-h", "--help"} & set(words) or words == ["help"]):
+    if not name and {"-h", "--help"} & set(words):
         print(_help())
         return 0
-    if not name and "--version" in words:
+    if "--version" in words:
         print(f"pgg-local {pgg_local.__version__}")
         return 0
+    if not name and words[:1] in (["run"], ["play"]):
+        raise UserError(f"there is no command {words[0]}. To play, give only the settings, as in pgg-local study=3.")
     if not name and words and "=" not in words[0] and not words[0].startswith("-"):
         raise UserError(f"unknown command {words[0]}. {suggest(words[0], COMMANDS)} Settings are written key=value.")
     from pgg_local.terminal import show_messages
@@ -117,6 +125,9 @@ def _fail(message: str, status: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0, 1 for a fault, 2 for bad input, or 128 plus the number of the signal that stopped us."""
+    if arguments is None and sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        # Python could neither read an accent in an argument nor open a file that has one.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

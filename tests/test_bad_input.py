@@ -81,6 +81,19 @@ def refused(cli, plant, tmp_path):
         ("engine=server", ["model.url"]),
         ("+study=3 model=llama4", ["8 x H100", "no GPU", "submit"]),
         ("-m model=random games=1,0", ["games=0"]),
+        ("model=random labels.no-name=Bob", ["no effect", "Did you mean no_name?"]),
+        ("model=random labels.human=Bob", ["labels.human has no effect", "add it to conditions"]),
+        ("model.strategy=random", ["under the name of HuggingFaceTB", "model=random"]),
+        ("model=matcher model.id=acme/great", ["under the name of acme/great"]),
+        ("-m model=random engine=vllm,transformers", ["varies engine", "its own out="]),
+        ("-m model=random labels.name=Ann,Bob", ["varies labels", "its own out="]),
+        ("-m seed=range(1,2,0)", ["cannot sweep"]),
+        ("contrasts=[[name,no_name],[no_name,name]]", ["twice", "Holm"]),
+        ("contrasts=name,no_name", ["contrasts=[[name,no_name]]"]),
+        ("model.gpus=0,1", ["model.gpus=[0,1]"]),
+        ("games=1.000", ["1 or 1000"]),
+        ("model=random --out --games=3", ["--out needs a value"]),
+        ("run study=3", ["give only the settings"]),
         ("statsu x", ["Did you mean status?"]),
         ("transcript nowhere", ["not a run folder"]),
     ],
@@ -116,6 +129,11 @@ def test_a_lora_adapter(refused, tmp_path):
 
 def test_a_local_model_with_no_name(refused, small_model):
     refused(small_model[:1], "model.display_name")
+
+
+def test_a_preset_that_is_also_a_folder_here(refused, tmp_path):
+    write_model(tmp_path / "Qwen3-8B")
+    refused(["model=Qwen3-8B"], "model=./Qwen3-8B", "model=Qwen/Qwen3-8B")
 
 
 def test_a_reasoning_budget_that_does_not_fit(refused, small_model):

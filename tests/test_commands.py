@@ -1,5 +1,6 @@
 """Help, `plan` and `download`."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import pgg_local
 from pgg_local.cli import COMMANDS
-from pgg_local.config.files import builtin_names
+from pgg_local.config.files import builtin_names, bundled
 
 
 def test_help_fits_a_screen_and_lists_what_there_is(cli):
@@ -27,6 +28,48 @@ def test_each_command_has_its_own_help(cli, capsys, command):
         cli(command, "--help")
     assert stop.value.code == 0
     assert capsys.readouterr().out.startswith(f"usage: pgg-local {command}")
+
+
+def test_other_ways_to_ask(cli, capsys):
+    assert cli("help").out == cli("--help").out
+    assert cli("plan", "--version").out == cli("--version").out
+    assert cli("-m", "plan", "model=random", "games=1,2").out.count("A sample prompt") == 2
+    with pytest.raises(SystemExit):
+        cli("help", "plan")
+    assert capsys.readouterr().out.startswith("usage: pgg-local plan")
+
+
+def test_accents_in_an_ascii_locale(cli, tmp_path):
+    (tmp_path / "模型.yaml").write_text("id: random\nstrategy: random\ndisplay_name: R\n", encoding="utf-8")
+    (tmp_path / "étude.yaml").write_text("model: 模型.yaml\n", encoding="utf-8")
+    keys = ["plan", "study=étude.yaml", "model.display_name=Zoë"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-m", "pgg_local", *keys], env=ascii_only, capture_output=True, check=True)
+    assert done.stdout.decode() == cli(*keys).out
+
+
+def test_text_that_would_not_do_what_it_seems_to_is_pointed_out(cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text("model: random\nlabels:\n  name: a ${name}\n  no-name: Bob\n", encoding="utf-8")
+    status, _, err = cli("plan", "study=mine")
+    assert status == 0
+    assert "labels.name sends {name} as it stands" in err
+    assert "labels.no-name has no effect" in err
+    assert not cli("plan", "study=controls", "model=random", "game.multiplier=2", "game.endowment=5").err
+
+
+def test_a_wording_that_ignores_a_changed_rule_is_pointed_out(cli, tmp_path):
+    text = (bundled("conf") / "wording" / "pool.yaml").read_text(encoding="utf-8")
+    (tmp_path / "mine.yaml").write_text(text.replace("{{ multiplier }}", "a multiplier of 1.6"), encoding="utf-8")
+    assert not cli("plan", "model=random", "wordings=mine").err
+    assert "has no {{ multiplier }}" in cli("plan", "model=random", "wordings=mine", "game.multiplier=2").err
+
+
+def test_the_closing_table_leaves_out_unfinished_games(cli, no_report, tmp_path):
+    keys = ["model=matcher", "opponent=free_rider", "pairings=NNNN", "conditions=name", "game.rounds=2", "out=run"]
+    cli(*keys, "games=2")
+    (journal,) = tmp_path.glob("run/journal/*")
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
+    assert re.search(r"matcher +2\.50\n", cli(*keys, "games=1").out)
 
 
 @pytest.mark.slow
@@ -64,11 +107,11 @@ def test_the_games_that_plan_asks_for_give_the_precision(cli, plant, small_model
     plant()
     keys = [*small_model, "study=2", "pairings=NN", "game.rounds=2", "out=run"]
     cli(*keys, "games=40")
-    games = cli("plan", "run", "--precision", "0.3").out.rpartition("games=")[2].strip()
+    games = cli("plan", "run", "--precision", "0.15").out.rpartition("games=")[2].strip()
     assert int(games) > 80
     cli(*keys, f"games={games}")
     (row,) = pgg_local.effects(pgg_local.load("run")).itertuples()
-    assert (row.ci_high - row.ci_low) / 2 == pytest.approx(0.3, rel=0.2)
+    assert (row.ci_high - row.ci_low) / 2 == pytest.approx(0.15, rel=0.2)
     assert cli("plan", "--precision", "0.3").status == cli("plan", "run", "--precision", "-1").status == 2
 
 

@@ -77,6 +77,23 @@ def test_another_id_never_keeps_a_presets_name():
     assert config.model.display_name == config.opponent.display_name == "Great 7B"
 
 
+def test_an_opponent_with_an_id_of_its_own_inherits_nothing():
+    config = compose(["model=matcher", "model.chat_template={{ 1 }}", "opponent.id=acme/Great-7B"])
+    assert config.opponent == compose(["opponent=acme/Great-7B"]).opponent
+
+
+def test_another_id_keeps_the_name_that_a_study_gives_the_opponent(tmp_path):
+    (tmp_path / "mine.yaml").write_text("opponent:\n  display_name: Twin\n", encoding="utf-8")
+    config = compose([f"study={tmp_path / 'mine'}", "model.id=acme/Great"])
+    assert [model.display_name for model in config.roles.values()] == ["Great", "Twin"]
+
+
+def test_a_stored_config_can_grow_by_a_built_in_condition():
+    stored = compose(["conditions=name", "labels.name=Bob"]).model_copy(update={"labels": {"name": "Bob"}})
+    labels = amend(stored, ["conditions=name,human"]).labels
+    assert (labels["name"], labels["human"]) == ("Bob", "a human")
+
+
 def test_amending_a_stored_config():
     stored = compose(["study=2"])
     assert amend(stored, []) == stored
@@ -143,6 +160,8 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "tabs": lambda text: text.replace("  ", "\t").replace("games: ", "games:\t").encode(),
+    "some tabs": lambda text: text.replace("  $", "\t$").replace("  - over", "\t- over").encode(),
+    "no-break space": lambda text: text.replace("games: ", "games:\xa0").replace("result: ", "result:\xa0").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "legacy comment": lambda text: text.encode().replace("é".encode(), "é".encode("cp1252")),
@@ -174,6 +193,11 @@ def test_own_files_however_they_were_saved(tmp_path, saved):
         (b"", "holds no settings"),
         (b"#" * 1_000_001, "over the limit of 1 MB"),
         (b"game: 3\n", "game=3"),
+        (b"study: 2\n", 'write `defaults: ["2"]`'),
+        (b"hydra:\n  run: {dir: x}\n", "unknown key hydra"),
+        (b"games: ???\n", "games=???"),
+        (b"labels:\n  name: Player #2\n", "line 2: the text is cut at #"),
+        (b"labels:\n  name: Model #{{ name }}\n", "line 2: the text is cut at #"),
         (b"model:\n  display_name: X\n", "clashes with the `model:` block"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -183,6 +207,27 @@ def test_a_bad_study_file_is_named(tmp_path, content, message):
     with pytest.raises(UserError) as error:
         compose([f"study={tmp_path / 'mine.yaml'}", "model=matcher"])
     assert message in str(error.value)
+
+
+def test_a_study_file_takes_dotted_keys_and_the_names_of_files_beside_it(tmp_path):
+    (tmp_path / "garden.yaml").write_text(WORDING, encoding="utf-8")
+    (tmp_path / "ours.yaml").write_text("id: weights\ndisplay_name: Ours #ours\n", encoding="utf-8")
+    write_model(tmp_path / "weights")
+    (tmp_path / "mine.yaml").write_text("game.rounds: 5\nmodel: ours\nwordings: [pool, garden]\n", encoding="utf-8")
+    config = compose([f"study={tmp_path / 'mine'}"])
+    assert (config.game.rounds, config.model.name, config.wordings) == (5, "Ours", ["pool", "garden"])
+
+
+def test_a_copy_of_a_built_in_study_is_that_study(tmp_path):
+    (tmp_path / "copy.yaml").write_bytes((bundled("conf") / "study" / "1.yaml").read_bytes())
+    assert compose([f"study={tmp_path / 'copy'}"]) == compose(["study=1"])
+
+
+def test_a_config_dir_cannot_shadow_a_default(tmp_path):
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm" / "default.yaml").write_text("partition: gpu\n", encoding="utf-8")
+    with pytest.raises(UserError, match="named like the built-in slurm default"):
+        compose([], tmp_path)
 
 
 def test_the_command_line_beats_a_study_file(tmp_path):

@@ -31,11 +31,14 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
 def configs(args: argparse.Namespace) -> list["Config"]:
     """The config, or with -m those of the sweep."""
     from pgg_local.config.compose import compose
+    from pgg_local.config.fingerprint import refuse_shared_games
     from pgg_local.config.overrides import expand
 
     if args.config_dir and not args.config_dir.is_dir():
         raise UserError(f"--config-dir {args.config_dir} is not a folder. Check the path.")
-    return [compose(keys, args.config_dir) for keys in (expand(args.keys) if args.multirun else [args.keys])]
+    found = [compose(keys, args.config_dir) for keys in (expand(args.keys) if args.multirun else [args.keys])]
+    refuse_shared_games(found)
+    return found
 
 
 def lone_folder(args: argparse.Namespace) -> Path | None:

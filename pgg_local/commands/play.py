@@ -1,7 +1,7 @@
 """Play an experiment, or resume it."""
 
 import argparse
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from pgg_local.commands import keys
@@ -27,17 +27,22 @@ def print_results(folder: Path, shard: int = 0, shards: int = 1) -> None:
 
 
 def _means(folder: Path) -> str:
-    """A row for each wording, pairing and model, and a column for each condition."""
+    """A row for each wording, pairing and model, and a column for each condition. Finished games only."""
     import pyarrow.parquet as pq
 
     cell = ["wording", "pairing", "model", "condition"]
+    games: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0, False])
+    with (folder / "decisions.parquet").open("rb") as file:
+        for batch in pq.ParquetFile(file).iter_batches(columns=[*cell, "game", "contribution", "round", "rounds"]):
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                game = games[row[:5]]
+                game[:] = game[0] + row[5], game[1] + 1, game[2] or row[6] == row[7]
     sums: Counter[tuple[str, ...]] = Counter()
     counts: Counter[tuple[str, ...]] = Counter()
-    with (folder / "decisions.parquet").open("rb") as file:
-        for batch in pq.ParquetFile(file).iter_batches(columns=[*cell, "contribution"]):
-            for *key, contribution in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                sums[tuple(key)] += contribution
-                counts[tuple(key)] += 1
+    for key, (given, decisions, finished) in games.items():
+        if finished:
+            sums[key[:4]] += given
+            counts[key[:4]] += decisions
     conditions = sorted({key[3] for key in counts}, key=lambda name: (name != "no_name", name))
     rows = [
         [*row, *(f"{sums[*row, name] / counts[*row, name]:.2f}" if counts[*row, name] else "" for name in conditions)]

@@ -21,15 +21,24 @@ def match(name: str, known: list[str]) -> str | None:
     return name if name in known else alike[0] if len(alike) == 1 else None
 
 
+def _own(group: str, config_dir: Path | None) -> dict[str, Path]:
+    return {path.stem: path for path in (config_dir / group).glob("*.y*ml")} if config_dir else {}
+
+
+def refuse_shadows(config_dir: Path | None) -> None:
+    """A file that is named like a built-in one would be passed over, even where it stands for a default."""
+    for group in ("study", "model", "wording", "engine", "slurm"):
+        for name, path in _own(group, config_dir).items():
+            if builtin := match(name, builtin_names(group)):
+                raise UserError(f"{path} is named like the built-in {group} {builtin}. Rename it.")
+
+
 def find(group: str, name: str, config_dir: Path | None) -> Path | None:
     """The YAML file that `name` stands for, if it stands for one."""
-    own = {path.stem: path for path in (config_dir / group).glob("*.y*ml")} if config_dir else {}
-    builtin, mine = match(name, builtin_names(group)), match(name, list(own))
-    if builtin and mine:
-        raise UserError(f"{own[mine]} is named like the built-in {group} {builtin}. Rename it, or give its path.")
-    if builtin:
+    if builtin := match(name, builtin_names(group)):
         return bundled("conf") / group / f"{builtin}.yaml"
-    if mine:
+    own = _own(group, config_dir)
+    if mine := match(name, list(own)):
         return own[mine]
     path = user_path(name)
     if path.suffix.lower() in _YAML or path.is_file():
@@ -56,7 +65,14 @@ def presets() -> dict[str, dict[str, Any]]:
 def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[str, Any]:
     """A preset's name, or the settings of a model that has none."""
     if path := find("model", name, config_dir):
-        return path.stem if is_builtin(path) else beside(read_yaml(path), path.parent)
+        if not is_builtin(path):
+            return beside(read_yaml(path), path.parent)
+        if user_path(f"{name}/config.json").is_file():
+            raise UserError(
+                f"{name} is both a preset and a model's folder here. Write {role}=./{name} for the folder, "
+                f"or {role}={read_yaml(path)['id']} for the preset."
+            )
+        return path.stem
     if user_path(name).is_dir() or name.startswith((".", "~", "/")):
         return {"id": str(user_path(name))}
     if _HUB_ID.fullmatch(name.removesuffix("/")):
@@ -70,15 +86,24 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[st
     )
 
 
-def relative_to(value: Any, folder: Path) -> Any:
+def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> Any:
     """A path in a user's file counts from that file's folder, where it exists there."""
-    if isinstance(value, str) and "{" not in value and len(value) < 250 and re.search(r"[./]", value):
-        return str(folder / value) if (folder / value).exists() else value
-    return value
+    is_path = isinstance(value, str) and value.strip() and "{" not in value and len(value) < 240
+    found = is_path and any((folder / f"{value}{suffix}").exists() for suffix in ("", *suffixes))
+    return str(folder / value) if found else value
+
+
+def chosen_in(study: Path, key: str, name: Any) -> str:
+    """What a study's file means by `key: name`. A file beside it may be named without its suffix."""
+    if name == "all" or match(str(name), builtin_names("model" if key == "opponent" else key)):
+        return str(name)
+    # In a config dir, the files beside a study are other studies.
+    return str(_relative_to(name, study.parent, () if study.parent.name == "study" else _YAML))
 
 
 def beside(model: dict[str, Any], folder: Path) -> dict[str, Any]:
-    return model | {key: relative_to(model[key], folder) for key in ("id", "chat_template") if key in model}
+    paths = () if model.get("strategy") else ("id", "chat_template")
+    return model | {key: _relative_to(model[key], folder) for key in paths if key in model}
 
 
 def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +112,7 @@ def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"the {role} has no id. Give it `id:` with a Hugging Face id or a folder.")
     source = str(model["id"])
     if model.get("strategy"):
-        return model
+        return model | {"display_name": model.get("display_name") or source}
     if user_path(source).is_dir():
         if not model.get("display_name"):
             raise UserError(

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,33 +19,40 @@ from pgg_local.config import choices, overrides
 from pgg_local.config.files import builtin_names, bundled, read_text, read_yaml, user_path
 from pgg_local.config.schema import Config, Wording
 from pgg_local.config.validation import validate, validate_config
-from pgg_local.errors import UserError
+from pgg_local.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
 
 Tree = dict[str, Any]
 _ROLES = ("model", "opponent")
 _GROUP_OF = {"model": "model", "model@opponent": "opponent", "engine": "engine", "slurm": "slurm"}
-# OmegaConf would read ${...} in a prompt as an interpolation, so it never sees one.
+# OmegaConf would read ${...} as an interpolation and ??? as a value to pass over, so it never sees either.
 _MASK = "\ue000"
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
     typed = overrides.parse(arguments)
     groups = {key: value for key in overrides.GROUPS if (value := typed.pop(key, None)) is not None}
+    choices.refuse_shadows(config_dir)
     tree = _compose_groups(groups, config_dir)
     if "game.players" in typed and "pairings" not in typed:
         _resize_pairings(tree, typed["game.players"])
     tree.setdefault("opponent", {})
-    # The opponent is the model with all its overrides, unless it is a model of its own.
+    for role in _ROLES:
+        if f"{role}.id" in typed:
+            tree[role]["display_name"] = None  # The name is the treatment: never keep another model's.
     _apply(tree, {key: value for key, value in typed.items() if not key.startswith("opponent.")})
-    if "id" not in tree["opponent"]:
+    # The opponent is the model with all its overrides, unless it is a model of its own.
+    if "id" not in tree["opponent"] and "opponent.id" not in typed:
         tree["opponent"] = copy.deepcopy(tree["model"]) | tree["opponent"]
     _apply(tree, {key: value for key, value in typed.items() if key.startswith("opponent.")})
-    for role in _ROLES:
-        if f"{role}.id" in typed and f"{role}.display_name" not in typed:
-            tree[role]["display_name"] = None  # The name is the treatment: never keep another model's.
-    if "model.id" in typed and tree["opponent"]["id"] == typed["model.id"] and "opponent.display_name" not in typed:
-        tree["opponent"]["display_name"] = tree["model"]["display_name"]
-    return _finish(tree, config_dir)
+    config = _finish(tree, config_dir, typed)
+    # A file may hold more labels than the command line chooses from it.
+    if "conditions" not in typed:
+        for name, text in config.labels.items():
+            if name not in config.conditions and text != _builtin_labels().get(name):
+                log.warning("%s", _unused(name, config))
+    return config
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
@@ -60,8 +68,20 @@ def amend(config: Config, arguments: Sequence[str]) -> Config:
         _apply(tree, {key: typed.pop(key) for key in list(typed) if key.startswith(f"{role}.")})
         if role == "model" and together:
             tree["opponent"] = copy.deepcopy(tree["model"])
+    # A folder keeps only the labels that it has played.
+    if "conditions" in typed:
+        tree["labels"] = _builtin_labels() | tree["labels"]
     _apply(tree, typed)
-    return _finish(tree, None)
+    return _finish(tree, None, typed)
+
+
+def _builtin_labels() -> dict[str, str]:
+    return dict(read_yaml(bundled("conf") / "config.yaml")["labels"])
+
+
+def _unused(label: str, config: Config) -> str:
+    near = suggest(label, config.conditions)
+    return f"labels.{label} has no effect, since it is not in conditions. {near} Or add it to conditions."
 
 
 def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Tree:
@@ -84,7 +104,12 @@ def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Tree:
 
 def _own_study(path: Path, chosen: dict[str, str]) -> tuple[Tree, dict[str, str]]:
     """A user's study as Hydra should see it, and the groups that it chooses unless the command line does."""
-    study, groups, bases = read_yaml(path), {}, []
+    study: Tree = {}
+    groups, bases = {}, []
+    for key, value in read_yaml(path).items():
+        if key != "defaults" and key not in overrides.KEYS and not key.startswith(overrides.OPEN_ENDED):
+            raise UserError(f"{path}: {overrides.unknown_key(key)}")
+        _apply(study, {key: value})  # So that `game.rounds: 5` reads as it does on the command line.
     entries = study.pop("defaults", None) or []
     for entry in entries if isinstance(entries, list) else [entries]:
         key, name = next(iter(entry.items()), ("", "")) if isinstance(entry, dict) else ("study", entry)
@@ -95,9 +120,10 @@ def _own_study(path: Path, chosen: dict[str, str]) -> tuple[Tree, dict[str, str]
                 raise UserError(f"{path} builds on {name}. Choose from: {', '.join(builtin_names('study'))}.")
             bases.append(base)
         elif key in _GROUP_OF:
-            groups[_GROUP_OF[key]] = str(choices.relative_to(name, path.parent))
+            groups[_GROUP_OF[key]] = choices.chosen_in(path, _GROUP_OF[key], name)
         elif key != "study":
             raise UserError(f"{path}: defaults names {key}. It may name a study, or: {', '.join(_GROUP_OF)}.")
+    _refuse_borrowed_name(path, study, bases)
     for key in overrides.GROUPS[1:]:
         if isinstance(study.get(key), dict) and key in _ROLES:
             study[key] = choices.beside(study[key], path.parent)
@@ -106,13 +132,25 @@ def _own_study(path: Path, chosen: dict[str, str]) -> tuple[Tree, dict[str, str]
             if "id" in study[key]:
                 groups[key] = str(study[key]["id"])
         elif key in study and not isinstance(study[key], dict) and (name := study.pop(key)) is not None:
-            groups[key] = str(choices.relative_to(name, path.parent))
+            groups[key] = choices.chosen_in(path, key, name)
     for key in overrides.NAME_LISTS:
         if isinstance(study.get(key), str):
             study[key] = overrides.name_list(study[key])
     if isinstance(study.get("wordings"), list):
-        study["wordings"] = [choices.relative_to(name, path.parent) for name in study["wordings"]]
+        study["wordings"] = [choices.chosen_in(path, "wording", name) for name in study["wordings"]]
     return {"defaults": [*bases, "_self_"], "study": path.stem} | study, groups
+
+
+def _refuse_borrowed_name(path: Path, study: Tree, bases: list[str]) -> None:
+    """In a file `study: 2` is only a name, and would put Study 2's on the default design. A whole copy may keep it."""
+    name = str(study.get("study"))
+    if name not in builtin_names("study") or name in bases:
+        return
+    if missing := read_yaml(choices.require("study", name, None)).keys() - study.keys() - {"defaults"}:
+        raise UserError(
+            f"{path}: `study: {name}` only names the study, and does not set its `{max(missing)}`. "
+            f'To build on it, write `defaults: ["{name}"]`. Otherwise choose another name.'
+        )
 
 
 def _map_text(node: Any, change: Callable[[str], str]) -> Any:
@@ -125,7 +163,7 @@ def _map_text(node: Any, change: Callable[[str], str]) -> Any:
 
 def _register(group: str, content: Tree, package: str | None = None) -> str:
     name = f"pgg_local_{hashlib.sha256(ascii(content).encode()).hexdigest()}"
-    masked = _map_text(content, lambda text: text.replace("${", f"${_MASK}{{"))
+    masked = _map_text(content, lambda text: text.replace("${", f"${_MASK}{{").replace("???", f"?{_MASK}??"))
     ConfigStore.instance().store(name, masked, group=group, package=package)
     return name
 
@@ -144,7 +182,7 @@ def _hydra(*selections: str) -> Tree:
         raise UserError(f"a file does not fit the built-in config: {cause}. Compare it with conf/.") from None
     finally:
         GlobalHydra.instance().hydra = outer
-    return dict(_map_text(tree, lambda text: text.replace(f"${_MASK}{{", "${")))
+    return dict(_map_text(tree, lambda text: text.replace(f"${_MASK}{{", "${").replace(f"?{_MASK}??", "???")))
 
 
 def _apply(tree: Tree, values: Tree) -> None:
@@ -162,11 +200,12 @@ def _apply(tree: Tree, values: Tree) -> None:
 def _resize_pairings(tree: Tree, players: Any) -> None:
     """CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused."""
     pairings = tree["pairings"]
-    if isinstance(players, int) and 0 < players < 1000 and all(len(set(str(each))) == 1 for each in pairings):
+    uniform = isinstance(pairings, list) and all(len(set(str(each).upper())) == 1 for each in pairings)
+    if uniform and isinstance(players, int) and 0 < players < 1000:
         tree["pairings"] = [str(each)[0] * players for each in pairings]
 
 
-def _finish(tree: Tree, config_dir: Path | None) -> Config:
+def _finish(tree: Tree, config_dir: Path | None, typed: Tree) -> Config:
     """Bring names to their one spelling, read the files that they stand for, and validate."""
     for role in _ROLES:
         tree[role] = choices.complete_model(role, tree[role])
@@ -181,7 +220,11 @@ def _finish(tree: Tree, config_dir: Path | None) -> Config:
         _read_wordings(tree, config_dir)
     if isinstance(tree["out"], str):
         tree["out"] = str(user_path(tree["out"]))
-    return validate_config(tree)
+    config = validate_config(tree)
+    for name in config.labels.keys() - set(config.conditions):
+        if f"labels.{name}" in typed or name in typed.get("labels", ()):
+            raise UserError(_unused(name, config))
+    return config
 
 
 def _read_wordings(tree: Tree, config_dir: Path | None) -> None:

@@ -10,7 +10,8 @@ import yaml
 from pgg_local.errors import UserError
 
 MAX_FILE_BYTES = 1_000_000
-_LEADING_TABS = re.compile(r"^[ \t]+|(?<=[:-])\t+|\t+(?=#|$)", re.MULTILINE)
+_LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:-])[\t\xa0]+|\t+(?=#|$)", re.MULTILINE)
+_TEXT_IN_COMMENT = re.compile(r"[ \t]+#(\d| ?\{\{|\S[^\n]*\{\{)")
 
 
 def bundled(name: str) -> Path:
@@ -30,18 +31,27 @@ def user_path(text: str) -> Path:
         raise UserError(f"{text} starts with ~ but names no user's home. Write the path in full.") from None
 
 
+def _refuse_cut_text(node: yaml.Node) -> None:
+    """In `question: Round #{{ round }}`, YAML takes all from the # for a comment, and the prompt would lose it."""
+    if isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str"):
+        end = node.end_mark
+        if end.buffer and _TEXT_IN_COMMENT.match(end.buffer, end.pointer):
+            raise yaml.MarkedYAMLError(problem="the text is cut at #, which starts a comment", problem_mark=end)
+
+
 class _Loader(yaml.SafeLoader):
     """YAML without its surprises: a repeated key is an error, and 12:00:00, 010 and dates are left as written."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
                 if not key.tag.endswith(":merge"):
                     key.tag = "tag:yaml.org,2002:str"
+            _refuse_cut_text(value)
         return super().construct_mapping(node, deep)
 
     def plain_int(self, node: yaml.ScalarNode) -> int | str:
@@ -58,6 +68,8 @@ def _decode(path: Path) -> str:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeEncodeError:
+        raise UserError(f"this locale cannot spell {path}. Set PYTHONUTF8=1, or use a UTF-8 locale.") from None
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 1 MB for a config file. Check that it is the file you mean.")
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -85,6 +97,12 @@ def read_text(path: Path) -> str:
     return text
 
 
+def _with_spaces(text: str) -> str:
+    """YAML takes no tabs or no-break spaces for layout. A tab counts as one step of the file's own indentation."""
+    step = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
+    return _LAYOUT.sub(lambda blank: blank[0].replace("\xa0", " ").expandtabs(step), text)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     # The last newline is part of a block scalar, and editors differ on whether they write one.
     text = _decode(path).removesuffix("\n") + "\n"
@@ -92,12 +110,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         try:
             content = yaml.load(text, _Loader)
         except yaml.YAMLError:
-            content = yaml.load(_LEADING_TABS.sub(lambda tabs: tabs[0].expandtabs(4), text), _Loader)
+            content = yaml.load(_with_spaces(text), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
             f"{path}, line {line}: {error.problem}. Check the indentation, and quote text that starts with "
-            "a brace or holds a colon."
+            "a brace or holds a colon or #."
         ) from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise UserError(f"{path} is not a YAML text file. Save it as plain text in UTF-8.") from None

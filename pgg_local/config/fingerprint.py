@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from pgg_local.config.schema import Config, Model
+from pgg_local.errors import UserError
 
 # Any other engine argument is taken to change the arithmetic, and so the experiment.
 SPEED_ARGS = frozenset(
@@ -82,3 +84,18 @@ def differences(stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -
         if name in asked.wordings and stored.templates[name] != asked.templates[name]:
             found.append(f"wording {name} has other text")
     return found
+
+
+def refuse_shared_games(sweep: Sequence[Config]) -> None:
+    """Runs of one fingerprint share a folder. Unless they only add cells to it, the first would play for them all."""
+    adds = {"games", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
+    first: dict[tuple[str, ...], Config] = {}
+    for config in sweep:
+        # Local folders are not hashed yet, so their paths tell them apart.
+        other = first.setdefault((fingerprint(config), config.model.id, config.opponent.id), config)
+        changed = [key for key, value in config if key not in adds and value != getattr(other, key)]
+        if changed or differences(other, config):
+            raise UserError(
+                f"this sweep varies {(changed or ['wordings'])[0]} in a way that gives two runs one folder, where "
+                "only the first would be played. Start each on its own, with its own out=."
+            )

@@ -20,7 +20,7 @@ from pgg_local.errors import UserError, suggest
 
 GROUPS = ("study", "model", "opponent", "engine", "slurm")
 NAME_LISTS = ("conditions", "pairings", "wordings")
-_OPEN_ENDED = ("labels.", "model.engine_args.", "opponent.engine_args.")
+OPEN_ENDED = ("labels.", "model.engine_args.", "opponent.engine_args.")
 _MAX_SWEEP = 1000
 
 
@@ -100,8 +100,13 @@ def _value(key: str, text: str) -> Any:
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
     if _is_text(key):
         return None if text == "null" else _unquote(text)
+    if KEYS.get(key) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise UserError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it with no point.")
     parsed = _hydra(key, text)
     if parsed.is_sweep_override():
+        if key == "contrasts" or key.endswith(".gpus"):
+            example = f"[[{text}]]" if key == "contrasts" and "[" not in text else f"[{text}]"
+            raise UserError(f"{key}={text} needs brackets, as in {key}={example}. Or add -m to sweep.")
         hint = "Write decimals with a point and thousands with no comma, or add" if text[0].isdigit() else "Add"
         raise UserError(f"{key}={text} gives several values. {hint} -m to sweep over them.")
     return parsed.value()
@@ -112,7 +117,7 @@ def _pair(argument: str) -> tuple[str, str]:
     key = key.strip().lstrip("+")
     if not equals or not key:
         raise UserError(f"cannot read {argument!r}. Write settings as key=value, and quote values that hold spaces.")
-    if key not in KEYS and not key.startswith(_OPEN_ENDED):
+    if key not in KEYS and not key.startswith(OPEN_ENDED):
         raise UserError(unknown_key(key))
     if not text.strip():
         raise UserError(f"{key}= has no value. Give one, or leave the key out.")
@@ -136,7 +141,10 @@ def expand(arguments: Sequence[str]) -> list[list[str]]:
         if key == "out" or key.startswith("slurm."):
             values = [text]
         elif re.match(r"(range|choice|sort|shuffle)\(", text):
-            values = list(itertools.islice(_hydra(key, text).sweep_string_iterator(), _MAX_SWEEP + 1))
+            try:
+                values = list(itertools.islice(_hydra(key, text).sweep_string_iterator(), _MAX_SWEEP + 1))
+            except (HydraException, ValueError, ArithmeticError):
+                raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
         else:
             values = _split(text)
         choices.append([f"{key}={value}" for value in values])

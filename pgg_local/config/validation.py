@@ -54,7 +54,16 @@ def validate_config(tree: dict[str, Any]) -> Config:
     for name, wording in config.templates.items():
         if config.reminder and not wording.reminder:
             raise UserError(f"wording {name} has no reminder. Add `reminder:` to it, or set reminder=false.")
+    tested = [frozenset(pair) for pair in config.contrasts or []]
+    if len(set(tested)) < len(tested):
+        twice = " and ".join(sorted(max(tested, key=tested.count)))
+        raise UserError(f"contrasts compares {twice} twice, which Holm would count as two tests. List each once.")
     for role, model in config.roles.items():
+        if model.strategy and model.strategy != model.id:
+            raise UserError(
+                f"the script {model.strategy} would play under the name of {model.id}. "
+                f"Write {role}={model.strategy} for the script, or {role}={model.id} for the model."
+            )
         if model.strategy and model.url:
             raise UserError(f"{model.id} is scripted and needs no server. Leave out {role}.url.")
     if config.model.name == config.opponent.name and config.model.id != config.opponent.id:

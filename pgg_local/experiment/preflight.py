@@ -1,10 +1,13 @@
 """What must hold of the prompts before any weights are loaded."""
 
 import itertools
+import logging
 import math
+import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
+from pgg_local.config.schema import Config
 from pgg_local.engines.checkpoint import Checkpoint
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.errors import UserError
@@ -15,10 +18,19 @@ from pgg_local.experiment.prompts import Script, Scripts
 from pgg_local.experiment.table import Seat
 from pgg_local.game.rules import DECIMALS, Rules
 
+log = logging.getLogger(__name__)
+
 DEFAULT_BUDGET = 500
 MIN_BUDGET = 16
 # The closing tokens of the last answer, and room for numbers that tokenise worse than the ones we try.
 _MARGIN = 16
+# The paper's, which a wording may well spell out.
+_USUAL_RULES = {"endowment": 10, "multiplier": 1.6}
+# As Python's format strings and Hydra write a variable. To Jinja it is plain text.
+_SINGLE_BRACES = re.compile(
+    r"(?<!\{)\{ ?(name|label|disposition|players|others|rounds?|endowment|multiplier|answer_format"
+    r"|contribution|pool|gain|total) ?\}(?!\})"
+)
 
 
 def _opening_rounds(scripts: Scripts, cell: Cell, seat: int) -> tuple[Message, ...]:
@@ -29,9 +41,22 @@ def _opening_rounds(scripts: Scripts, cell: Cell, seat: int) -> tuple[Message, .
     return player.messages() if scripts.rules.rounds > 1 else first
 
 
+def _warn_of_unfilled(config: Config) -> None:
+    """Legal templates that most likely do not say what their author meant."""
+    texts = {f"labels.{name}": config.labels[name] for name in config.conditions}
+    texts |= {f"wording {name}": wording.model_dump_json() for name, wording in config.templates.items()}
+    for where, text in texts.items():
+        if found := _SINGLE_BRACES.search(text):
+            log.warning("%s sends %s as it stands. For its value, write {{ %s }}.", where, found[0], found[1])
+    for name, (rule, usual) in itertools.product(config.templates, _USUAL_RULES.items()):
+        if getattr(config.game, rule) != usual and not re.search(rf"\{{[{{%][^}}]*{rule}", texts[f"wording {name}"]):
+            log.warning("wording %s has no {{ %s }}, so the players are not told of game.%s.", name, rule, rule)
+
+
 def check_prompts(scripts: Scripts) -> None:
     """Refuse a template that fails, and cells that differ in name only, whose effect would be 0 by construction."""
     config = scripts.config
+    _warn_of_unfilled(config)
     for wording, seat in itertools.product(config.wordings, (0, 1)):
         seen: dict[tuple[Message, ...], tuple[str, str]] = {}
         pairings = {pairing[each]: pairing[each] * 2 for pairing in config.pairings for each in range(len(pairing))}
