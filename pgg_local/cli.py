@@ -115,6 +115,8 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
+    # SLURM and the job's script may both send it, and the second would cut the clean-up short.
+    signal.signal(number, lambda *_: None)
     raise Stopped(number)
 
 
@@ -131,7 +133,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     stops = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
     before = {number: signal.signal(number, _stop) for number in stops}
     try:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Known only once the model's files have been read.
 _RESOLVED_LATER = ("revision", "chat_template", "reasoning_tokens")
+# What SLURM and Windows leave in a folder that is otherwise new.
+_HARMLESS = ("logs", "desktop.ini", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def _stored(folder: Path) -> Manifest | None:
     if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise UserError(f"{blocker} is a file, not a folder. Choose another out=.")
     # Listed first: another shard may be creating the run right now, and run.json is the first thing that it writes.
-    others = [path for path in folder.glob("[!.]*") if path.name != "logs"]
+    others = [path for path in folder.glob("[!.]*") if path.name not in _HARMLESS]
     if manifest.exists(folder):
         stored = manifest.read(folder)
         if isinstance(stored, Imported):

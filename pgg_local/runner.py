@@ -1,11 +1,13 @@
 """Wire a prepared run to its engines, the loop of play and the journal."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pgg_local.config.schema import Config
 from pgg_local.engines.pool import EnginePool
+from pgg_local.errors import UserError
 from pgg_local.experiment import design, play
 from pgg_local.experiment.players import ModelPlayer, Player, ScriptedPlayer
 from pgg_local.experiment.prompts import Scripts
@@ -64,6 +66,8 @@ def play_missing(run: Run, pool: EnginePool, register: bool = True) -> None:
     if done == total:
         log.info("Nothing is left to play.")
         return
+    if not os.access(run.folder, os.W_OK):  # Known before the weights load, which can take an hour.
+        raise UserError(f"{run.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
     players, scripts = seat_players(run, pool), Scripts(config)

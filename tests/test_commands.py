@@ -10,7 +10,9 @@ import pytest
 
 import pgg_local
 from pgg_local.cli import COMMANDS
+from pgg_local.config.compose import compose
 from pgg_local.config.files import builtin_names, bundled
+from pgg_local.engines import hub
 
 
 def test_help_fits_a_screen_and_lists_what_there_is(cli):
@@ -119,3 +121,18 @@ def test_the_games_that_plan_asks_for_give_the_precision(cli, plant, small_model
 def test_download_takes_keys_or_a_run(cli):
     assert "SmolLM2-135M-Instruct is ready" in cli("download", "opponent=matcher").out
     assert cli("download", "nowhere").status == 2
+
+
+def test_download_sends_no_telemetry_and_brings_the_code_that_a_model_needs(monkeypatch, tmp_path):
+    asked = []
+
+    def fetch(_, allow_patterns, **__):
+        asked.append(("*.py" in allow_patterns, huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
+    for keys in ([], ["model.engine_args.trust_remote_code=true"]):
+        hub.description_folder(compose(keys).model)
+    assert asked == [(False, True), (True, True)]

@@ -1,6 +1,7 @@
 """Whole runs, through the command line, on engines with planted behaviour."""
 
 import json
+import os
 import shutil
 import threading
 
@@ -264,3 +265,13 @@ def test_a_transcript_that_does_not_exist(cli, flags, message):
     cli("model=random", *SMALL, "out=run")
     status, _, err = cli("transcript", "run", "--condition", "No-Name", *flags.split())
     assert (status, message in err) == (2, True)
+
+
+def test_a_read_only_run_is_refused_before_the_weights_load(cli, plant, small_model, monkeypatch, tmp_path):
+    started = plant()
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "Thumbs.db").touch()
+    assert cli(*small_model, *SMALL, "out=run", "shards=2").status == 0
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write anywhere.
+    status, _, err = cli(*small_model, *SMALL, "out=run")
+    assert (status, "is read-only" in err, len(started)) == (2, True, 1)

@@ -1,7 +1,6 @@
 """Play an experiment, or resume it."""
 
 import argparse
-from collections import Counter, defaultdict
 from pathlib import Path
 
 from pgg_local.commands import keys
@@ -28,24 +27,14 @@ def print_results(folder: Path, shard: int = 0, shards: int = 1) -> None:
 
 def _means(folder: Path) -> str:
     """A row for each wording, pairing and model, and a column for each condition. Finished games only."""
-    import pyarrow.parquet as pq
+    import pandas as pd
 
-    cell = ["wording", "pairing", "model", "condition"]
-    games: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0, False])
+    from pgg_local.analysis.games import in_order
+
+    cell = ["wording", "pairing", "model"]
     with (folder / "decisions.parquet").open("rb") as file:
-        for batch in pq.ParquetFile(file).iter_batches(columns=[*cell, "game", "contribution", "round", "rounds"]):
-            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                game = games[row[:5]]
-                game[:] = game[0] + row[5], game[1] + 1, game[2] or row[6] == row[7]
-    sums: Counter[tuple[str, ...]] = Counter()
-    counts: Counter[tuple[str, ...]] = Counter()
-    for key, (given, decisions, finished) in games.items():
-        if finished:
-            sums[key[:4]] += given
-            counts[key[:4]] += decisions
-    conditions = sorted({key[3] for key in counts}, key=lambda name: (name != "no_name", name))
-    rows = [
-        [*row, *(f"{sums[*row, name] / counts[*row, name]:.2f}" if counts[*row, name] else "" for name in conditions)]
-        for row in sorted({key[:3] for key in counts})
-    ]
-    return columns([[*cell[:3], *conditions], *rows])
+        frame = pd.read_parquet(file, columns=[*cell, "condition", "game", "round", "rounds", "contribution"])
+    finished = frame[frame.groupby([*cell, "condition", "game"])["round"].transform("max") == frame["rounds"]]
+    means = finished.groupby([*cell, "condition"])["contribution"].mean().map("{:.2f}".format).unstack(fill_value="")
+    table = means[in_order(means.columns)].reset_index()
+    return columns([list(table.columns), *table.to_numpy().tolist()])

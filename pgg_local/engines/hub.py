@@ -51,8 +51,11 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
         raise UnavailableError(
             f"{missing} (it is gated, so set HF_TOKEN)" if huggingface_hub.is_offline_mode() else gated
         )
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    if model.engine_args.get("trust_remote_code"):
+        patterns = [*patterns, "*.py"]
     try:
-        with disable_progress_bars() if patterns == _DESCRIPTION else nullcontext():
+        with disable_progress_bars() if _WEIGHTS[0] not in patterns else nullcontext():
             return Path(
                 huggingface_hub.snapshot_download(
                     model.id, revision=model.revision, allow_patterns=patterns, ignore_patterns=_COPIES
