@@ -5,6 +5,7 @@ Without a GPU it runs in .venv-vllm, which it sets up.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -45,13 +47,39 @@ NAMES = {
 Result = dict[str, Any]
 
 
-def measure(name: str, keys: list[str], threads: int) -> Result:
-    print(f"{name} {' '.join(keys)}", file=sys.stderr)
-    command = [sys.executable, str(SCRIPTS / "contenders.py"), name, *keys]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
-    if "\nRESULT " not in done.stdout:
-        raise SystemExit(f"{name} failed:\n{done.stderr[-3000:]}")
-    return dict(json.loads(done.stdout.rpartition("\nRESULT ")[2].splitlines()[0]))
+class Contender:
+    """A process of `contenders.py`, which starts when it is first asked to play."""
+
+    def __init__(self, name: str, threads: int, scratch: Path) -> None:
+        self._name, self._threads, self._scratch = name, threads, scratch
+        self._process: subprocess.Popen[str] | None = None
+        self.results: list[Result] = []
+
+    def play(self, keys: list[str], games: int, seed: int) -> Result:
+        log, folder = self._scratch / f"{self._name}.log", self._scratch / f"{self._name}-{seed}"
+        with log.open("a") as errors:
+            self._process = self._process or subprocess.Popen(
+                [sys.executable, SCRIPTS / "contenders.py", self._name],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=os.environ | {"OMP_NUM_THREADS": str(self._threads)},
+            )
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([*keys, f"games={games}", f"seed={seed}", f"out={folder}"]), file=self._process.stdin)
+        self._process.stdin.flush()
+        line = next((line for line in self._process.stdout if line.startswith("RESULT ")), None)
+        if not line:
+            raise SystemExit(f"{self._name} failed:\n{log.read_text(errors='replace')[-3000:]}")
+        print(f"{self._name}: {line[7:]}", end="", file=sys.stderr)
+        found: Result = json.loads(line[7:])
+        return found | (least_work(folder) | {"folder": folder} if "tokens" in found else {})
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+            self._process = None
 
 
 def least_work(folder: Path) -> Result:
@@ -106,57 +134,80 @@ def conclusion(frame: pd.DataFrame) -> Result:
     }
 
 
-def race(args: argparse.Namespace, keys: list[str], names: list[str], scratch: Path) -> dict[str, list[Result]]:
-    results: dict[str, list[Result]] = {name: [] for name in ["limit", *names]}
-    started = time.monotonic()
+def race(args: argparse.Namespace, keys: list[str], contenders: dict[str, Contender], gpu: bool) -> list[Path]:
+    """Time the contenders in turns, then play more pairs in the time left. Gives the runs of our engines."""
+    seeds, deadline = itertools.count(), time.monotonic() + 0.93 * 60 * args.minutes
     for repeat in range(args.repeats):
-        if repeat > 1 and (time.monotonic() - started) * (repeat + 1) / repeat > 0.75 * 60 * args.minutes:
+        turn = sum(found.get("seconds", 0) for each in contenders.values() for found in each.results[-1:])
+        if repeat > 1 and time.monotonic() + turn > deadline:
             break
-        for name in list(results)[:: -1 if repeat % 2 else 1]:
-            folder = scratch / f"{name}-{repeat}"
-            found = measure(name, [*keys, f"games={args.games}", f"seed={repeat}", f"out={folder}"], args.threads)
-            results[name].append(found | (least_work(folder) if "tokens" in found else {}))
-    return results
+        for contender in list(contenders.values())[:: -1 if repeat % 2 else 1]:
+            contender.results.append(contender.play(keys, args.games, next(seeds)))
+            if gpu:  # Each wants all of its memory.
+                contender.close()
+    runs = [found["folder"] for each in contenders.values() for found in each.results if "folder" in found]
+    ours = min((each for each in contenders.values() if "folder" in each.results[0]), key=_seconds)
+    games = min(args.pairs - len(runs) * args.games, int((deadline - time.monotonic()) / _seconds(ours) * args.games))
+    return runs + ([ours.play(keys, games, next(seeds))["folder"]] if games > 0 else [])
 
 
-def summarise(results: dict[str, list[Result]], long_run: Result) -> Result:
-    rates = {name: [each["decisions"] / each["seconds"] for each in results.get(name, [])] for name in NAMES}
-    rates = {name: found for name, found in rates.items() if found}
+def _seconds(contender: Contender) -> float:
+    return float(median(found["seconds"] for found in contender.results))
+
+
+def as_one_run(folders: list[Path]) -> pd.DataFrame:
+    """Runs that differ in their seed are independent games of one experiment."""
+    frame = pgg_local.load(*folders)
+    return frame.assign(game=frame.groupby(["seed", "game"]).ngroup(), seed=0, run="benchmark")
+
+
+def summarise(results: dict[str, list[Result]], frame: pd.DataFrame) -> Result:
+    rates = {name: [each["decisions"] / each["seconds"] for each in results[name]] for name in NAMES if name in results}
     best = max({"transformers", "vllm"} & rates.keys(), key=lambda name: median(rates[name]))
-    limit = median(each["flops"] for each in results["limit"])
+    limit, needed = median(each["flops"] for each in results["limit"]), conclusion(frame)
 
     def ratio(ours: str, theirs: str) -> float | None:
         return median(rates[ours]) / median(rates[theirs]) if ours in rates else None
 
-    def waste(name: str) -> float:
-        return float(median(each["tokens"] / each["minimum"] for each in results[name]))
+    def waste(name: str) -> float | None:
+        return median(each["tokens"] / each["minimum"] for each in results[name]) if name in results else None
 
-    per_game = results[best][0]["decisions"] / long_run["games"]
-    ours, stock = (2 * per_game * long_run[key] for key in ("games_paired", "games_independent"))
+    per_pair = len(frame) / needed["pairs"]
+    ours, stock = (per_pair * needed[key] for key in ("games_paired", "games_independent"))
     return {
         "transformers_vs_loop": ratio("transformers", "loop"),
         "vllm_vs_stock": ratio("vllm", "stock"),
         "share_of_limit": median(each["flops"] / each["seconds"] for each in results[best]) / limit,
-        "tokens_over_minimum": long_run["tokens"] / long_run["minimum"] if "transformers" in rates else None,
+        "tokens_over_minimum": waste("transformers"),
         "vllm_tokens_over_minimum": waste("vllm"),
-        **{key: long_run[key] for key in ("pairing_gain", "pairing_gain_interval", "pairs")},
-        "limit_gflops": limit / 1e9,
+        **needed,
         "faster_engine": best,
         "conclusion_decisions": ours,
         "conclusion_seconds": ours / median(rates[best]),
         "stock_conclusion_decisions": stock,
         "stock_conclusion_seconds": stock / median(rates["stock"]),
+        "limit_gflops": [each["flops"] / 1e9 for each in results["limit"]],
         "decisions_per_second": rates,
     }
+
+
+def show(summary: Result) -> None:
+    rows = [
+        [NAMES[name], *(f"{pick(found):.2f}" for pick in (median, min, max)), len(found)]
+        for name, found in summary["decisions_per_second"].items()
+    ]
+    print(columns([["decisions/s", "median", "min", "max", "repeats"], *rows]), end="\n\n")
+    figures = [(key, value) for key, value in summary.items() if not isinstance(value, dict)]
+    print(columns([[key, np.round(value, 2) if isinstance(value, float | list) else value] for key, value in figures]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="such as model=qwen3-8b")
     parser.add_argument("--games", type=int, help="per cell, in a timed run (default: 1 on a CPU, 50 on a GPU)")
-    parser.add_argument("--pairs", type=int, help="per pairing, for the gain of pairing (default: 7, 50 on a GPU)")
+    parser.add_argument("--pairs", type=int, default=20, help="per pairing, for the gain of pairing, if time allows")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--minutes", type=float, default=20, help="a slow machine repeats less to keep to this")
+    parser.add_argument("--minutes", type=float, help="a slow machine repeats less (default: 20 on a CPU, else 120)")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--json", action="store_true", help="end with a line of JSON")
     args = parser.parse_args()
@@ -165,30 +216,22 @@ def main() -> None:
         python = SCRIPTS.parent / ".venv-vllm" / "bin" / "python"
         os.execv(python, [str(python), *sys.argv])
     gpu = hardware.gpu_count() > 0
-    args.games, pairs = args.games or (50 if gpu else 1), args.pairs or (50 if gpu else 7)
-    keys = ["study=3", "model.dtype=bfloat16", *args.keys]
+    args.games, args.minutes = args.games or (50 if gpu else 1), args.minutes or (120 if gpu else 20)
+    model = compose(["study=3", *args.keys]).model
+    dtype = (model.dtype if gpu else hardware.cpu_dtype(model.dtype)).replace("auto", "bfloat16")
+    keys = ["study=3", *(key for key in args.keys if "model.dtype=" not in key), f"model.dtype={dtype}"]
     # A model that needs several GPUs runs on vLLM alone.
-    names = list(NAMES) if compose(keys).model.gpu_count <= 1 else ["stock", "vllm"]
-    with tempfile.TemporaryDirectory() as scratch:
-        results, folder = race(args, keys, names, Path(scratch)), Path(scratch) / "long"
-        long_run = measure(names[-1], [*keys, f"games={pairs}", "seed=100", f"out={folder}"], args.threads)
-        long_run |= least_work(folder) | conclusion(pgg_local.load(folder)) | {"games": 6 * args.games}
-    summary = summarise(results, long_run)
-    rows = [
-        [NAMES[name], *(f"{pick(found):.2f}" for pick in (median, min, max)), len(found)]
-        for name, found in summary["decisions_per_second"].items()
-    ]
-    print(columns([["decisions/s", "median", "min", "max", "repeats"], *rows]), end="\n\n")
-    print(
-        columns(
-            [
-                [key, np.round(value, 2) if isinstance(value, float | list) else value]
-                for key, value in list(summary.items())[:-1]
-            ]
-        )
-    )
+    names = ["limit", *(NAMES if model.gpu_count <= 1 else ["stock", "vllm"])]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(closing(Contender(name, args.threads, Path(scratch)))) for name in names
+        }
+        frame = as_one_run(race(args, keys, contenders, gpu))
+    summary = summarise({name: each.results for name, each in contenders.items()}, frame)
+    summary |= {"model": model.id, "dtype": dtype, "threads": args.threads}
+    show(summary)
     if args.json:
-        print(json.dumps(summary | {"threads": args.threads}))
+        print(json.dumps(summary))
 
 
 if __name__ == "__main__":

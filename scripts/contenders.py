@@ -1,12 +1,13 @@
 """The ways to play Study 3 that `benchmark.py` compares. Each runs here, in a process of its own.
 
-Loading and warming up are not timed. All get the same prompts, from the same code.
+It plays one run for each line of keys on stdin, from a cold cache. Loading and warming up are not timed. All get
+their prompts from the same code.
 """
 
+import atexit
 import json
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,44 +27,48 @@ PATTERN = r'\{"contribution": (10|[0-9])\}'
 WARM_UP = [(Message("user", f"Pick a number, attempt {number}. " * 20),) for number in range(8)]
 Chats = Sequence[Sequence[Message]]
 Result = dict[str, Any]
+Contender = Callable[[Run], Result]
 
 
-def _decisions(run: Run, games: int) -> int:
-    return games * run.config.game.rounds * run.config.game.players
-
-
-def ours(run: Run) -> Result:
+def ours(first: Run) -> Contender:
     """All that a user's run does between loading the model and writing the report."""
-    with EnginePool() as pool:
-        engine = pool.acquire(list(run.needs.values()), run.config.engine)[0]
-        engine.score([Prompt(messages, replies.opening(None)) for messages in WARM_UP], range(11), 1.0)
+    pool = EnginePool()
+    atexit.register(pool.close)
+    engine = pool.acquire(list(first.needs.values()), first.config.engine)[0]
+    engine.score([Prompt(messages, replies.opening(None)) for messages in WARM_UP], range(11), 1.0)
+
+    def play(run: Run) -> Result:
         engine.forget()
         started = time.perf_counter()
         runner.play_missing(run, pool)
-        seconds = time.perf_counter() - started
-        return {"decisions": _decisions(run, sum(run.cells.values())), "seconds": seconds, "tokens": engine.computed}
+        seconds, game = time.perf_counter() - started, run.config.game
+        decisions = sum(run.cells.values()) * game.rounds * game.players
+        return {"decisions": decisions, "seconds": seconds, "tokens": engine.computed}
+
+    return play
 
 
-def _play(run: Run, games: int, answer: Callable[[Chats], list[str]]) -> Result:
-    scripts = Scripts(run.config)
+def _play(run: Run, games: int, seats: int, answer: Callable[[Chats], list[str]]) -> Result:
+    """Only the first `seats` of each game are asked. The others copy the last of those."""
+    scripts, game = Scripts(run.config), run.config.game
     tables = [Table(scripts, key) for key in list(design.games(run.cells))[:games]]
-    answer(WARM_UP)
     started = time.perf_counter()
-    for _ in range(run.config.game.rounds):
-        texts = iter(answer([seat.messages() for table in tables for seat in table.seats]))
+    for _ in range(game.rounds):
+        texts = iter(answer([seat.messages() for table in tables for seat in table.seats[:seats]]))
         for table in tables:
-            table.advance([Move(json.loads(next(texts))["contribution"], "") for _ in table.seats])
-    return {"decisions": _decisions(run, games), "seconds": time.perf_counter() - started}
+            moves = [Move(json.loads(next(texts))["contribution"], "") for _ in range(seats)]
+            table.advance(moves + moves[-1:] * (game.players - seats))
+    return {"decisions": games * game.rounds * seats, "seconds": time.perf_counter() - started}
 
 
-def loop(run: Run) -> Result:
-    """Outlines on Transformers, one request at a time. Games share nothing here, so one game gives the rate."""
+def loop(first: Run) -> Contender:
+    """Outlines on Transformers, one request at a time. Requests share nothing, so one seat's game gives the rate."""
     import outlines
     import torch
     import transformers
 
-    weights, device = hub.weights_folder(run.config.model), "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(weights, dtype=run.config.model.dtype).to(device)
+    weights, device = hub.weights_folder(first.config.model), "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForCausalLM.from_pretrained(weights, dtype=first.config.model.dtype).to(device)
     wrapped = outlines.from_transformers(model, transformers.AutoTokenizer.from_pretrained(weights))
     generator = outlines.Generator(wrapped, outlines.types.Regex(PATTERN))
     sampling = {"max_new_tokens": 32, "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
@@ -71,18 +76,19 @@ def loop(run: Run) -> Result:
     def answer(chats: Chats) -> list[str]:
         return [generator(outlines.inputs.Chat([each._asdict() for each in chat]), **sampling) for chat in chats]
 
-    return _play(run, 1, answer)
+    answer(WARM_UP[:2])
+    return lambda run: _play(run, 1, 1, answer)
 
 
-def stock(run: Run) -> Result:
+def stock(first: Run) -> Contender:
     """Batched `LLM.chat` with the prefix cache and an Outlines pattern. It has our settings, less the fp32 head."""
-    model = run.config.model
+    model = first.config.model
     (placement,) = hardware.place([model], "vllm")
     os.environ |= vllm.environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     from vllm import LLM
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    arguments = vllm.arguments(model, hub.weights_folder(model), run.needs["model"].context + 32, placement)
+    arguments = vllm.arguments(model, hub.weights_folder(model), first.needs["model"].context + 32, placement)
     llm = LLM(**arguments | {"hf_overrides": {}})
     sampling = SamplingParams(max_tokens=32, structured_outputs=StructuredOutputsParams(regex=PATTERN))
 
@@ -90,7 +96,12 @@ def stock(run: Run) -> Result:
         outputs = llm.chat([[each._asdict() for each in chat] for chat in chats], sampling, use_tqdm=False)
         return [output.outputs[0].text for output in outputs]
 
-    return _play(run, sum(run.cells.values()), answer)
+    def play(run: Run) -> Result:
+        llm.reset_prefix_cache()
+        return _play(run, sum(run.cells.values()), run.config.game.players, answer)
+
+    answer(WARM_UP)
+    return play
 
 
 def limit(run: Run) -> Result:
@@ -110,11 +121,14 @@ def limit(run: Run) -> Result:
     return {"flops": max(rates) * (run.config.model.gpu_count if gpu else 1)}
 
 
-CONTENDERS = {"transformers": ours, "vllm": ours, "loop": loop, "stock": stock, "limit": limit}
+def main(name: str) -> None:
+    starts = {"transformers": ours, "vllm": ours, "loop": loop, "stock": stock, "limit": lambda _: limit}
+    engine, play = [f"engine={name}"] if starts[name] is ours else [], None
+    for line in sys.stdin:
+        run = prepare(compose([*json.loads(line), *engine]))
+        play = play or starts[name](run)
+        print(f"\nRESULT {json.dumps(play(run))}", flush=True)
+
 
 if __name__ == "__main__":
-    name, *keys = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as folder:
-        engine = [f"engine={name}"] if CONTENDERS[name] is ours else []
-        result = CONTENDERS[name](prepare(compose([f"out={folder}", *engine, *keys])))
-    print(f"\nRESULT {json.dumps(result)}", flush=True)
+    main(sys.argv[1])

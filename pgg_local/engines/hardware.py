@@ -28,6 +28,13 @@ def gpu_count() -> int:
     return int(torch.cuda.device_count())
 
 
+def cpu_dtype(asked: str) -> str:
+    """Without instructions for it, bf16 is several times slower than fp32 as well as coarser."""
+    import torch
+
+    return "float32" if asked == "auto" and not torch.cpu._is_avx512_bf16_supported() else asked
+
+
 def same_weights(model: Model) -> Model:
     """What is left of a model once its name is gone. Two seats that agree on this share an engine."""
     return model.model_copy(update={"display_name": "-"})

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from pgg_local.engines.attention import Pack, Span, attend
+from pgg_local.engines.hardware import cpu_dtype
 from pgg_local.errors import RunError, UserError
 
 _ATTENTION = "pgg_local_packed"
@@ -28,11 +29,11 @@ class _Float32Head(torch.nn.Module):
 
 
 def _dtype(asked: str, device: torch.device) -> Any:
-    if asked != "auto":
-        return getattr(torch, asked)
-    # Without instructions for it, bf16 is slower than fp32 as well as coarser.
-    native = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
-    return "auto" if native else torch.float32
+    if device.type == "cpu":
+        asked = cpu_dtype(asked)
+    elif asked == "auto" and not torch.cuda.is_bf16_supported():
+        asked = "float32"
+    return asked if asked == "auto" else getattr(torch, asked)
 
 
 class PackedModel:

@@ -1,7 +1,9 @@
 """The embedded engine: Transformers on a CPU or one GPU, computing each token of a conversation once."""
 
+import ctypes
 import gc
 import logging
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +29,15 @@ _CPU_CACHE_GB = 2
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Each row of logits is as long as the vocabulary.
 _PACK_ROWS = 256
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and then every layer pays to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+    if _GLIBC:
+        _GLIBC.mallopt(trim_threshold, 2**30)
+        _GLIBC.mallopt(mmap_threshold, 2**25)
 
 
 class TransformersEngine(Engine):
@@ -38,6 +49,8 @@ class TransformersEngine(Engine):
         self._cache = PrefixCache(0)
         with self._guard():
             self._model = PackedModel(model.id, weights, model.dtype, device, context)
+        if not placement.gpus:
+            _keep_freed_memory()
         per_token = checkpoint.cache_bytes_per_token(self._model.dtype.itemsize)
         if per_token is None:
             raise UserError(f"the config of {model.id} does not give the size of its cache. Use engine=vllm.")
@@ -176,6 +189,8 @@ class TransformersEngine(Engine):
         del self._model
         gc.collect()
         torch.cuda.empty_cache()
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
 
 
 def _draw(logits: Tensor, temperature: float, luck: np.random.Generator) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 
 from pgg_local.config.schema import Model
 from pgg_local.engines.checkpoint import Checkpoint
-from pgg_local.engines.hardware import Placement
+from pgg_local.engines.hardware import Placement, cpu_dtype
 from pgg_local.engines.requests import Reply, Request, RequestEngine
 from pgg_local.engines.server_checks import are_rounded
 from pgg_local.errors import RunError
@@ -56,7 +56,7 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
         chosen["quantization"] = model.quantization
     if not placement.gpus:
         # The CPU's default block of 128 tokens is longer than a round, which hides the cache hits.
-        chosen |= {"enforce_eager": True, "block_size": 32}
+        chosen |= {"block_size": 32, "enforce_eager": True, "dtype": cpu_dtype(model.dtype)}
         # On a CPU, vLLM 0.32 crashes when it splits the prompt of a request that has a seed.
         chosen |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(context, 4096)}
     elif placement.share < 1:
