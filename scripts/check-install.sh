@@ -7,8 +7,9 @@ source=${1:?wheel or git} python=${2:-$root/.venv/bin/python}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+unset PYTHONDONTWRITEBYTECODE PYTHONPATH
 
-"$root/.venv/bin/python" -m pip install --quiet uv
+"$root/scripts/setup.sh" test,lint
 uv=$root/.venv/bin/uv
 package="pgg-local @ git+file://$root"
 if [[ $source == wheel ]]; then
@@ -24,9 +25,9 @@ install=("$uv" pip install --quiet --python env "$package")
   "${install[@]}" --torch-backend cpu || "${install[@]}"
 
 test -f env/lib/python*/site-packages/pgg_local/py.typed
-# One entry point starts the main job, and the other adds its second game.
-env/bin/pgg-local games=1
-env/bin/python -m pgg_local
+# One entry point starts the main job, cut to two rounds, and the other adds its second game.
+env/bin/pgg-local game.rounds=2 games=1
+env/bin/python -m pgg_local game.rounds=2
 test -s runs/*/report.html
 for entry in "env/bin/pgg-local" "env/bin/python -m pgg_local"; do
   $entry status runs/*

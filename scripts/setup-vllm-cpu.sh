@@ -8,7 +8,7 @@ cpu_build=0.32.0 official=0.35.0
 stamp=.venv-vllm/installed-$(cat pyproject.toml "${BASH_SOURCE[0]}" | cksum | cut -d' ' -f1)
 [[ -e $stamp ]] && exit 0
 
-.venv/bin/python -m pip install --quiet uv
+[[ -x .venv/bin/uv ]] || scripts/setup.sh test,lint
 .venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-vllm
 # The packages left out are for images, sound and GPUs, and would bring CUDA.
 printf '%s\n' torchvision torchaudio torchcodec triton >.venv-vllm/excludes.txt

@@ -57,10 +57,10 @@ def plain_forward_pass(messages, temperature=1.0):
     return [chances[0], chances[1] * stops, *chances[2:], chances[1] * goes_on], float(first.softmax(0)[digits].sum())
 
 
-def largest_error(engine, temperature=1.0):
-    """Over rounds 1 and 20, with the rounds before in the cache and another game in the batch."""
+def largest_error(engine, temperature=1.0, beside=("no_name",)):
+    """Over rounds 1 and 20, with the rounds before in the cache and other games in the batch."""
     engine.forget()
-    found = [engine.score(pair, VALUES, temperature)[0] for pair in zip(game(), game("no_name"), strict=True)]
+    found = [engine.score(batch, VALUES, temperature)[0] for batch in zip(game(), *map(game, beside), strict=True)]
     errors = []
     for round in (0, 19):
         probabilities, legal_mass = plain_forward_pass(game()[round].messages, temperature)

@@ -56,3 +56,9 @@ def test_what_does_not_fit_is_refused(place, gpus, keys, has_vllm, message):
 def test_gpus_count_within_those_that_the_job_was_given(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert vllm.environment(Placement("vllm", (2, 3)))["CUDA_VISIBLE_DEVICES"] == "6,7"
+
+
+@pytest.mark.parametrize(("native", "auto"), [(True, "auto"), (False, "float32")])
+def test_a_cpu_that_only_emulates_bf16_plays_in_fp32_unless_told(monkeypatch, native, auto):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: native)
+    assert (hardware.cpu_dtype("auto"), hardware.cpu_dtype("bfloat16")) == (auto, "bfloat16")

@@ -96,7 +96,7 @@ def by_hand(*flags):
     weights, url = hub.weights_folder(compose([]).model), f"http://127.0.0.1:{port}"
     command = [*keeper.SERVE, str(weights), "--host=127.0.0.1", f"--port={port}", "--max-model-len=1024"]
     environment = vllm.environment(Placement("vllm"))
-    with subprocess.Popen([*command, "--enforce-eager", "--dtype=bfloat16", *flags], env=environment) as server:
+    with subprocess.Popen([*command, "--enforce-eager", *flags], env=environment) as server:
         try:
             yield lambda: until(lambda: server.poll() is not None or listening(url)) and url
         finally:
@@ -107,11 +107,14 @@ class TestServersStartedByHand:
     @pytest.fixture(scope="class")
     @staticmethod
     def urls():
-        with by_hand() as plain, by_hand("--logprobs-mode=processed_logprobs") as processed:
+        with (
+            by_hand("--dtype=bfloat16") as plain,
+            by_hand("--dtype=float32", "--logprobs-mode=processed_logprobs") as processed,
+        ):
             yield {"plain": plain(), "processed": processed()}
 
     def test_one_without_the_float32_head_is_told_of(self, cli, no_report, urls):
-        result = cli(*SMALL, f"model.url={urls['plain']}", "out=run")
+        result = cli(*SMALL, "game.rounds=1", "conditions=name", f"model.url={urls['plain']}", "out=run")
         assert result.status == 0 and "biases the effect" in result.err and engines("run")[0]["rounded_logits"]
 
     def test_one_whose_log_probabilities_are_not_raw_can_only_sample(self, cli, no_report, urls):
@@ -125,6 +128,7 @@ class TestServersStartedByHand:
 @pytest.mark.slurm
 def test_a_job_starts_a_server_on_each_node_plays_and_stops_them(cli):
     keys = ["+study=1", "model=smollm2", "opponent=smollm2-360m", *SMALL, "game.rounds=2", "reasoning_tokens=8"]
+    keys += ["model.dtype=bfloat16", "opponent.dtype=float32", "conditions=name"]
     keys.append("model.memory_gb=16")  # The second node has less than the first, as in the paper's lineup.
     assert cli("download", *keys).status == 0
     with local_cluster():

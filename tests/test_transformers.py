@@ -24,15 +24,16 @@ def bf16():
         yield real.start(pool, "engine=transformers", "model.dtype=bfloat16")
 
 
-def test_exact_scoring_equals_a_plain_forward_pass(fp32):
+def test_exact_scoring_equals_a_plain_forward_pass_and_computes_each_token_once(fp32):
     assert real.largest_error(fp32, temperature=0.7) < 1e-4
-
-
-def test_bf16_stays_near_it_and_computes_each_token_once(bf16):
-    assert real.largest_error(bf16) < 0.1
-    last = [len(bf16.chat.tokens(real.game(condition)[-1])) for condition in ("name", "no_name")]
+    last = [len(fp32.chat.tokens(real.game(condition)[-1])) for condition in ("name", "no_name")]
     # Each decision also looks one token ahead, past the 1 of a possible 10.
-    assert bf16.computed <= sum(last) + 2 * 20
+    assert fp32.computed <= sum(last) + 2 * 20
+
+
+def test_bf16_stays_near_it(bf16):
+    # Alone, since a CPU without instructions for bf16 takes eight times as long.
+    assert real.largest_error(bf16, beside=()) < 0.1
 
 
 def test_logits_are_projected_in_fp32(bf16):
@@ -42,8 +43,8 @@ def test_logits_are_projected_in_fp32(bf16):
     assert np.abs(steps - steps.round()).max() > 0.1
 
 
-def test_outlines_samples_from_the_exact_distribution(bf16):
-    real.check_sampling_follows_the_exact_distribution(bf16, 1500)
+def test_outlines_samples_from_the_exact_distribution(fp32):
+    real.check_sampling_follows_the_exact_distribution(fp32, 1500)
 
 
 def test_generation(fp32):

@@ -42,7 +42,7 @@ class TestOneEngine:
 
 def test_study_1_with_two_models(cli, tmp_path):
     keys = ["+study=1", "opponent=smollm2-360m", "games=1", "pairings=CS", "game.rounds=2", "reasoning_tokens=10"]
-    status, _, err = cli(*keys, "engine=vllm", "out=run")
+    status, _, err = cli(*keys, "model.dtype=bfloat16", "opponent.dtype=float32", "engine=vllm", "out=run")
     assert status == 0, err
     frame = pgg_local.load("run")
     assert frame.groupby("seat").model.unique().map(list).tolist() == [
@@ -56,7 +56,7 @@ def test_study_1_with_two_models(cli, tmp_path):
     (journal,) = (tmp_path / "run" / "journal").iterdir()
     engines = json.loads(journal.read_bytes().splitlines()[0])["engines"]
     found = [(each["engine"], each["dtype"], each["rounded_logits"]) for each in engines]
-    assert found == [("vllm", "bfloat16", False)] * 2
+    assert found == [("vllm", "bfloat16", False), ("vllm", "float32", False)]
 
 
 def test_the_fp32_head_reaches_the_language_model_inside_llama_4(tmp_path):
