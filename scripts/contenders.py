@@ -122,11 +122,11 @@ def limit(run: Run) -> Result:
 
 
 def main(name: str) -> None:
-    starts = {"transformers": ours, "vllm": ours, "loop": loop, "stock": stock, "limit": lambda _: limit}
-    engine, play = [f"engine={name}"] if starts[name] is ours else [], None
+    starts: dict[str, Callable[[Run], Contender]] = {"loop": loop, "stock": stock, "limit": lambda _: limit}
+    engine, play = [] if name in starts else [f"engine={name}"], None
     for line in sys.stdin:
         run = prepare(compose([*json.loads(line), *engine]))
-        play = play or starts[name](run)
+        play = play or starts.get(name, ours)(run)
         print(f"\nRESULT {json.dumps(play(run))}", flush=True)
 
 

@@ -41,6 +41,7 @@ def write_model(folder, template=CHATML, **config):
     settings = {"eos_token": "<|im_end|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     shapes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
+    shapes |= {"intermediate_size": 64, "vocab_size": 900}
     config = {"model_type": "llama", "max_position_embeddings": 16384, **shapes, **config}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     return folder
@@ -58,7 +59,7 @@ class PlantedEngine(Engine):
         details = {"engine": "planted", "device": "cpu", "dtype": "float32"}
         super().__init__(need.checkpoint.chat, need.context, capacity, details)
         self.behaviour, self.writer = behaviour, writer
-        self.batches, self.closed = [], False
+        self.batches, self.closed, self.revision = [], False, need.checkpoint.model.revision
 
     def read(self, prompts, prefixes, ids):
         texts = [self.chat.decode(prompt) for prompt in prompts]

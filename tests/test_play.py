@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import pgg_local
+from pgg_local.engines import hub
 from pgg_local.engines.messages import Completion
 from pgg_local.errors import RunError
 from pgg_local.experiment import draws
@@ -63,6 +64,35 @@ def test_the_temperature_reaches_the_distribution(cli, plant, small_model):
     for temperature, expected in [(1, 0.75), (0.5, 0.9), (0, 1)]:
         cli(*small_model, *SMALL, f"temperature={temperature}", f"out={temperature}")
         assert np.stack(table(str(temperature)).probabilities)[:, 3] == pytest.approx(expected)
+
+
+def test_the_temperature_reaches_sampling_and_reasoning(cli, plant, small_model):
+    class Telling(PlantedEngine):
+        def write(self, requests, temperature, stop):
+            return [Completion(f'at {temperature}"', 4, "stop") for _ in requests]
+
+    plant(Telling, behaviour=lambda text: [0, 0, 2, 3] + [0] * 7)
+    cli(*small_model, *SMALL, "temperature=0.01", "decoding=sample", "reasoning=true", "out=run")
+    assert table("run")[["reasoning", "contribution"]].drop_duplicates().to_numpy().tolist() == [["at 0.01", 3]]
+
+
+def test_a_sweep_of_temperatures_shares_an_engine_but_no_scores(cli, plant, small_model, tmp_path):
+    started = plant(behaviour=lambda text: [0, 0, 1, 3] + [0] * 7)
+    cli("-m", *small_model, "games=1", "game.rounds=1", "temperature=1,0.5", "out=sweep")
+    frame = pgg_local.load(*(tmp_path / "sweep").iterdir())
+    assert len(started) == 1
+    assert np.stack(frame.probabilities)[:, 3] == pytest.approx(frame.temperature.map({1: 0.75, 0.5: 0.9}))
+
+
+def test_one_conversation_with_two_reasonings_is_scored_twice(cli, plant, small_model):
+    def follow(text):
+        return np.eye(11)[int(text.rpartition("I give ")[2][0])]
+
+    plant(behaviour=follow, writer=lambda text, seed: f'I give {seed % 10}"')
+    cli(*small_model, "games=3", "game.rounds=1", "reasoning=true", "out=run")
+    frame = table("run")
+    assert frame.contribution.nunique() > 6
+    assert frame.reasoning.tolist() == [f"I give {value}" for value in frame.contribution]
 
 
 @pytest.mark.parametrize(("decoding", "paired"), [("exact", True), ("sample", False)])
@@ -169,6 +199,16 @@ def test_a_local_model_is_known_by_its_content(cli, plant, tmp_path):
     (tmp_path / "moved é" / "model.safetensors").write_bytes(b"other weights")
     (folder,) = tmp_path.glob("runs/*")
     assert "model.revision is sha256:" in cli("model=moved é", *keys, f"out={folder}").err
+
+
+def test_a_resume_keeps_its_revision_when_the_hub_has_moved_on(cli, plant, monkeypatch, tmp_path):
+    old, new = (write_model(tmp_path / "snapshots" / (letter * 40)) for letter in "ab")
+    latest, started = [old], plant()
+    monkeypatch.setattr(hub, "_cached", lambda model: old.parent / model.revision if model.revision else latest[-1])
+    assert cli(*SMALL, "games=1", "out=run").status == 0
+    latest.append(new)
+    assert cli(*SMALL, "out=run").status == cli(*SMALL, "out=fresh").status == 0
+    assert [engine.revision for engine in started] == [old.name, old.name, new.name]
 
 
 def broken(kind):

@@ -85,6 +85,21 @@ def test_the_reminder_ends_the_last_turn_and_is_not_kept(four):
     assert [role for role, _ in messages] == ["system", *["user", "assistant"] * 3, "user"]
 
 
+def test_each_template_is_told_its_own_round_and_figures(tmp_path):
+    (tmp_path / "bare.yaml").write_text(
+        "system: S {{ label }} {{ disposition }}\ndispositions: {C: c, S: s}\nquestion: Q{{ round }}\n"
+        "result: R{{ round }} {{ contribution }} {{ pool }} {{ gain }} {{ total }}\nreminder: M{{ round }}\n",
+        encoding="utf-8",
+    )
+    scripts = Scripts(compose([f"wordings={tmp_path / 'bare.yaml'}", "reminder=true"]))
+    messages = played(scripts, [[1, 2, 3, 4], [5, 0, 0, 0]], wording="bare").seats[0].messages()
+    assert [content for role, content in messages if role == "user"] == [
+        "Q1",
+        "R1 1 10 13 13\nQ2",
+        "R2 5 5 7 20\nQ3\n\nM3",
+    ]
+
+
 def test_every_wording_follows_the_rules():
     rules = ["game.players=7", "game.endowment=23", "game.multiplier=2.75", "game.rounds=41", "wordings=all"]
     scripts = Scripts(compose(rules))
