@@ -94,4 +94,5 @@ def test_every_value_and_attribute_that_we_rely_on_exists():
 def test_requirements_txt_is_the_project_with_its_vllm_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     lines = re.findall(r"^[^#\n].*", (ROOT / "requirements.txt").read_text(encoding="utf-8"), re.MULTILINE)
-    assert sorted(lines) == sorted(project["dependencies"] + project["optional-dependencies"]["vllm"])
+    needed = project["dependencies"] + project["optional-dependencies"]["vllm"]
+    assert sorted(lines) == sorted(each.partition(";")[0] for each in needed)
