@@ -18,13 +18,18 @@ from pgg_local.store.journal import Journal
 _ASKED = ("conditions", "pairings", "wordings", "games", "contrasts", "smallest_effect")
 
 
-def _amended(config: Config, keys: Sequence[str], folder: Path) -> tuple[Config, bool]:
+def _amended(config: Config, keys: Sequence[str], folder: Path, uneven: bool) -> tuple[Config, bool]:
     """The config to play in `folder`, and whether the keys ask for something new."""
     changed = amend(config, keys)
     if changed.out:
         raise UserError("out= has no place here, since the command names its folder. Leave it out.")
-    new = any(getattr(changed, key) != getattr(config, key) for key in _ASKED)
-    return changed.model_copy(update={"out": str(folder)}), new
+    new = [key for key in _ASKED if getattr(changed, key) != getattr(config, key)]
+    if uneven and new and design.cells(changed) == design.cells(config):
+        raise UserError(
+            f"the cells of this run differ in size, and {new[0]}= here would fill them all. "
+            "Add it to the command that played them."
+        )
+    return changed.model_copy(update={"out": str(folder)}), bool(new)
 
 
 def _registered(run: Run, requests: Sequence[Config]) -> Run:
@@ -36,7 +41,8 @@ def _registered(run: Run, requests: Sequence[Config]) -> Run:
 def to_resume(folder: Path, keys: Sequence[str], request: str | None = None) -> Run:
     """All the games of `folder`, or those of one request. Keys such as `engine` hold for this start alone."""
     stored = manifest.read_played(folder)
-    config, new = _amended(manifest.read_request(folder, request) if request else stored.config, keys, folder)
+    asked = manifest.read_request(folder, request) if request else stored.config
+    config, new = _amended(asked, keys, folder, not request and stored.cells != design.cells(asked))
     run = prepare(config, cells=None if new or request else stored.cells)
     return _registered(run, [run.config] * new)
 
@@ -45,7 +51,7 @@ def to_rerun(folder: Path, out: Path, keys: Sequence[str]) -> Run:
     stored = manifest.read_played(folder)
     if out.resolve() == folder.resolve():
         raise UserError("--out is the run itself. Give a new folder.")
-    config, new = _amended(stored.config, keys, out)
+    config, new = _amended(stored.config, keys, out, stored.cells != design.cells(stored.config))
     run = prepare(config, cells=None if new else stored.cells, here=True)
     if run.cells == design.cells(config):
         return _registered(run, [run.config])

@@ -218,6 +218,8 @@ def test_rerun_keeps_the_shape_of_a_folder_that_grew_unevenly(cli):
     assert cli("rerun", "run", "--out", "again").status == 0
     assert manifest.read_played(Path("again")).cells == manifest.read_played(Path("run")).cells
     pd.testing.assert_frame_equal(table("run"), table("again"))
+    for command in (["resume", "run"], ["rerun", "run", "--out", "third"]):
+        assert "would fill them all" in cli(*command, "smallest_effect=0.5").err
 
 
 @pytest.mark.parametrize("command", ["status", "replay", "resume", "report", "transcript", "rerun --out again"])
