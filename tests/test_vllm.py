@@ -40,7 +40,7 @@ class TestOneEngine:
         real.check_generation(engine)
 
 
-def test_study_1_with_two_models(cli, tmp_path):
+def test_study_1_with_two_models(cli, no_report, tmp_path):
     keys = ["+study=1", "opponent=smollm2-360m", "games=1", "pairings=CS", "game.rounds=2", "reasoning_tokens=10"]
     status, _, err = cli(*keys, "model.dtype=bfloat16", "opponent.dtype=float32", "engine=vllm", "out=run")
     assert status == 0, err
