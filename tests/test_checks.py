@@ -115,3 +115,10 @@ def test_answers_are_mean_distributions_or_else_frequencies():
     )
     assert curves.answers(frame, 1, 2).tolist() == [[0.75, 0.1], [0.25, 0.9]]
     assert curves.answers(frame.assign(probabilities=None), 1, 2).tolist() == [[0.5, 0], [0.5, 1]]
+
+
+def test_the_dispositions_warning_names_no_gap_beyond_the_endowment(sound):
+    two = sound[sound.game < 2]
+    frame = two.assign(contribution=10 * two.game)
+    (text,) = (text for text in checks(frame, per_seat(frame), effects(frame)) if text.startswith("Dispositions"))
+    assert "+0.00 points, 95% interval -10.00 to +10.00" in text

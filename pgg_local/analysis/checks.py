@@ -1,6 +1,7 @@
 """Reasons not to believe a result. Each check looks at one run, study and lineup, and yields plain sentences."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import pandas as pd
 
@@ -126,7 +127,7 @@ def _dispositions(seats: pd.DataFrame) -> Iterator[str]:
             continue
         collective, selfish = (games.xs(letter).to_numpy(dtype=float) for letter in "CS")
         gap = intervals.welch(collective, selfish, float(rows["endowment"].iloc[0]))
-        low, high = gap.interval()
+        low, high = replace(gap, clipped=True).interval()
         if low <= 0:
             what = "gives more when selfish" if high < 0 else "cannot be told apart when collective and when selfish"
             yield (
