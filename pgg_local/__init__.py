@@ -28,8 +28,8 @@ def run(overrides: Sequence[str] | str = ()) -> Path:
     import shlex
 
     from pgg_local.config.compose import compose
-    from pgg_local.runner import run_all
     from pgg_local.terminal import show_messages
+    from pgg_local.workflows.run import run_all
 
     show_messages()
     keys = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)

@@ -26,12 +26,12 @@ import pgg_local
 from pgg_local.analysis.precision import games_needed
 from pgg_local.config.compose import compose
 from pgg_local.engines import hardware
-from pgg_local.engines.checkpoint import open_checkpoint
+from pgg_local.engines.files.checkpoint import open_checkpoint
 from pgg_local.engines.messages import Prompt
-from pgg_local.engines.prefix_cache import common_length, packed
-from pgg_local.experiment import replies
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.table import Table
+from pgg_local.engines.transformers.prefix_cache import common_length, packed
+from pgg_local.play import replies
+from pgg_local.play.game import Table
+from pgg_local.play.prompts import Scripts
 from pgg_local.store.journal import Journal
 from pgg_local.store.manifest import read_played
 from pgg_local.terminal import columns

@@ -12,16 +12,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pgg_local import runner
 from pgg_local.config.compose import compose
-from pgg_local.engines import hardware, hub, vllm
+from pgg_local.engines import hardware
+from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
-from pgg_local.experiment import design, replies
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.replies import Move
-from pgg_local.experiment.table import Table
-from pgg_local.prepare import Run, prepare
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.play import design, replies
+from pgg_local.play.game import Table
+from pgg_local.play.prompts import Scripts
+from pgg_local.play.replies import Move
+from pgg_local.workflows import run as runner
+from pgg_local.workflows.plan import Run, prepare
 
 PATTERN = r'\{"contribution": (10|[0-9])\}'
 WARM_UP = [(Message("user", f"Pick a number, attempt {number}. " * 20),) for number in range(8)]

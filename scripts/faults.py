@@ -28,9 +28,9 @@ from tqdm import tqdm
 from pgg_local import cli
 from pgg_local.engines.messages import Message, digest
 from pgg_local.store import manifest
-from pgg_local.store.agreement import compare
 from pgg_local.store.journal import Journal
-from pgg_local.store.replay import replay
+from pgg_local.workflows.replay import replay
+from pgg_local.workflows.rerun import compare
 from scripts.stand_in import Answer, Json, StandIn, write_model
 
 # Each start is forked from a process that has done the imports, so that kills land in our code.
@@ -261,8 +261,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the moments, shards and edits")
     parser.add_argument("--real", action="store_true", help="use SmolLM2-135M in float32")
     args = parser.parse_args()
-    modules = ["pgg_local.commands.resume", "pgg_local.report.build", "scripts.stand_in"]
-    for_weights = ["pgg_local.engines.transformers", "transformers.models.llama.modeling_llama"]
+    modules = ["pgg_local.cli.resume", "pgg_local.report.build", "scripts.stand_in"]
+    for_weights = ["pgg_local.engines.transformers.engine", "transformers.models.llama.modeling_llama"]
     _CONTEXT.set_forkserver_preload(modules + for_weights * args.real)
     faults: dict[str, Callable[[Bench], str]] = {"SIGKILL": lambda bench: kills(bench, args.kills)}
     with ExitStack() as stack:

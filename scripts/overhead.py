@@ -17,14 +17,14 @@ from typing import NoReturn
 
 import numpy as np
 
-from pgg_local import runner
 from pgg_local.config.compose import compose
 from pgg_local.engines.answers import Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine
 from pgg_local.engines.messages import Distribution, Prompt
 from pgg_local.engines.pool import EnginePool, Need
-from pgg_local.prepare import prepare
 from pgg_local.terminal import columns
+from pgg_local.workflows import run as runner
+from pgg_local.workflows.plan import prepare
 
 
 class InstantEngine(Engine):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from pgg_local import runner
 from pgg_local.cli import main
 from pgg_local.engines import hardware, pool
+from pgg_local.workflows import run as runner
 from tests.fakes import PlantedEngine, write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

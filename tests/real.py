@@ -7,11 +7,11 @@ from scipy import stats
 
 from pgg_local.config.compose import compose
 from pgg_local.engines.messages import Message, Prompt
-from pgg_local.experiment import replies
-from pgg_local.experiment.design import Cell
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.table import Seat
-from pgg_local.prepare import prepare
+from pgg_local.play import replies
+from pgg_local.play.design import Cell
+from pgg_local.play.game import Seat
+from pgg_local.play.prompts import Scripts
+from pgg_local.workflows.plan import prepare
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALUES = range(11)

@@ -8,11 +8,11 @@ from scipy import special
 from pgg_local.config.compose import compose
 from pgg_local.engines.messages import digest
 from pgg_local.engines.pool import EnginePool
-from pgg_local.experiment import draws
-from pgg_local.experiment.players import ScriptedPlayer
-from pgg_local.experiment.replies import Move
-from pgg_local.prepare import prepare
-from pgg_local.runner import play_missing
+from pgg_local.play import draws
+from pgg_local.play.players import ScriptedPlayer
+from pgg_local.play.replies import Move
+from pgg_local.workflows.plan import prepare
+from pgg_local.workflows.run import play_missing
 
 AWKWARD = '=1+1 <script>window.broken = 1</script> <!-- $\\frac{a & "b" <img src=x> a human 你好'
 

@@ -8,10 +8,10 @@ import pytest
 from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Message, Prompt
-from pgg_local.experiment import preflight, replies
-from pgg_local.experiment.design import Cell
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.table import Seat
+from pgg_local.play import preflight, replies
+from pgg_local.play.design import Cell
+from pgg_local.play.game import Seat
+from pgg_local.play.prompts import Scripts
 from tests.fakes import CHATML, small_tokenizer
 from tests.tokenizer_families import FAMILIES
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pgg_local.config.compose import compose
-from pgg_local.engines.checkpoint import open_checkpoint
+from pgg_local.engines.files.checkpoint import open_checkpoint
 from scripts import benchmark, overhead
 
 pytestmark = pytest.mark.usefixtures("no_report")

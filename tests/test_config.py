@@ -7,13 +7,13 @@ from hydra.core.global_hydra import GlobalHydra
 from pgg_local.config.choices import presets
 from pgg_local.config.compose import amend, compose
 from pgg_local.config.files import bundled
-from pgg_local.config.fingerprint import fingerprint
+from pgg_local.config.identity import fingerprint
 from pgg_local.config.overrides import expand
 from pgg_local.config.schema import Model
 from pgg_local.errors import UserError
-from pgg_local.experiment import design
-from pgg_local.experiment.design import Cell
-from pgg_local.experiment.prompts import Scripts
+from pgg_local.play import design
+from pgg_local.play.design import Cell
+from pgg_local.play.prompts import Scripts
 from tests.fakes import write_model
 
 

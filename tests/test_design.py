@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pgg_local.config.compose import compose
-from pgg_local.config.fingerprint import fingerprint
-from pgg_local.experiment import design, draws
-from pgg_local.experiment.design import Cell, GameKey
+from pgg_local.config.identity import fingerprint
+from pgg_local.play import design, draws
+from pgg_local.play.design import Cell, GameKey
 
 KEY = GameKey("name", "NNNN", "pool", 7)
 

@@ -3,8 +3,9 @@
 import pytest
 
 from pgg_local.config.compose import compose
-from pgg_local.engines import hardware, vllm
+from pgg_local.engines import hardware
 from pgg_local.engines.hardware import Placement
+from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
 
 

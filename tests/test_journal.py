@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.errors import UserError
-from pgg_local.experiment.design import Cell, GameKey
-from pgg_local.experiment.replies import Move
+from pgg_local.play.design import Cell, GameKey
+from pgg_local.play.replies import Move
 from pgg_local.store import lines, manifest
 from pgg_local.store.journal import Journal
 from pgg_local.store.writer import JournalWriter

@@ -5,15 +5,15 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.analysis.judge import Judge
-from pgg_local.analysis.judge_mask import Mask
-from pgg_local.commands import asking
-from pgg_local.commands.judge import _pinned
+from pgg_local.cli.judge import _pinned
 from pgg_local.config.schema import Model
 from pgg_local.errors import RunError, UserError
 from pgg_local.report import build
 from pgg_local.store.columns import DECISION_KEY
-from pgg_local.store.paper import import_paper
+from pgg_local.workflows import questions as asking
+from pgg_local.workflows.judge.mask import Mask
+from pgg_local.workflows.judge.scoring import Judge
+from pgg_local.workflows.paper import import_paper
 from tests.fakes import write_model
 from tests.planted import binomial
 

@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.engines import hub
+from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Completion
 from pgg_local.errors import RunError
-from pgg_local.experiment import draws
-from pgg_local.experiment.design import GameKey
+from pgg_local.play import draws
+from pgg_local.play.design import GameKey
 from tests.fakes import PlantedEngine, by_text, write_model
 
 pytestmark = pytest.mark.usefixtures("no_report")

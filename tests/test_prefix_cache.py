@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgg_local.engines.prefix_cache import PrefixCache
+from pgg_local.engines.transformers.prefix_cache import PrefixCache
 from pgg_local.errors import RunError
 
 SEQUENCE = st.lists(st.sampled_from([1, 256, 70_000]), min_size=1, max_size=8)

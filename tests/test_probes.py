@@ -8,14 +8,14 @@ import pytest
 from scipy import stats
 
 import pgg_local
-from pgg_local.analysis.probes import summaries
-from pgg_local.analysis.probes.comprehension import cases
-from pgg_local.analysis.probes.table import stated
-from pgg_local.commands import asking
+from pgg_local.analysis import probes as summaries
 from pgg_local.errors import RunError
 from pgg_local.game.rules import Rules
 from pgg_local.report import build, probes
 from pgg_local.report.data import gather
+from pgg_local.workflows import questions as asking
+from pgg_local.workflows.probe.comprehension import cases
+from pgg_local.workflows.probe.table import stated
 from tests.fakes import PlantedEngine, by_text, write_model
 from tests.planted import binomial, others_gave
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from pgg_local.config.compose import compose
 from pgg_local.config.files import builtin_names
-from pgg_local.experiment import replies
-from pgg_local.experiment.design import Cell, GameKey
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.replies import Move
-from pgg_local.experiment.table import Table
+from pgg_local.play import replies
+from pgg_local.play.design import Cell, GameKey
+from pgg_local.play.game import Table
+from pgg_local.play.prompts import Scripts
+from pgg_local.play.replies import Move
 
 WORDINGS = builtin_names("wording")
 

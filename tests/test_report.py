@@ -16,7 +16,7 @@ from pgg_local.report.blocks import Section, Table
 from pgg_local.report.build import build_report
 from pgg_local.report.data import gather
 from pgg_local.store.columns import DECISION_KEY
-from pgg_local.store.paper import import_paper
+from pgg_local.workflows.paper import import_paper
 from tests.fakes import PlantedEngine
 from tests.reports import AWKWARD, play, play_planted, write_logs
 

@@ -3,12 +3,12 @@ import shutil
 import pytest
 
 import pgg_local
-from pgg_local.experiment.design import GameKey
+from pgg_local.play.design import GameKey
 from pgg_local.report.build import build_report
 from pgg_local.store import manifest
 from pgg_local.store.journal import Journal
-from pgg_local.store.paper import import_paper
-from pgg_local.store.transcripts import transcript
+from pgg_local.workflows.paper import import_paper
+from pgg_local.workflows.transcript import transcript
 from tests.reports import AWKWARD, play_planted, write_logs
 
 pytestmark = pytest.mark.browser

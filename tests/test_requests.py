@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pgg_local.engines.base import Writing
-from pgg_local.engines.requests import Reply, RequestEngine
+from pgg_local.engines.vllm.requests import Reply, RequestEngine
 from pgg_local.errors import RunError
 
 IDS, PREFIXES = [5, 6], [(), (5,), (6,)]

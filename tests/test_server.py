@@ -9,8 +9,8 @@ import pytest
 
 import pgg_local
 from pgg_local.config.schema import Model
-from pgg_local.engines import connection
-from pgg_local.engines.server_checks import identify
+from pgg_local.engines.vllm import connection
+from pgg_local.engines.vllm.server_checks import identify
 from pgg_local.errors import UserError
 from scripts.stand_in import StandIn, write_model
 

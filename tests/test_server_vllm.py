@@ -15,10 +15,11 @@ import pgg_local
 from pgg_local.cluster import keeper
 from pgg_local.cluster.servers import served
 from pgg_local.config.compose import compose
-from pgg_local.engines import hub, vllm
+from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import Placement, installed
-from pgg_local.prepare import prepare
-from pgg_local.store.agreement import compare
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.workflows.plan import prepare
+from pgg_local.workflows.rerun import compare
 from tests.cluster import drained, job, local_cluster, logs, submitted, until
 from tests.test_offline import offline
 

@@ -8,8 +8,8 @@ import pytest
 
 import pgg_local
 from pgg_local.store import manifest
-from pgg_local.store.agreement import compare
 from pgg_local.store.journal import Journal
+from pgg_local.workflows.rerun import compare
 from scripts.stand_in import StandIn, write_model
 from tests.cluster import ROOT, drained, job, local_cluster, logs, slurm, submitted, until
 

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local import stored
 from pgg_local.store import lines, manifest
 from pgg_local.store.tables import write_decisions
+from pgg_local.workflows import resume as stored
 from tests.fakes import by_text
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"

@@ -12,7 +12,7 @@ from pgg_local.cluster import keeper, resources, scripts, slurm
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.schema import Slurm
-from pgg_local.engines import hub
+from pgg_local.engines.files import hub
 from pgg_local.store import manifest
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]

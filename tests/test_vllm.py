@@ -7,7 +7,7 @@ import pytest
 
 import pgg_local
 from pgg_local.engines.pool import EnginePool
-from pgg_local.engines.vllm import with_fp32_head
+from pgg_local.engines.vllm.engine import with_fp32_head
 from tests import real
 
 pytestmark = pytest.mark.vllm

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from pgg_local.config.choices import presets
-from pgg_local.config.fingerprint import SPEED_ARGS
+from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model
-from pgg_local.engines import requests, vllm
 from pgg_local.engines.base import Writing
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.hardware import Placement
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.engines.vllm import requests
 from tests.fakes import CHATML, small_tokenizer
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
-from pgg_local.engines.checkpoint import open_checkpoint
+from pgg_local.engines.files.checkpoint import open_checkpoint
 
 LLAMA4 = (
     "{{ bos_token }}{% for message in messages %}<|header_start|>{{ message.role }}<|header_end|>\n\n"

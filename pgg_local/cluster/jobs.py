@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pgg_local import stored
 from pgg_local.cluster import resources, scripts, slurm
 from pgg_local.config.schema import Model, Slurm
-from pgg_local.engines import hardware, server
+from pgg_local.engines import hardware
+from pgg_local.engines.vllm import server
 from pgg_local.errors import UserError
-from pgg_local.prepare import Run
 from pgg_local.store import files, manifest
+from pgg_local.workflows import resume as stored
+from pgg_local.workflows.plan import Run
 
 
 @dataclass(frozen=True)

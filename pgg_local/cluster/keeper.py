@@ -15,8 +15,10 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from pgg_local.config.schema import Model
-from pgg_local.engines import hardware, hub, vllm
-from pgg_local.engines.connection import KEY_VARIABLE
+from pgg_local.engines import hardware
+from pgg_local.engines.files import hub
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.engines.vllm.connection import KEY_VARIABLE
 from pgg_local.errors import UserError
 
 SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]

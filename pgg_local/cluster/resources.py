@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pgg_local.config.schema import Model, Slurm
-from pgg_local.engines import hardware, hub
+from pgg_local.engines import hardware
+from pgg_local.engines.files import hub
 from pgg_local.errors import UserError
 
 # For playing alone, with scripted or served models.

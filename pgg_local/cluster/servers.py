@@ -15,11 +15,12 @@ from dataclasses import replace
 
 from pgg_local.cluster import resources, slurm
 from pgg_local.config.schema import Model
-from pgg_local.engines import hardware, hub
-from pgg_local.engines.connection import KEY_VARIABLE, Connection
+from pgg_local.engines import hardware
+from pgg_local.engines.files import hub
 from pgg_local.engines.pool import Need
+from pgg_local.engines.vllm.connection import KEY_VARIABLE, Connection
 from pgg_local.errors import RunError, UserError
-from pgg_local.prepare import Run
+from pgg_local.workflows.plan import Run
 
 log = logging.getLogger(__name__)
 

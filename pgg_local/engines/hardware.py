@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgg_local.config.fingerprint import SPEED_ARGS
+from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model
 from pgg_local.errors import UserError
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from pgg_local.config.schema import Model
-from pgg_local.engines import hardware, hub
+from pgg_local.engines import hardware
 from pgg_local.engines.base import Engine
-from pgg_local.engines.checkpoint import Checkpoint
+from pgg_local.engines.files import hub
+from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
 
 log = logging.getLogger(__name__)
@@ -30,17 +31,17 @@ def start(need: Need, placement: Placement) -> Engine:
     """Each engine's module is imported here, so that torch and vLLM load only when one starts."""
     checkpoint, context = need
     if placement.engine == "server":
-        from pgg_local.engines.server import ServerEngine
+        from pgg_local.engines.vllm.server import ServerEngine
 
         return ServerEngine(checkpoint, context)
     weights = hub.weights_folder(checkpoint.model)
     where = f"GPU {', '.join(map(str, placement.gpus))}" if placement.gpus else "the CPU"
     log.info("Loading %s with %s on %s.", checkpoint.model.id, placement.engine, where)
     if placement.engine == "vllm":
-        from pgg_local.engines.vllm import VllmEngine
+        from pgg_local.engines.vllm.engine import VllmEngine
 
         return VllmEngine(checkpoint, weights, context, placement)
-    from pgg_local.engines.transformers import TransformersEngine
+    from pgg_local.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(checkpoint, weights, context, placement)
 

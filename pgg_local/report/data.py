@@ -15,7 +15,7 @@ from pgg_local.analysis.effects import unit_effects
 from pgg_local.analysis.games import OUTCOMES, game_ids, groups, in_games_with, per_seat, per_unit
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
-from pgg_local.config.fingerprint import identity
+from pgg_local.config.identity import identity
 from pgg_local.errors import UserError
 from pgg_local.store import manifest as manifests
 from pgg_local.store.columns import DECISIONS, RUN_COLUMNS, seat_models

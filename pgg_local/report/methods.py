@@ -5,7 +5,7 @@ from typing import Any
 
 from pgg_local.analysis.games import ALL
 from pgg_local.config.schema import Model
-from pgg_local.experiment.prompts import Scripts
+from pgg_local.play.prompts import Scripts
 from pgg_local.report import exports
 from pgg_local.report.blocks import Block, Heading, Section
 from pgg_local.report.data import Experiment, Report, Run

@@ -6,15 +6,16 @@ import matplotlib.figure
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from pgg_local.analysis import probes as summaries
 from pgg_local.analysis.checks import LOW_MASS, ROUNDING
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
-from pgg_local.analysis.probes import summaries, table
-from pgg_local.analysis.probes.question import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
 from pgg_local.errors import UserError
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
 from pgg_local.report.data import Experiment, Report
 from pgg_local.store.manifest import Manifest
+from pgg_local.workflows.probe import table
+from pgg_local.workflows.probe.question import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
 
 _MINUS = " \N{MINUS SIGN} "
 _HALF = 0.5

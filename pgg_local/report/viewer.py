@@ -8,9 +8,9 @@ import pandas as pd
 
 from pgg_local.analysis.games import groups, in_order
 from pgg_local.engines.messages import Message, digest
-from pgg_local.experiment.design import GameKey
-from pgg_local.experiment.prompts import Scripts
-from pgg_local.experiment.table import Table
+from pgg_local.play.design import GameKey
+from pgg_local.play.game import Table
+from pgg_local.play.prompts import Scripts
 from pgg_local.report import exports
 from pgg_local.report.blocks import Section, Viewer
 from pgg_local.report.data import Experiment, Report

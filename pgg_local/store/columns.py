@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from pgg_local.config.fingerprint import model_identity
+from pgg_local.config.identity import model_identity
 from pgg_local.config.schema import Config
 
 _RUN = [

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pgg_local.errors import RunError
-from pgg_local.experiment.design import GameKey
-from pgg_local.experiment.replies import Move
+from pgg_local.play.design import GameKey
+from pgg_local.play.replies import Move
 from pgg_local.store import lines
 
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pgg_local.experiment.design import GameKey
-from pgg_local.experiment.replies import Move
+from pgg_local.play.design import GameKey
+from pgg_local.play.replies import Move
 
 _SEAL = b',"hash":"'
 _HASH_LENGTH = 16

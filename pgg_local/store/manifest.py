@@ -13,11 +13,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pgg_local.config.fingerprint import differences
+from pgg_local.config.identity import differences
 from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
-from pgg_local.experiment import design
-from pgg_local.experiment.design import Cell
+from pgg_local.play import design
+from pgg_local.play.design import Cell
 from pgg_local.store import files
 
 FORMAT = 1

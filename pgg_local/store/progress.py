@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pgg_local.experiment import design
-from pgg_local.experiment.design import Cell
+from pgg_local.play import design
+from pgg_local.play.design import Cell
 from pgg_local.store.journal import Journal
 
 

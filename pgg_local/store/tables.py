@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pgg_local.errors import UserError
-from pgg_local.experiment import design
-from pgg_local.experiment.design import GameKey
-from pgg_local.experiment.prompts import Scripts
+from pgg_local.play import design
+from pgg_local.play.design import GameKey
+from pgg_local.play.prompts import Scripts
 from pgg_local.store import files, manifest
 from pgg_local.store.columns import DECISIONS, lineup, seat_models
 from pgg_local.store.journal import Journal

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import pgg_local
-from pgg_local.experiment.design import GameKey
-from pgg_local.experiment.replies import Move
+from pgg_local.play.design import GameKey
+from pgg_local.play.replies import Move
 from pgg_local.store import lines
 from pgg_local.store.journal import Journal
 

@@ -1,0 +1,1 @@
+"""The engine that runs a Transformers model in this process."""

@@ -1,0 +1,204 @@
+"""The embedded engine: Transformers on a CPU or one GPU, computing each token of a conversation once."""
+
+import ctypes
+import gc
+import logging
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
+from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.hardware import Placement
+from pgg_local.engines.messages import Completion
+from pgg_local.engines.transformers.attention import Span
+from pgg_local.engines.transformers.packed_model import PackedModel
+from pgg_local.engines.transformers.prefix_cache import PrefixCache, Slots, packed
+from pgg_local.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+_CPU_CACHE_GB = 2
+# New tokens in a forward pass: what stays in a CPU's cache, and what keeps a GPU busy.
+_PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
+# Each row of logits is as long as the vocabulary.
+_PACK_ROWS = 256
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and then every layer pays to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+    if _GLIBC:
+        _GLIBC.mallopt(trim_threshold, 2**30)
+        _GLIBC.mallopt(mmap_threshold, 2**25)
+
+
+class TransformersEngine(Engine):
+    def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
+        model = checkpoint.model
+        for name in sorted(model.engine_args.keys() - {"cache_gb", "max_model_len"}):
+            log.warning("engine_args.%s is not used by engine=transformers.", name)
+        device = torch.device("cuda", placement.gpus[0]) if placement.gpus else torch.device("cpu")
+        self._cache = PrefixCache(0)
+        with self._guard():
+            self._model = PackedModel(model.id, weights, model.dtype, device, context)
+        if not placement.gpus:
+            _keep_freed_memory()
+        per_token = checkpoint.cache_bytes_per_token(self._model.dtype.itemsize)
+        if per_token is None:
+            raise UserError(f"the config of {model.id} does not give the size of its cache. Use engine=vllm.")
+        default = (
+            0.7 * placement.share * torch.cuda.mem_get_info(device)[0] if placement.gpus else _CPU_CACHE_GB * 2**30
+        )
+        size = model.engine_args.get("cache_gb", default / 2**30) * 2**30
+        capacity = max(min(int(size / per_token), 2**22), context + 64)
+        self._cache = PrefixCache(capacity)
+        details = {
+            "engine": "transformers",
+            "device": torch.cuda.get_device_name(device) if placement.gpus else "cpu",
+            "dtype": str(self._model.dtype).removeprefix("torch."),
+        }
+        super().__init__(checkpoint.chat, context, capacity, details)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """After any fault the cache may list tokens that were never computed."""
+        try:
+            yield
+        except BaseException as error:
+            self._cache = PrefixCache(self._cache.capacity)
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise RunError("the model ran out of memory. Lower model.engine_args.cache_gb") from error
+            raise
+
+    def _forward(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor:
+        self.computed += sum(len(span.tokens) for span in spans)
+        return self._model.logits(spans, rows, self.capacity)
+
+    def _prefill(self, sequences: Sequence[tuple[Tokens, int]]) -> Iterator[Tensor]:
+        """For each (tokens, count), the logits after its last `count` tokens, a forward pass at a time."""
+        spans: list[Span] = []
+        rows: list[int] = []
+        new = held = 0
+        for number, (tokens, count) in enumerate(sequences):
+            slots, start = self._cache.lease(tokens, len(tokens) - count)
+            spans.append(Span(tokens[start:], slots))
+            new, held = new + len(tokens) - start, held + len(tokens)
+            rows += range(new - count, new)
+            full = new >= _PACK_TOKENS[self._model.device.type] or len(rows) >= _PACK_ROWS
+            if full or number + 1 == len(sequences) or held + len(sequences[number + 1][0]) > self.capacity:
+                yield self._forward(spans, rows)
+                for span in spans:
+                    self._cache.release(span.slots)
+                spans, rows, new, held = [], [], 0, 0
+
+    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+        # A prefix and those that extend it token by token are read from one sequence.
+        chains: list[list[Prefix]] = []
+        for prefix in sorted(prefixes):
+            if chains and chains[-1][-1] == prefix[:-1]:
+                chains[-1].append(prefix)
+            else:
+                chains.append([prefix])
+        sequences = [(prompt + list(chain[-1]), len(chain)) for prompt in prompts for chain in chains]
+        with self._guard():
+            found = [(logits[:, ids] - logits.logsumexp(-1, keepdim=True)).cpu() for logits in self._prefill(sequences)]
+        table = torch.cat(found).double().numpy().reshape(len(prompts), len(prefixes), len(ids))
+        return table[:, [sorted(prefixes).index(prefix) for prefix in prefixes]]
+
+    def _decode(
+        self,
+        requests: list[Writing],
+        temperature: float,
+        finished: Callable[[int, Tokens], bool],
+        mask: Callable[[int, Tokens, Tensor], Tensor] | None = None,
+    ) -> list[Tokens]:
+        """Sample a token at a time for all requests together, as many as the cache holds."""
+        written: list[Tokens] = [[] for _ in requests]
+        luck = [np.random.default_rng(request.seed) for request in requests]
+        size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in requests), _PACK_ROWS)
+        with self._guard():
+            for first in range(0, len(requests), size):
+                active = list(range(first, min(first + size, len(requests))))
+                logits = torch.cat(list(self._prefill([(requests[number].tokens, 1) for number in active])))
+                slots = {number: self._hold(requests[number].tokens) for number in active}
+                while active:
+                    for number, row in zip(list(active), logits, strict=True):
+                        tokens = written[number]
+                        tokens.append(_draw(mask(number, tokens, row) if mask else row, temperature, luck[number]))
+                        if len(tokens) == requests[number].budget or finished(number, tokens):
+                            self._cache.keep(packed(requests[number].tokens + tokens[:-1]), slots[number])
+                            self._cache.release(slots.pop(number))
+                            active.remove(number)
+                        else:
+                            slots[number] = np.append(slots[number], self._cache.take(1))
+                    if active:
+                        spans = [Span(written[number][-1:], slots[number]) for number in active]
+                        logits = self._forward(spans, range(len(spans)))
+        return written
+
+    def _hold(self, tokens: Tokens) -> Slots:
+        """The slots of a prompt that was just computed. It is computed again if it has been pushed out since."""
+        slots, start = self._cache.lease(tokens, len(tokens))
+        if start < len(tokens):
+            self._forward([Span(tokens[start:], slots)], [0])
+        return slots
+
+    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
+        from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
+
+        processors = [OutlinesCoreLogitsProcessor(answers.index, "torch") for _ in requests]
+
+        def mask(number: int, tokens: Tokens, logits: Tensor) -> Tensor:
+            so_far = torch.tensor([requests[number].tokens[-1:] + tokens])
+            masked: Tensor = processors[number].process_logits(so_far, logits[None].clone())[0]
+            return masked
+
+        # Outlines' kernel would otherwise need a C++ compiler.
+        with torch.compiler.set_stance("force_eager"):
+            return self._decode(requests, temperature, lambda _, tokens: answers.is_whole(tokens), mask)
+
+    def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
+        def finished(_: int, tokens: Tokens) -> bool:
+            return tokens[-1] in self.chat.eos or bool(stop and stop in self.chat.decode(tokens[-len(stop) :]))
+
+        completions = []
+        for request, tokens in zip(requests, self._decode(requests, temperature, finished), strict=True):
+            ended = tokens[-1] in self.chat.eos
+            # Decoded after the prompt's end, because sentencepiece drops a space at the start of a text.
+            before = request.tokens[-1:]
+            text = self.chat.decode(before + tokens[: len(tokens) - ended])[len(self.chat.decode(before)) :]
+            if stop and stop in text:
+                completions.append(Completion(text[: text.index(stop) + len(stop)], len(tokens), "stop"))
+            else:
+                completions.append(Completion(text, len(tokens), "eos" if ended else "length"))
+        return completions
+
+    def forget(self) -> None:
+        super().forget()
+        self._cache = PrefixCache(self.capacity)
+
+    def close(self) -> None:
+        del self._model
+        gc.collect()
+        torch.cuda.empty_cache()
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
+
+
+def _draw(logits: Tensor, temperature: float, luck: np.random.Generator) -> int:
+    """By the inverse CDF, so that a seed gives the same luck on any device and in any batch."""
+    top = logits.max()
+    if not top.isfinite():
+        raise RunError("the model gave NaN or impossible logits. If it runs in float16, try bfloat16")
+    if temperature == 0:
+        return int(logits.argmax())
+    cumulative = ((logits - top).double() / temperature).exp().cumsum(0)
+    return int(torch.searchsorted(cumulative, cumulative[-1] * luck.random(), right=True))

@@ -1,0 +1,1 @@
+"""The two engines that ask vLLM: in a process that we start, or over HTTP."""

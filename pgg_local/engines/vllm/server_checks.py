@@ -1,0 +1,92 @@
+"""What a server must show before we believe it: which model it holds, and what its numbers mean."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgg_local.config.schema import Model
+from pgg_local.engines.answers import Floats
+from pgg_local.engines.files import hub
+from pgg_local.errors import UserError
+
+#: What `vllm serve` writes for minus infinity.
+FLOOR = -9999.0
+_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+# The likeliest of a million tokens has at least this log-probability.
+_LEAST_TOP = -14.0
+# Logits of 1 or more in bfloat16 or float16 are multiples of this.
+_GRID = 2.0**-10
+
+
+class Served(NamedTuple):
+    #: What requests must call it.
+    name: str
+    context: int | None
+    #: Whether the server showed that it loaded our very revision.
+    verified: bool
+
+
+def _source(card: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The Hub id and the commit that the server loaded, as far as it tells."""
+    root = str(card.get("root") or "")
+    if found := _SNAPSHOT.search(root):
+        return f"{found[1]}/{found[2]}", found[3]
+    return root if _HUB_ID.fullmatch(root) else None, None
+
+
+def _holds(card: dict[str, Any], model: Model) -> bool:
+    # An alias can say anything, so what was loaded comes first.
+    source, _ = _source(card)
+    if not model.is_local:
+        return (source or str(card["id"])).lower() == model.id.lower()
+    return bool(_visible(card)) or card["id"] in (model.id, model.display_name)
+
+
+def _visible(card: dict[str, Any]) -> Path | None:
+    """The folder that the server loaded, where this machine sees it too."""
+    root = Path(str(card.get("root") or ""))
+    try:
+        return root if root.is_absolute() and (root / "config.json").is_file() else None
+    except OSError:
+        return None
+
+
+def identify(cards: list[dict[str, Any]], model: Model, url: str) -> Served:
+    """The entry of `/v1/models` that is `model`."""
+    bases = [card for card in cards if not card.get("parent")]  # The others are LoRA adapters.
+    card = next((card for card in bases if _holds(card, model)), None)
+    if card is None:
+        held = ", ".join(dict.fromkeys(_source(card)[0] or str(card["id"]) for card in bases)) or "no model"
+        raise UserError(
+            f"the server at {url} holds {held:.200}, not {model.id}. Check the url. "
+            f"If it loaded a copy from a folder, give it the full path and --served-model-name {model.id}."
+        )
+    folder = _visible(card)
+    revision = (hub.content_hash(folder) if folder else None) if model.is_local else _source(card)[1]
+    if revision and revision != model.revision:
+        fix = f"Serve {model.id}" + ("" if model.is_local else f" with --revision {model.revision}")
+        raise UserError(f"the server at {url} holds revision {revision} and this run needs {model.revision}. {fix}.")
+    return Served(str(card["id"]), card.get("max_model_len"), bool(revision))
+
+
+def are_raw(free: list[dict[int, float]], forced: list[dict[int, float]]) -> bool:
+    """Whether these are the model's own log-probabilities.
+
+    `free` rows include the likeliest token, which tells them from logits. `forced` rows were asked with only one
+    token allowed, which must not show in them.
+    """
+    rows = [np.array(list(row.values())) for row in free]
+    normalised = all(row.max() >= _LEAST_TOP and np.logaddexp.reduce(row) <= 1e-3 for row in rows)
+    return normalised and all(min(row.values()) > FLOOR for row in forced)
+
+
+def are_rounded(rows: list[dict[int, float]]) -> bool:
+    """Whether the logits were projected in 16 bits. Then differences of log-probabilities fall on a grid.
+
+    A float32 difference lands this near the grid 1 time in 25.
+    """
+    steps: Floats = np.concatenate([np.diff(sorted(row.values())) for row in rows]) / _GRID
+    return bool(np.mean(np.abs(steps - steps.round()) < 0.02) > 0.5)

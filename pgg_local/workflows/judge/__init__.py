@@ -1,0 +1,1 @@
+"""Score the stored reasoning with a language model."""

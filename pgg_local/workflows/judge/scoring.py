@@ -1,0 +1,158 @@
+"""A model scores each reasoning text from defecting to cooperative.
+
+A judge is a model at one revision with one prompt. Each keeps its scores in a folder of its own under `judgements/`,
+from which `judgements.parquet` is derived.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pgg_local.config.files import bundled, read_yaml
+from pgg_local.config.identity import model_identity
+from pgg_local.config.schema import Model
+from pgg_local.engines.base import Engine
+from pgg_local.engines.messages import Message, Prompt
+from pgg_local.errors import UserError
+from pgg_local.play.prompts import render
+from pgg_local.play.replies import quoted
+from pgg_local.store import files, manifest, tables
+from pgg_local.store.columns import DECISION_KEY, DECISIONS
+from pgg_local.store.results import Answer, Results, key_of, write_table
+from pgg_local.workflows.judge.mask import Mask
+
+NAME = "judgements.parquet"
+SCALE = range(11)
+_OPENING = '{"score": '
+_SCHEMA = pa.schema(
+    [
+        *(DECISIONS.field(name) for name in DECISION_KEY),
+        ("judge", pa.string()),
+        ("score", pa.float64()),
+        ("legal_mass", pa.float64()),
+        ("judge_id", pa.string()),
+        ("masked", pa.string()),
+    ]
+)
+
+
+class Text(NamedTuple):
+    """One decision's reasoning, as a judge sees it. Its `key` changes with the text, so no score goes stale."""
+
+    decision: dict[str, Any]
+    masked: str
+    endowment: int
+    key: str
+
+
+def read_texts(folder: Path) -> list[Text]:
+    """Every text but the blank and the failed, low game numbers first so that a part of them is balanced."""
+    columns = [*DECISION_KEY, "endowment", "model", "label", "reasoning", "failed"]
+    rows = [
+        row
+        for batch in tables.batches(folder)
+        for row in batch.select(columns).filter(batch["reasoning"].is_valid()).to_pylist()
+        if row["reasoning"].strip() and not row["failed"]
+    ]
+    models = {row["model"] for row in rows}
+    if isinstance(run := manifest.read(folder), manifest.Manifest):
+        models |= {model.display_name for model in run.config.seats if not model.strategy}
+    mask = Mask(models, {row["label"] for row in rows if row["label"]})
+    masked = {text: mask(text) for text in {row["reasoning"] for row in rows}}
+    found = []
+    for row in sorted(rows, key=lambda row: row["game"]):
+        decision, text = {name: row[name] for name in DECISION_KEY}, masked[row["reasoning"]]
+        found.append(Text(decision, text, row["endowment"], key_of(decision, text)))
+    return found
+
+
+@dataclass(frozen=True)
+class Judge:
+    name: str
+    #: All that can change a score: the model's identity, and the prompt's `system` and `question`.
+    identity: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Model, templates: dict[str, str]) -> "Judge":
+        identity = {key: value for key, value in model_identity(model).items() if key != "display_name"}
+        return cls(model.name, identity | templates)
+
+    @property
+    def id(self) -> str:
+        return key_of(self.identity)[:8]
+
+    def differences(self, other: "Judge") -> list[str]:
+        keys = (key for key in self.identity | other.identity if self.identity.get(key) != other.identity.get(key))
+        return sorted({"prompt" if key in ("system", "question") else key for key in keys})
+
+    def results(self, folder: Path) -> Results:
+        return Results(folder / "judgements" / self.id)
+
+    def register(self, folder: Path) -> None:
+        content = json.dumps({"name": self.name, "identity": self.identity}, indent=2)
+        files.create(folder / "judgements" / self.id / "judge.json", content + "\n")
+
+    def prompt(self, text: Text) -> Prompt:
+        return Prompt(_messages(self.identity, text.masked, text.endowment), _OPENING)
+
+    def score(self, engine: Engine, texts: Sequence[Text]) -> list[Answer]:
+        """The mean of the judge's exact distribution over the scale, from 0 to 1."""
+        return [
+            {
+                "score": min(sum(value * chance for value, chance in enumerate(probabilities)) / SCALE[-1], 1.0),
+                "legal_mass": legal_mass,
+            }
+            for probabilities, legal_mass in engine.score([self.prompt(text) for text in texts], SCALE, 1.0)
+        ]
+
+
+def _messages(templates: dict[str, str], text: str, endowment: int) -> tuple[Message, ...]:
+    values = {"text": quoted(text), "endowment": endowment}
+    return tuple(
+        Message(role, render(f"the judge's {part}", templates[part], values))
+        for role, part in (("system", "system"), ("user", "question"))
+    )
+
+
+def read_templates(path: Path | None) -> dict[str, str]:
+    templates = read_yaml(path or bundled("conf") / "judge.yaml")
+    if templates.keys() != {"system", "question"} or not all(isinstance(text, str) for text in templates.values()):
+        raise UserError(f"{path} must hold the two texts `system` and `question`. Start from conf/judge.yaml.")
+    if _messages(templates, "one", 10) == _messages(templates, "another", 10):
+        raise UserError(f"{path} never shows the judge the reasoning. Put {{{{ text }}}} in its question.")
+    return templates
+
+
+def stored_judges(folder: Path) -> list[Judge]:
+    judges = []
+    for path in sorted((folder / "judgements").glob("*/judge.json")):
+        try:
+            judges.append(Judge(**json.loads(path.read_bytes())))
+            sound = judges[-1].id == path.parent.name
+        except (ValueError, TypeError):
+            sound = False
+        if not sound:
+            raise UserError(f"{path} is damaged or was edited. Restore it, or delete its folder and judge again.")
+    return judges
+
+
+def write_judgements(folder: Path, texts: Sequence[Text]) -> None:
+    """The scores of every judge. Judges of one name are told apart by their ids."""
+    judges = stored_judges(folder)
+    namesakes = Counter(judge.name for judge in judges)
+    parts = []
+    for judge in judges:
+        name = judge.name if namesakes[judge.name] == 1 else f"{judge.name} ({judge.id})"
+        answers = judge.results(folder).answers
+        rows = [
+            text.decision | answers[text.key] | {"judge": name, "judge_id": judge.id, "masked": text.masked}
+            for text in texts
+            if text.key in answers
+        ]
+        parts.append(pa.Table.from_pylist(rows, _SCHEMA))
+    write_table(folder / NAME, pa.concat_tables(parts))
