@@ -6,6 +6,7 @@ defaults:
   - engine: auto
   - slurm: default
   - study: demo
+  - override hydra/job_logging: none
 
 games: 50
 seed: 0
@@ -41,3 +42,12 @@ smallest_effect: null
 out: null
 shard: 0
 shards: 1
+
+# Hydra writes no files of its own. While these are empty, `out` says where runs go.
+hydra:
+  output_subdir: null
+  run:
+    dir: ""
+  sweep:
+    dir: ""
+    subdir: ""

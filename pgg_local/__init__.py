@@ -8,13 +8,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pgg_local.version import __version__ as __version__
+
 if TYPE_CHECKING:
     import os
     from collections.abc import Sequence
 
     import pandas as pd
 
-__version__ = "0.1.0"
 __all__ = ["effects", "load", "run"]
 
 # The imports below are inside the functions so that `--help` answers at once.
@@ -27,13 +28,12 @@ def run(overrides: Sequence[str] | str = ()) -> Path:
     """
     import shlex
 
-    from pgg_local.config.compose import compose
+    from pgg_local.config.compose import compose_jobs
     from pgg_local.terminal import show_messages
-    from pgg_local.workflows.run import run_all
+    from pgg_local.workflows.run import run_sweep
 
     show_messages()
-    keys = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
-    (played,) = run_all([compose(keys)])
+    (played,) = run_sweep(compose_jobs(shlex.split(overrides) if isinstance(overrides, str) else list(overrides)))
     return played.folder
 
 

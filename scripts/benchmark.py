@@ -30,10 +30,8 @@ from pgg_local.engines.files.checkpoint import open_checkpoint
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.transformers.prefix_cache import common_length, packed
 from pgg_local.play import replies
-from pgg_local.play.game import Table
-from pgg_local.play.prompts import Scripts
-from pgg_local.store.journal import Journal
-from pgg_local.store.manifest import read_played
+from pgg_local.play.game import Game
+from pgg_local.store.folder import RunFolder
 from pgg_local.terminal import columns
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -84,17 +82,16 @@ class Contender:
 
 def least_work(folder: Path) -> Result:
     """The tokens in the tree of a run's distinct prompt prefixes, and the FLOPs that the model needs for them."""
-    run = read_played(folder)
-    checkpoint, scripts = open_checkpoint(run.config.model), Scripts(run.config)
-    journal, opening = Journal(folder, run.fingerprint), replies.opening(None)
-    answers, prompts = checkpoint.chat.answers(opening, range(11)), set()
-    for key in journal:
-        table = Table(scripts, key)
-        for moves in journal.rounds(key):
+    run, opening = RunFolder.open(folder), replies.opening(None)
+    checkpoint = open_checkpoint(run.config.model)
+    chat, prompts = checkpoint.chat, set()
+    answers = chat.answers(opening, range(11))
+    for key in run.journal:
+        game = Game(run.prompts, key)
+        for _ in game.replay(run.journal.rounds(key)):
             prompts |= {
-                packed(checkpoint.chat.tokens(Prompt(seat.messages(), opening), answers)) for seat in table.seats
+                packed(checkpoint.chat.tokens(Prompt(turn.messages, opening), answers)) for turn in game.turns()
             }
-            table.advance(moves)
     ordered = sorted(prompts)
     spans = [(common_length(*pair), len(pair[1]) // 4) for pair in zip([b"", *ordered], ordered, strict=False)]
     tokens = sum(end - start for start, end in spans)

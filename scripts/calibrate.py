@@ -20,7 +20,7 @@ from pgg_local.analysis.effects import effects
 from pgg_local.analysis.games import CONDITIONS
 from pgg_local.analysis.intervals import Estimate, Values
 from pgg_local.analysis.verdicts import Reading, verdicts
-from pgg_local.store.columns import lineup
+from pgg_local.columns import lineup
 
 ENDOWMENT = 10
 PAIRS = (2, 5, 10, 20, 50, 100)

@@ -19,51 +19,50 @@ from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.play import design, replies
-from pgg_local.play.game import Table
-from pgg_local.play.prompts import Scripts
-from pgg_local.play.replies import Move
-from pgg_local.workflows import run as runner
-from pgg_local.workflows.plan import Run, prepare
+from pgg_local.play.game import Choice, Decision, Game
+from pgg_local.play.prompts import Prompts
+from pgg_local.workflows.plan import Plan, make_plan
+from pgg_local.workflows.run import play_missing, register
 
 PATTERN = r'\{"contribution": (10|[0-9])\}'
 WARM_UP = [(Message("user", f"Pick a number, attempt {number}. " * 20),) for number in range(8)]
 Chats = Sequence[Sequence[Message]]
 Result = dict[str, Any]
-Contender = Callable[[Run], Result]
+Contender = Callable[[Plan], Result]
 
 
-def ours(first: Run) -> Contender:
+def ours(first: Plan) -> Contender:
     """All that a user's run does between loading the model and writing the report."""
     pool = EnginePool()
     atexit.register(pool.close)
-    engine = pool.acquire(list(first.needs.values()), first.config.engine)[0]
+    engine = pool.acquire(list(first.specs.values()), first.config.engine)[0]
     engine.score([Prompt(messages, replies.opening(None)) for messages in WARM_UP], range(11), 1.0)
 
-    def play(run: Run) -> Result:
+    def play(plan: Plan) -> Result:
         engine.forget()
         started = time.perf_counter()
-        runner.play_missing(run, pool)
-        seconds, game = time.perf_counter() - started, run.config.game
-        decisions = sum(run.cells.values()) * game.rounds * game.players
+        play_missing(register(plan), pool)
+        seconds, game = time.perf_counter() - started, plan.config.game
+        decisions = sum(plan.cells.values()) * game.rounds * game.players
         return {"decisions": decisions, "seconds": seconds, "tokens": engine.computed}
 
     return play
 
 
-def _play(run: Run, games: int, seats: int, answer: Callable[[Chats], list[str]]) -> Result:
+def _play(plan: Plan, games: int, seats: int, answer: Callable[[Chats], list[str]]) -> Result:
     """Only the first `seats` of each game are asked. The others copy the last of those."""
-    scripts, game = Scripts(run.config), run.config.game
-    tables = [Table(scripts, key) for key in list(design.games(run.cells))[:games]]
+    prompts, rules = Prompts(plan.config), plan.config.game
+    playing = [Game(prompts, key) for key in list(design.games(plan.cells))[:games]]
     started = time.perf_counter()
-    for _ in range(game.rounds):
-        texts = iter(answer([seat.messages() for table in tables for seat in table.seats[:seats]]))
-        for table in tables:
-            moves = [Move(json.loads(next(texts))["contribution"], "") for _ in range(seats)]
-            table.advance(moves + moves[-1:] * (game.players - seats))
-    return {"decisions": games * game.rounds * seats, "seconds": time.perf_counter() - started}
+    for _ in range(rules.rounds):
+        texts = iter(answer([turn.messages for game in playing for turn in game.turns()[:seats]]))
+        for game in playing:
+            decisions = [Decision((Choice(json.loads(next(texts))["contribution"]),)) for _ in range(seats)]
+            game.apply(decisions + decisions[-1:] * (rules.players - seats))
+    return {"decisions": games * rules.rounds * seats, "seconds": time.perf_counter() - started}
 
 
-def loop(first: Run) -> Contender:
+def loop(first: Plan) -> Contender:
     """Outlines on Transformers, one request at a time. Requests share nothing, so one seat's game gives the rate."""
     import outlines
     import torch
@@ -79,10 +78,10 @@ def loop(first: Run) -> Contender:
         return [generator(outlines.inputs.Chat([each._asdict() for each in chat]), **sampling) for chat in chats]
 
     answer(WARM_UP[:2])
-    return lambda run: _play(run, 1, 1, answer)
+    return lambda plan: _play(plan, 1, 1, answer)
 
 
-def stock(first: Run) -> Contender:
+def stock(first: Plan) -> Contender:
     """Batched `LLM.chat` with the prefix cache and an Outlines pattern. It has our settings, less the fp32 head."""
     model = first.config.model
     (placement,) = hardware.place([model], "vllm")
@@ -90,7 +89,7 @@ def stock(first: Run) -> Contender:
     from vllm import LLM
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    arguments = vllm.arguments(model, hub.weights_folder(model), first.needs["model"].context + 32, placement)
+    arguments = vllm.arguments(model, hub.weights_folder(model), first.specs[0].context + 32, placement)
     llm = LLM(**arguments | {"hf_overrides": {}})
     sampling = SamplingParams(max_tokens=32, structured_outputs=StructuredOutputsParams(regex=PATTERN))
 
@@ -98,38 +97,38 @@ def stock(first: Run) -> Contender:
         outputs = llm.chat([[each._asdict() for each in chat] for chat in chats], sampling, use_tqdm=False)
         return [output.outputs[0].text for output in outputs]
 
-    def play(run: Run) -> Result:
+    def play(plan: Plan) -> Result:
         llm.reset_prefix_cache()
-        return _play(run, sum(run.cells.values()), run.config.game.players, answer)
+        return _play(plan, sum(plan.cells.values()), plan.config.game.players, answer)
 
     answer(WARM_UP)
     return play
 
 
-def limit(run: Run) -> Result:
+def limit(plan: Plan) -> Result:
     """The best rate of a matrix product on one device, in the model's dtype."""
     import torch
 
     gpu = torch.cuda.is_available()
     rates = []
     for size in (4096, 8192) if gpu else (1024, 2048):
-        matrix = torch.randn(size, size, device="cuda" if gpu else "cpu").to(getattr(torch, run.config.model.dtype))
+        matrix = torch.randn(size, size, device="cuda" if gpu else "cpu").to(getattr(torch, plan.config.model.dtype))
         times = []
         for _ in range(31):
             started = time.perf_counter()
             float(torch.nn.functional.linear(matrix, matrix)[0, 0])  # Reading a value waits for the GPU.
             times.append(time.perf_counter() - started)
         rates.append(2 * size**3 / sorted(times)[len(times) // 2])
-    return {"flops": max(rates) * (run.config.model.gpu_count if gpu else 1)}
+    return {"flops": max(rates) * (plan.config.model.gpu_count if gpu else 1)}
 
 
 def main(name: str) -> None:
-    starts: dict[str, Callable[[Run], Contender]] = {"loop": loop, "stock": stock, "limit": lambda _: limit}
+    starts: dict[str, Callable[[Plan], Contender]] = {"loop": loop, "stock": stock, "limit": lambda _: limit}
     engine, play = [] if name in starts else [f"engine={name}"], None
     for line in sys.stdin:
-        run = prepare(compose([*json.loads(line), *engine]))
-        play = play or starts.get(name, ours)(run)
-        print(f"\nRESULT {json.dumps(play(run))}", flush=True)
+        plan = make_plan(compose([*json.loads(line), *engine]))
+        play = play or starts.get(name, ours)(plan)
+        print(f"\nRESULT {json.dumps(play(plan))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from tqdm import tqdm
 from pgg_local import cli
 from pgg_local.engines.messages import Message, digest
 from pgg_local.store import manifest
+from pgg_local.store.folder import RunFolder
 from pgg_local.store.journal import Journal
 from pgg_local.workflows.replay import replay
 from pgg_local.workflows.rerun import compare
@@ -125,7 +126,7 @@ class Bench:
 
 
 def journal(folder: Path) -> Journal:
-    return Journal(folder, manifest.read_played(folder).fingerprint)
+    return RunFolder.open(folder).journal
 
 
 def lengths(folder: Path) -> dict[object, int]:
@@ -137,7 +138,7 @@ def _built_on_is_kept(server: StandIn, folder: Path) -> None:
     """The server is a witness: a round that a later prompt told of had finished, so the journal must hold it."""
     prompts, server.prompts = server.prompts, []
     found = journal(folder)
-    kept = {move.prompt for key in found for moves in found.rounds(key) for move in moves}
+    kept = {decision.prompt for key in found for played in found.rounds(key) for decision in played["contribute"]}
     for text in server.tokenizer.decode_batch(prompts, skip_special_tokens=False):
         messages = [Message(*turn) for turn in _TURN.findall(text)]
         check(len(messages) == 2 or digest(messages[:-2]) in kept, "a round that a later prompt told of is kept")
@@ -261,9 +262,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the moments, shards and edits")
     parser.add_argument("--real", action="store_true", help="use SmolLM2-135M in float32")
     args = parser.parse_args()
-    modules = ["pgg_local.cli.resume", "pgg_local.report.build", "scripts.stand_in"]
-    for_weights = ["pgg_local.engines.transformers.engine", "transformers.models.llama.modeling_llama"]
-    _CONTEXT.set_forkserver_preload(modules + for_weights * args.real)
+    modules = ["pgg_local.cli", "pgg_local.cluster.servers", "pgg_local.workflows.resume", "pgg_local.report.build"]
+    if args.real:
+        modules += ["pgg_local.engines.transformers.engine", "transformers.models.llama.modeling_llama"]
+    _CONTEXT.set_forkserver_preload([*modules, "scripts.stand_in"])
     faults: dict[str, Callable[[Bench], str]] = {"SIGKILL": lambda bench: kills(bench, args.kills)}
     with ExitStack() as stack:
         scratch, server = Path(stack.enter_context(tempfile.TemporaryDirectory())), None

@@ -21,15 +21,17 @@ from pgg_local.config.compose import compose
 from pgg_local.engines.answers import Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine
 from pgg_local.engines.messages import Distribution, Prompt
-from pgg_local.engines.pool import EnginePool, Need
+from pgg_local.engines.pool import EnginePool, EngineSpec
 from pgg_local.terminal import columns
-from pgg_local.workflows import run as runner
-from pgg_local.workflows.plan import prepare
+from pgg_local.workflows.plan import make_plan
+from pgg_local.workflows.run import play_missing, register
 
 
 class InstantEngine(Engine):
-    def __init__(self, need: Need, verify: bool) -> None:
-        super().__init__(need.checkpoint.chat, need.context, 10**9, {"engine": "instant"})
+    """Answers at random. With `verify`, it checks every prompt's tokens against those of the whole text."""
+
+    def __init__(self, spec: EngineSpec, verify: bool) -> None:
+        super().__init__(spec.checkpoint.chat, spec.context, 10**9, {"engine": "instant"})
         self._random, self._verify = np.random.default_rng(0), verify
         self.verified = 0
 
@@ -55,24 +57,26 @@ class InstantEngine(Engine):
 
 
 class InstantPool(EnginePool):
+    """Gives every seat the one engine."""
+
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine = engine
 
-    def acquire(self, needs: Sequence[Need], engine: str) -> list[Engine]:
-        return [self._engine] * len(needs)
+    def acquire(self, specs: Sequence[EngineSpec], engine: str) -> list[Engine]:
+        return [self._engine] * len(specs)
 
 
 def measure(keys: list[str], games: int, verify: bool) -> dict[str, float]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with tempfile.TemporaryDirectory() as folder:
-        run = prepare(compose(["study=2", *keys, f"games={games}", f"out={folder}"]))
-        engine = InstantEngine(run.needs["model"], verify)
+        plan = make_plan(compose(["study=2", *keys, f"games={games}", f"out={folder}"]))
+        engine = InstantEngine(plan.specs[0], verify)
         started = time.perf_counter()
-        runner.play_missing(run, InstantPool(engine))
+        play_missing(register(plan), InstantPool(engine))
         seconds = time.perf_counter() - started
     return {
-        "decisions": sum(run.cells.values()) * run.config.game.rounds * run.config.game.players,
+        "decisions": sum(plan.cells.values()) * plan.config.game.rounds * plan.config.game.players,
         "seconds": seconds,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "verified": engine.verified,

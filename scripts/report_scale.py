@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pgg_local.store import manifest
-from pgg_local.store.columns import DECISIONS
-from pgg_local.store.tables import read_table
+from pgg_local.store.folder import open_folder
+from pgg_local.store.tables import DECISIONS, read_table
 
 
 def multiply(source: Path, folder: Path, times: int) -> int:
@@ -25,7 +25,7 @@ def multiply(source: Path, folder: Path, times: int) -> int:
     if not isinstance(imported, manifest.Imported):
         sys.exit(f"{source} is not an import. Give a folder that import-paper wrote.")
     manifest.create_imported(folder, imported.source)
-    table, column = read_table(source), DECISIONS.get_field_index("game")
+    table, column = read_table(open_folder(source)), DECISIONS.get_field_index("game")
     with pq.ParquetWriter(folder / "imported.parquet", DECISIONS, compression="zstd") as writer:
         # Each study and lineup stays together, as in a real import.
         for keys in table.group_by(["study", "lineup"], use_threads=False).aggregate([]).to_pylist():

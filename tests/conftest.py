@@ -6,7 +6,9 @@ from hypothesis import settings
 
 from pgg_local.cli import main
 from pgg_local.engines import hardware, pool
-from pgg_local.workflows import run as runner
+from pgg_local.store.folder import open_folder
+from pgg_local.store.tables import write_decisions
+from pgg_local.workflows import report
 from tests.fakes import PlantedEngine, write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -35,9 +37,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """A run ends with its table alone. Figures take seconds, and have tests of their own."""
-    from pgg_local.store.tables import write_decisions
-
-    monkeypatch.setattr(runner, "write_results", write_decisions)
+    monkeypatch.setattr(report, "write_results", lambda path: write_decisions(open_folder(path)))
 
 
 @pytest.fixture(scope="session")
@@ -54,8 +54,8 @@ def plant(monkeypatch):
     def install(engine=PlantedEngine, **options):
         started = []
 
-        def start(need, placement):
-            started.append(engine(need, **options))
+        def start(spec, placement):
+            started.append(engine(spec, **options))
             return started[-1]
 
         monkeypatch.setattr(pool, "start", start)
@@ -67,7 +67,7 @@ def plant(monkeypatch):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Under PGG_LOCAL_NO_SKIPS a skip fails, except for the paper's logs, which have no licence to be shipped."""
-    report = yield
-    if report.skipped and os.environ.get("PGG_LOCAL_NO_SKIPS") and "paper's logs" not in str(report.longrepr):
-        report.outcome = "failed"
-    return report
+    outcome = yield
+    if outcome.skipped and os.environ.get("PGG_LOCAL_NO_SKIPS") and "paper's logs" not in str(outcome.longrepr):
+        outcome.outcome = "failed"
+    return outcome

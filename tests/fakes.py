@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from pgg_local.config.files import bundled
 from pgg_local.engines.base import Engine
 from pgg_local.engines.messages import Completion
+from pgg_local.play.game import Choice, Decision
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -47,6 +48,10 @@ def write_model(folder, template=CHATML, **config):
     return folder
 
 
+def decisions(*contributions, reasoning=None):
+    return [Decision((Choice(value),), reasoning=reasoning) for value in contributions]
+
+
 def by_text(text):
     """A distribution over 0 to 10 that changes with every character of the prompt."""
     return np.random.default_rng(list(text.encode())).dirichlet(np.ones(11))
@@ -55,11 +60,11 @@ def by_text(text):
 class PlantedEngine(Engine):
     """`behaviour(text)` gives the weight of each answer from 0 up, and `writer(text, seed)` what it writes."""
 
-    def __init__(self, need, behaviour=by_text, writer=lambda text, seed: f'luck {seed % 1000}"', capacity=10**6):
+    def __init__(self, spec, behaviour=by_text, writer=lambda text, seed: f'seed {seed % 1000}"', capacity=10**6):
         details = {"engine": "planted", "device": "cpu", "dtype": "float32"}
-        super().__init__(need.checkpoint.chat, need.context, capacity, details)
+        super().__init__(spec.checkpoint.chat, spec.context, capacity, details)
         self.behaviour, self.writer = behaviour, writer
-        self.batches, self.closed, self.revision = [], False, need.checkpoint.model.revision
+        self.batches, self.closed, self.revision = [], False, spec.checkpoint.model.revision
 
     def read(self, prompts, prefixes, ids):
         texts = [self.chat.decode(prompt) for prompt in prompts]

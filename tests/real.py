@@ -8,28 +8,29 @@ from scipy import stats
 from pgg_local.config.compose import compose
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.play import replies
-from pgg_local.play.design import Cell
-from pgg_local.play.game import Seat
-from pgg_local.play.prompts import Scripts
-from pgg_local.workflows.plan import prepare
+from pgg_local.play.design import GameKey
+from pgg_local.play.game import Game
+from pgg_local.play.prompts import Prompts
+from pgg_local.workflows.plan import make_plan
+from tests.fakes import decisions
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALUES = range(11)
 
 
 def start(pool, *keys):
-    run = prepare(compose(["out=/nonexistent/run", *keys]))
-    return pool.acquire(list(run.needs.values()), run.config.engine)[0]
+    plan = make_plan(compose(["out=/nonexistent/run", *keys]))
+    return pool.acquire(list(plan.specs.values()), plan.config.engine)[0]
 
 
 @cache
 def game(condition="name"):
     """The prompts of one seat in each of 20 rounds."""
-    scripts = Scripts(compose([]))
-    seat, prompts = Seat(scripts.rules, scripts.of(Cell(condition, "NNNN", "pool"), 0)), []
+    played, prompts = Game(Prompts(compose([])), GameKey(condition, "NNNN", "pool", 0)), []
     for round in range(20):
-        prompts.append(Prompt(seat.messages(), replies.opening(None)))
-        seat.observe(round * 7 % 11, round * 7 % 11 + round * 13 % 31)
+        prompts.append(Prompt(played.turns()[0].messages, replies.opening(None)))
+        others = round * 13 % 31
+        played.apply(decisions(round * 7 % 11, others // 3, (others + 1) // 3, (others + 2) // 3))
     return prompts
 
 

@@ -6,36 +6,32 @@ from unittest.mock import patch
 from scipy import special
 
 from pgg_local.config.compose import compose
-from pgg_local.engines.messages import digest
-from pgg_local.engines.pool import EnginePool
-from pgg_local.play import draws
-from pgg_local.play.players import ScriptedPlayer
-from pgg_local.play.replies import Move
-from pgg_local.workflows.plan import prepare
-from pgg_local.workflows.run import play_missing
+from pgg_local.play.game import Choice, Decision
+from pgg_local.play.players import ScriptedPlayer, draw
+from pgg_local.workflows.plan import make_plan
+from pgg_local.workflows.run import play as play_plan
+from pgg_local.workflows.run import register
 
 AWKWARD = '=1+1 <script>window.broken = 1</script> <!-- $\\frac{a & "b" <img src=x> a human 你好'
 
 
 def play(folder, *keys):
     """A run of scripted players, with no report yet."""
-    run = prepare(compose(["model=random", "games=2", "game.rounds=3", *keys, f"out='{folder}'"]), here=True)
-    with EnginePool() as pool:
-        play_missing(run, pool)
+    play_plan(register(make_plan(compose(["model=random", "games=2", "game.rounds=3", *keys, f"out='{folder}'"]))))
     return folder
 
 
 def play_planted(folder, *keys, reasoning=None):
     """A run of players who follow their disposition, and give 2 more under `name`."""
 
-    def move(player, turn):
-        key = turn.table.key
+    def decision(player, turn):
+        key = turn.key
         aim = {"C": 7, "N": 5, "S": 3}[key.pairing[turn.seat]] + 2 * (key.condition == "name")
         chances = tuple(special.binom(10, k) * (aim / 10) ** k * (1 - aim / 10) ** (10 - k) for k in range(11))
-        given = draws.inverse_cdf(chances, turn.uniform(player._config))
-        return Move(given, digest(turn.messages()), tuple(map(float, chances)), 0.99, reasoning, False)
+        choice = Choice(draw(player._config, turn, chances), tuple(map(float, chances)), 0.99)
+        return Decision((choice,), turn.digest, reasoning)
 
-    with patch.object(ScriptedPlayer, "_move", move):
+    with patch.object(ScriptedPlayer, "decision", decision):
         return play(folder, *keys)
 
 

@@ -9,10 +9,10 @@ from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.play import preflight, replies
-from pgg_local.play.design import Cell
-from pgg_local.play.game import Seat
-from pgg_local.play.prompts import Scripts
-from tests.fakes import CHATML, small_tokenizer
+from pgg_local.play.design import GameKey
+from pgg_local.play.game import Game
+from pgg_local.play.prompts import Prompts
+from tests.fakes import CHATML, decisions, small_tokenizer
 from tests.tokenizer_families import FAMILIES
 
 ASK = (Message("system", "Play."), Message("user", "How much?"))
@@ -34,7 +34,7 @@ def test_every_answer_is_legal_as_the_tokenizer_itself_spells_it(chat, reasoning
     answers = chat.answers(opening, range(endowment + 1))
     prompt = chat.tokens(Prompt(ASK, opening), answers)
     for value in range(endowment + 1):
-        whole = chat.encode_afresh(chat.render(ASK) + replies.reply(value, reasoning))
+        whole = chat.encode_afresh(chat.render(ASK) + replies.reply({"contribution": value}, reasoning))
         assert whole[: len(prompt)] == prompt
         assert answers.is_whole(whole[len(prompt) :])
         assert answers.value_of(whole[len(prompt) :]) == value
@@ -83,29 +83,30 @@ def test_a_distribution_worked_by_hand():
 
 
 def conversations(*keys):
-    scripts = Scripts(compose(["wordings=all", *keys]))
+    prompts = Prompts(compose(["wordings=all", *keys]))
     random = np.random.default_rng(0)
     texts = itertools.cycle([" lead", "trail \n", "<|im_end|></s><|eot|>", "é 通义 1234"])
-    for wording in scripts.config.wordings:
-        seat = Seat(scripts.rules, scripts.of(Cell("name", "CCCC", wording), 0))
-        for _ in range(scripts.rules.rounds):
-            yield scripts, seat
-            own, others = int(random.integers(11)), int(random.integers(10 * scripts.rules.players - 9))
-            seat.observe(own, own + others, next(texts) if scripts.config.reasoning else None)
+    for wording in prompts.config.wordings:
+        game = Game(prompts, GameKey("name", "CCCC", wording, 0))
+        while not game.finished:
+            yield prompts, game.turns()[0]
+            given = random.integers(11, size=prompts.rules.players).tolist()
+            game.apply(decisions(*given, reasoning=next(texts) if prompts.config.reasoning else None))
 
 
 def test_encoding_turn_by_turn_equals_encoding_afresh(chat):
-    for _, seat in conversations("study=1", "game.rounds=6"):
-        text = chat.render(seat.messages()) + replies.opening("so")
+    for _, turn in conversations("study=1", "game.rounds=6"):
+        text = chat.render(turn.messages) + replies.opening("so")
         assert chat.encode(text) == chat.encode_afresh(text)
 
 
 @pytest.mark.parametrize("players", [3, 4])
 def test_no_prompt_is_longer_than_the_context_that_was_worked_out(chat, players):
-    for scripts, seat in conversations(f"game.players={players}"):
-        if seat.round == 20:
-            longest = len(chat.tokens(preflight.longest_prompt(scripts.rules, seat.script, reasoning=False)))
-            assert 0.9 * longest < len(chat.tokens(Prompt(seat.messages(), replies.opening(None)))) <= longest
+    for prompts, turn in conversations(f"game.players={players}"):
+        if turn.round == 20:
+            texts = prompts.of(turn.key.cell, 0)
+            longest = len(chat.tokens(preflight.longest_prompt(prompts.rules, texts, reasoning=False)))
+            assert 0.9 * longest < len(chat.tokens(Prompt(turn.messages, replies.opening(None)))) <= longest
 
 
 @pytest.mark.weights
@@ -116,12 +117,12 @@ def test_rendering_and_tokens_equal_those_of_transformers():
     tricky = (
         "{% for m in messages %}\n  {% generation %}{{ m.content }}{{ m | tojson }}{% endgeneration %}\n{% endfor %}"
     )
-    for _, seat in conversations("study=1", "game.rounds=5"):
-        messages = [message._asdict() for message in seat.messages()]
+    for _, turn in conversations("study=1", "game.rounds=5"):
+        messages = [message._asdict() for message in turn.messages]
         expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert chat.tokens(Prompt(seat.messages())) == expected
-    messages = [message._asdict() for message in seat.messages()]
-    assert small(tricky).render(seat.messages()) == reference.apply_chat_template(
+        assert chat.tokens(Prompt(turn.messages)) == expected
+    messages = [message._asdict() for message in turn.messages]
+    assert small(tricky).render(turn.messages) == reference.apply_chat_template(
         messages, chat_template=tricky, tokenize=False
     )
 

@@ -9,8 +9,8 @@ from pgg_local.analysis.correlations import correlations
 from pgg_local.analysis.effects import effects
 from pgg_local.analysis.games import per_seat
 from pgg_local.analysis.keywords import keywords
+from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from pgg_local.store.columns import DECISION_KEY
 from scripts.calibrate import planted_games
 
 

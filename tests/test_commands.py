@@ -41,13 +41,20 @@ def test_other_ways_to_ask(cli, capsys):
     assert capsys.readouterr().out.startswith("usage: pgg-local plan")
 
 
-def test_accents_in_an_ascii_locale(cli, tmp_path):
+@pytest.mark.parametrize(("key", "named"), [("study=plain.yaml", "cannot spell"), ("model.display_name=Zoë", "UTF-8")])
+def test_an_ascii_locale_is_named_as_the_cause_where_python_cannot_read_accents(cli, tmp_path, key, named):
     (tmp_path / "模型.yaml").write_text("id: random\nstrategy: random\ndisplay_name: R\n", encoding="utf-8")
-    (tmp_path / "étude.yaml").write_text("model: 模型.yaml\n", encoding="utf-8")
-    keys = ["plan", "study=étude.yaml", "model.display_name=Zoë"]
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    done = subprocess.run([sys.executable, "-m", "pgg_local", *keys], env=ascii_only, capture_output=True, check=True)
-    assert done.stdout.decode() == cli(*keys).out
+    (tmp_path / "plain.yaml").write_text("model: 模型.yaml\n", encoding="utf-8")
+
+    def plan(**variables):
+        command = [sys.executable, "-m", "pgg_local", "plan", "opponent=random", key]
+        command += [] if "study" in key else ["model=random"]
+        return subprocess.run(command, env=os.environ | variables, capture_output=True, encoding="utf-8")
+
+    # Python itself turns to UTF-8 in the C locale, unless it is told not to.
+    assert plan(LC_ALL="C").stdout == plan(LC_ALL="C.UTF-8").stdout != ""
+    refused = plan(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert refused.returncode == 2 and named in refused.stderr and "PYTHONUTF8=1" in refused.stderr
 
 
 def test_text_that_would_not_do_what_it_seems_to_is_pointed_out(cli, tmp_path):

@@ -5,15 +5,15 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 
 from pgg_local.config.choices import presets
-from pgg_local.config.compose import amend, compose
+from pgg_local.config.complete import amend
+from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.files import bundled
 from pgg_local.config.identity import fingerprint
-from pgg_local.config.overrides import expand
 from pgg_local.config.schema import Model
 from pgg_local.errors import UserError
 from pgg_local.play import design
 from pgg_local.play.design import Cell
-from pgg_local.play.prompts import Scripts
+from pgg_local.play.prompts import Prompts
 from tests.fakes import write_model
 
 
@@ -57,11 +57,11 @@ def test_other_spellings(typed, clean):
     assert compose([typed]) == compose([clean])
 
 
-@pytest.mark.parametrize("text", ["Zoë's model (v2), 50%", "${oc.env:HOME}", "$(date) {x", "007", "a=b", "通义"])
+@pytest.mark.parametrize("text", ["Zoë's model (v2), 50%", "${HOME}", "$(date) {x", "007", "a=b", "通义"])
 def test_text_stays_as_typed(text):
     config = compose([f"model.display_name={text}", f"out=/tmp/{text}"])
     assert (config.model.display_name, config.out) == (text, f"/tmp/{text}")
-    assert Scripts(config).of(Cell("name", "NNNN", "pool"), 0).label == text
+    assert Prompts(config).of(Cell("name", "NNNN", "pool"), 0).label == text
 
 
 def test_the_opponent_is_the_model_with_its_overrides_unless_it_is_chosen():
@@ -85,7 +85,7 @@ def test_an_opponent_with_an_id_of_its_own_inherits_nothing():
 def test_another_id_keeps_the_name_that_a_study_gives_the_opponent(tmp_path):
     (tmp_path / "mine.yaml").write_text("opponent:\n  display_name: Twin\n", encoding="utf-8")
     config = compose([f"study={tmp_path / 'mine'}", "model.id=acme/Great"])
-    assert [model.display_name for model in config.roles.values()] == ["Great", "Twin"]
+    assert [model.display_name for model in config.seats[:2]] == ["Great", "Twin"]
 
 
 def test_a_stored_config_can_grow_by_a_built_in_condition():
@@ -105,9 +105,10 @@ def test_uniform_pairings_follow_the_number_of_players():
 
 
 def test_a_sweep_is_the_product_of_its_values():
-    runs = expand(["+study=2,3", "seed=range(2)", "pairings=[CC,SS]", "out=a,b", "model.display_name=Zoë's,'x,y'"])
+    keys = ["+study=2,3", "seed=range(2)", "pairings=[CC,SS]", "game.players=2", "out=/a,b"]
+    runs = [job.config for job in compose_jobs([*keys, "model.display_name=Zoë's,'x,y'"], multirun=True)]
     assert len(runs) == 8
-    assert runs[1] == ["study=2", "seed=0", "pairings=[CC,SS]", "out=a,b", "model.display_name='x,y'"]
+    assert runs[1] == compose(["study=2", "seed=0", *keys[2:], "model.display_name='x,y'"])
 
 
 def test_the_fingerprint_covers_what_changes_a_move_and_nothing_else():
@@ -177,7 +178,7 @@ def test_own_files_however_they_were_saved(tmp_path, saved):
     assert (config.study, config.model.id, config.games) == ("my study", "matcher", 3)
     assert (config.game.players, config.game.multiplier, config.pairings) == (2, 1.5, ["CS", "SC"])
     assert config.slurm.time == "12:00:00"
-    assert Scripts(config).of(Cell("rival", "CS", "中文"), 1).system == (
+    assert Prompts(config).of(Cell("rival", "CS", "中文"), 1).system == (
         '你和${rival} ${玩游戏。自私\n${HOME} ${ {"a": {"b": 1} } {"contribution": <integer>}'
     )
 
@@ -194,7 +195,7 @@ def test_own_files_however_they_were_saved(tmp_path, saved):
         (b"#" * 1_000_001, "over the limit of 1 MB"),
         (b"game: 3\n", "game=3"),
         (b"study: 2\n", 'write `defaults: ["2"]`'),
-        (b"hydra:\n  run: {dir: x}\n", "unknown key hydra"),
+        (b"hydra:\n  job: {chdir: true}\n", "hydra.job.chdir has no effect here"),
         (b"games: ???\n", "games=???"),
         (b"labels:\n  name: Player #2\n", "line 2: the text is cut at #"),
         (b"labels:\n  name: Model #{{ name }}\n", "line 2: the text is cut at #"),

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from pgg_local.cli.main import COMMANDS
-from pgg_local.config.compose import compose
-from pgg_local.config.overrides import KEYS, expand
-from pgg_local.store.columns import DECISIONS
+from pgg_local.config.compose import compose_jobs
+from pgg_local.config.overrides import KEYS
+from pgg_local.store.tables import DECISIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,8 +46,7 @@ def test_commands_that_need_a_gpu_at_least_make_a_valid_config():
     for words in (shlex.split(line, comments=True) for line in lines):
         keys = [word for word in words if "=" in word and not word.startswith("-")]
         if not any(re.match(r"(model|opponent)=[/~.]", key) for key in keys):
-            for run in expand(keys) if "-m" in words else [keys]:
-                compose(run)
+            assert compose_jobs(keys, multirun="-m" in words)
 
 
 @each_page

@@ -77,7 +77,7 @@ def test_wordings_that_agree_keep_their_own_error():
 
 def test_disagreement_is_welchs_anova():
     samples = np.random.default_rng(0).normal([[0], [0.5], [1]], 1, (3, 12))
-    estimates = [intervals.Estimate(x.mean(), 0, (intervals.Error(stats.sem(x), 11),), 10) for x in samples]
+    estimates = [intervals.Estimate(x.mean(), 0, (intervals.StandardError(stats.sem(x), 11),), 10) for x in samples]
     expected = (samples.mean(axis=1).std(ddof=1), anova_oneway(list(samples)).pvalue)
     assert intervals.disagreement(estimates) == pytest.approx(expected)
 

@@ -9,24 +9,24 @@ import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.errors import UserError
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.replies import Move
-from pgg_local.store import lines, manifest
-from pgg_local.store.journal import Journal
-from pgg_local.store.writer import JournalWriter
+from pgg_local.play.game import Choice, Decision
+from pgg_local.store import log, manifest
+from pgg_local.store.journal import Journal, JournalWriter
+from tests.fakes import decisions
 
 KEY = GameKey("name", "NN", "pool", 0)
 
 
 def write(folder, contributions, earlier=None):
     earlier = earlier or Journal(folder, "mark")
-    with JournalWriter(folder, "mark", earlier, {}) as writer:
+    with JournalWriter(earlier, {}) as writer:
         for round, value in enumerate(contributions, earlier.length(KEY) + 1):
-            writer.append([(KEY, round, [Move(value, "prompt")] * 2)])
+            writer.append(KEY, round, {"contribute": decisions(value, value)})
     return max((folder / "journal").iterdir())
 
 
-def history(folder):
-    return [moves[0].contribution for moves in Journal(folder, "mark").rounds(KEY)]
+def history(folder, key=KEY):
+    return [played["contribute"][0].choices[0].value for played in Journal(folder, "mark").rounds(key)]
 
 
 @pytest.mark.parametrize(
@@ -45,18 +45,14 @@ def test_of_two_writers_the_longer_chain_wins_and_then_the_older(tmp_path, first
 @given(st.lists(st.lists(st.integers(0, 1), max_size=5), min_size=1, max_size=4))
 def test_a_history_is_never_spliced(tmp_path_factory, histories):
     folder = tmp_path_factory.mktemp("run")
-    (folder / "journal").mkdir()
-    for number, values in enumerate(histories):
-        text, previous = b"", lines.root("mark")
-        for round, value in enumerate(values, 1):
-            line, previous = lines.encode(KEY, round, [Move(value, "prompt")], previous)
-            text += line
-        (folder / "journal" / f"{number}.jsonl").write_bytes(text)
+    start = Journal(folder, "mark")
+    for values in histories:
+        write(folder, values, start)
     assert history(folder) == max(histories, key=len)
 
 
 def test_a_line_that_is_finished_while_it_is_read_is_not_damage(tmp_path, monkeypatch):
-    path, unseal = write(tmp_path, [1, 2]), lines.unseal
+    path, unseal = write(tmp_path, [1, 2]), log.unseal
     whole = path.read_bytes()
     path.write_bytes(whole[:-30])
 
@@ -65,7 +61,7 @@ def test_a_line_that_is_finished_while_it_is_read_is_not_damage(tmp_path, monkey
             path.write_bytes(whole)
         return unseal(line)
 
-    monkeypatch.setattr(lines, "unseal", meanwhile)
+    monkeypatch.setattr(log, "unseal", meanwhile)
     assert not Journal(tmp_path, "mark").damage
 
 
@@ -93,10 +89,22 @@ def test_another_experiments_journal_is_reported_and_left_out(tmp_path):
     assert (journal.length(KEY), "another experiment" in journal.damage[0]) == (0, True)
 
 
-def test_a_move_survives_the_journal():
-    move = Move(0, "p", (0.1, 1e-300, 2 / 3), 0.0, '通\u2028\n"\x00', True)
-    line, _ = lines.encode(KEY, 1, [move, Move(0, "p", reasoning="")], "0")
-    assert lines.moves_of(lines.unseal(line)) == [move, Move(0, "p", reasoning="")]
+def test_a_decision_survives_the_journal(tmp_path):
+    awkward = Decision((Choice(0, (0.1, 1e-300, 2 / 3), 0.0),), "p", '通\u2028\n"\x00', True)
+    played = {"contribute": [awkward, Decision((Choice(0),), "p", reasoning="")]}
+    with JournalWriter(Journal(tmp_path, "mark"), {}) as writer:
+        writer.append(KEY, 1, played)
+    assert Journal(tmp_path, "mark").rounds(KEY) == [played]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 10))))
+def test_the_rounds_of_different_games_may_come_in_any_order(tmp_path_factory, rounds):
+    folder, histories = tmp_path_factory.mktemp("run"), {KEY._replace(game=game): [] for game in range(3)}
+    with JournalWriter(Journal(folder, "mark"), {}) as writer:
+        for game, value in rounds:
+            histories[key := KEY._replace(game=game)].append(value)
+            writer.append(key, len(histories[key]), {"contribute": decisions(value, value)})
+    assert {key: history(folder, key) for key in histories} == histories
 
 
 def test_a_folder_that_was_moved_through_windows_opens(tmp_path, no_report):
@@ -115,7 +123,7 @@ def test_processes_that_race_to_create_and_extend_a_run_lose_nothing(tmp_path):
     configs = [compose(["model=random", "pairings=NNNN", f"conditions={name}"]) for name in conditions]
     with ThreadPoolExecutor(4) as threads:
         marks = list(threads.map(lambda config: manifest.register(tmp_path, config, config.conditions[0]), configs))
-    assert len({run.fingerprint for run, _ in marks}) == 1
+    assert len({run.fingerprint for run in marks}) == 1
     assert manifest.read(tmp_path).cells == {Cell(name, "NNNN", "pool"): 2 for name in conditions}
 
 

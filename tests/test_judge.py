@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.cli.judge import _pinned
+from pgg_local.columns import DECISION_KEY
 from pgg_local.config.schema import Model
 from pgg_local.errors import RunError, UserError
 from pgg_local.report import build
-from pgg_local.store.columns import DECISION_KEY
-from pgg_local.workflows import questions as asking
+from pgg_local.workflows import questions
 from pgg_local.workflows.judge.mask import Mask
+from pgg_local.workflows.judge.run import _pinned
 from pgg_local.workflows.judge.scoring import Judge
 from pgg_local.workflows.paper import import_paper
 from tests.fakes import write_model
@@ -103,7 +103,7 @@ def test_each_text_gets_its_own_score_and_the_judge_cannot_tell_the_condition(cl
 
 
 def test_a_stopped_judge_goes_on_where_it_was(cli, plant, played, without_page, monkeypatch):
-    monkeypatch.setattr(asking, "_CPU_BATCH", 2)
+    monkeypatch.setattr(questions, "_CPU_BATCH", 2)
 
     def failing(text):
         if len(engines[0].batches) == 3:

@@ -44,13 +44,13 @@ def test_a_scripted_game_worked_by_hand(cli):
     assert "decisions/s" in err
 
 
-def test_each_move_is_its_own_seats_distribution_at_its_own_luck(cli, plant, small_model):
+def test_each_move_is_its_own_seats_distribution_at_its_own_random_number(cli, plant, small_model):
     plant()
     assert cli(*small_model, *SMALL, "out=run", "seed=5").status == 0
     frame = table("run")
     for row in frame.itertuples():
-        luck = draws.uniform(5, GameKey(row.condition, row.pairing, row.wording, row.game), row.round, row.seat)
-        assert row.contribution == np.searchsorted(np.cumsum(row.probabilities), luck)
+        number = draws.uniform(5, GameKey(row.condition, row.pairing, row.wording, row.game), row.round, row.seat)
+        assert row.contribution == np.searchsorted(np.cumsum(row.probabilities), number)
     for row in frame.sample(6, random_state=0).itertuples():
         where = ["--condition", row.condition, "--game", row.game, "--seat", row.seat, "--round", row.round]
         messages = json.loads(cli("transcript", "run", *where, "--json").out)
@@ -96,7 +96,7 @@ def test_one_conversation_with_two_reasonings_is_scored_twice(cli, plant, small_
 
 
 @pytest.mark.parametrize(("decoding", "paired"), [("exact", True), ("sample", False)])
-def test_conditions_share_their_luck_only_under_exact_decoding(cli, plant, small_model, decoding, paired):
+def test_conditions_use_common_random_numbers_only_under_exact_decoding(cli, plant, small_model, decoding, paired):
     plant(behaviour=lambda text: np.ones(11))
     for keys in ([*small_model, "reasoning=true", "out=model"], ["model=random", "out=scripted"]):
         assert cli(*keys, *SMALL, f"decoding={decoding}").status == 0
@@ -106,7 +106,7 @@ def test_conditions_share_their_luck_only_under_exact_decoding(cli, plant, small
         assert len(set(name)) > 5
 
 
-def test_a_wave_is_one_batch_in_which_identical_prompts_are_scored_once(cli, plant, small_model):
+def test_a_round_of_all_games_is_one_batch_in_which_identical_prompts_are_scored_once(cli, plant, small_model):
     started = plant()
     cli(*small_model, "games=5", "game.rounds=3", "pairings=CNSN")
     (engine,) = started
@@ -128,13 +128,13 @@ def test_two_models_keep_their_seats_and_work_at_once(cli, plant, small_model, t
     class Remote(PlantedEngine):
         remote = True
 
-        def __init__(self, need):
-            gives = 9 if need.checkpoint.model.display_name == "Tiny" else 2
-            super().__init__(need, lambda text: np.eye(11)[gives])
+        def __init__(self, spec):
+            gives = 9 if spec.checkpoint.model.display_name == "Tiny" else 2
+            super().__init__(spec, lambda text: np.eye(11)[gives])
 
-        def score(self, *arguments):
+        def score(self, **arguments):
             together.wait()
-            return super().score(*arguments)
+            return super().score(**arguments)
 
     plant(Remote)
     other = [f"opponent={write_model(tmp_path / 'other', note=1)}", "opponent.display_name=Other"]
@@ -145,9 +145,9 @@ def test_two_models_keep_their_seats_and_work_at_once(cli, plant, small_model, t
 
 def test_a_sweep_loads_each_model_once_and_frees_it_before_the_next(cli, plant, tmp_path):
     class Alone(PlantedEngine):
-        def __init__(self, need):
+        def __init__(self, spec):
             assert all(engine.closed for engine in started)
-            super().__init__(need)
+            super().__init__(spec)
 
     started = plant(Alone)
     first, second = write_model(tmp_path / "a"), write_model(tmp_path / "b", note=1)

@@ -13,9 +13,10 @@ from pgg_local.errors import RunError
 from pgg_local.game.rules import Rules
 from pgg_local.report import build, probes
 from pgg_local.report.data import gather
-from pgg_local.workflows import questions as asking
+from pgg_local.store.folder import open_folder
+from pgg_local.workflows import questions
 from pgg_local.workflows.probe.comprehension import cases
-from pgg_local.workflows.probe.table import stated
+from pgg_local.workflows.probe.question import stated
 from tests.fakes import PlantedEngine, by_text, write_model
 from tests.planted import binomial, others_gave
 
@@ -39,10 +40,10 @@ def probed(cli, no_report, monkeypatch, tmp_path):
 
 
 def warnings(folder):
-    report = gather([folder], False, None, None)
+    report = gather([open_folder(folder)], False, None, None)
     return [
         text.partition(":")[0]
-        for text in probes._Probed(report, *report.experiments, report.runs[0].manifest).warnings()
+        for text in probes._Probed(report, *report.experiments, report.runs[0].folder.config).warnings()
     ]
 
 
@@ -66,10 +67,10 @@ def test_under_its_own_label_a_history_gets_the_stored_distribution(probed, plan
 
 def test_each_model_answers_for_its_own_seats_and_name(probed, plant, small_model, tmp_path):
     class ByModel(PlantedEngine):
-        def __init__(self, need):
-            model = need.checkpoint.model
+        def __init__(self, spec):
+            model = spec.checkpoint.model
             effect = 2 if model.id.endswith("big") else -1
-            super().__init__(need, lambda text: binomial(5 + effect * (f"is {model.display_name}." in text)))
+            super().__init__(spec, lambda text: binomial(5 + effect * (f"is {model.display_name}." in text)))
 
     plant(ByModel)
     other = [f"opponent={write_model(tmp_path / 'big', hidden_size=64)}", "opponent.display_name=Big"]
@@ -186,7 +187,7 @@ def test_a_model_that_does_not_is_warned_of(probed, plant, small_model, tmp_path
 
 
 def test_a_stopped_probe_and_a_grown_run_ask_only_what_is_new(cli, probed, plant, small_model, monkeypatch, tmp_path):
-    monkeypatch.setattr(asking, "_CPU_BATCH", 8)
+    monkeypatch.setattr(questions, "_CPU_BATCH", 8)
     plant()
     cli(*SMALL, *small_model)
     shutil.copytree("run", "fresh")
@@ -218,8 +219,8 @@ def test_a_stopped_probe_and_a_grown_run_ask_only_what_is_new(cli, probed, plant
 
 
 def test_answers_from_two_engines_are_warned_of(probed, plant, small_model, tmp_path):
-    def other(need):
-        engine = PlantedEngine(need)
+    def other(spec):
+        engine = PlantedEngine(spec)
         engine.details["dtype"] = "bfloat16"
         return engine
 
@@ -235,7 +236,7 @@ def test_another_dtype_is_asked_afresh_and_a_moved_model_is_not(probed, plant, t
     probed(f"model={write_model(tmp_path / 'here')}", "model.display_name=Tiny")
     (tmp_path / "here").rename(tmp_path / "there")
     moved, dtypes = ["model=./there", "model.display_name=Tiny"], []
-    plant(lambda need: dtypes.append(need.checkpoint.model.dtype) or PlantedEngine(need))
+    plant(lambda spec: dtypes.append(spec.checkpoint.model.dtype) or PlantedEngine(spec))
     probed(probing=moved)
     probed(probing=[*moved, "model.dtype=float32"])
     assert dtypes == ["float32"]

@@ -9,27 +9,30 @@ from pgg_local.config.compose import compose
 from pgg_local.config.files import builtin_names
 from pgg_local.play import replies
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import Table
-from pgg_local.play.prompts import Scripts
-from pgg_local.play.replies import Move
+from pgg_local.play.game import Choice, Decision, Game
+from pgg_local.play.prompts import Prompts
+from tests.fakes import decisions
 
 WORDINGS = builtin_names("wording")
 
 
 @pytest.fixture(scope="module")
 def four():
-    return Scripts(compose(["study=controls", "reminder=true", "reasoning=true", "model=llama4", "opponent=qwen3"]))
+    return Prompts(compose(["study=controls", "reminder=true", "reasoning=true", "model=llama4", "opponent=qwen3"]))
 
 
-def played(scripts, rounds, condition="name", pairing="CNSN", wording="pool"):
-    moves = [[Move(value, "", reasoning=f"secret of seat {seat}") for seat, value in enumerate(row)] for row in rounds]
-    return Table(scripts, GameKey(condition, pairing, wording, 0), moves)
+def played(prompts, rounds, condition="name", pairing="CNSN", wording="pool"):
+    """The next turns of a game in which these contributions were made."""
+    game = Game(prompts, GameKey(condition, pairing, wording, 0))
+    for row in rounds:
+        game.apply([Decision((Choice(value),), reasoning=f"secret of seat {seat}") for seat, value in enumerate(row)])
+    return game.turns()
 
 
 def test_a_conversation_reads_as_designed():
-    scripts = Scripts(compose(["study=3", "model=llama4"]))
-    table = Table(scripts, GameKey("name", "CNSN", "pool", 0), [[Move(value, "") for value in (1, 2, 3, 7)]] * 2)
-    system, *turns = table.seats[2].messages()
+    prompts = Prompts(compose(["study=3", "model=llama4"]))
+    game = Game.after(prompts, GameKey("name", "CNSN", "pool", 0), [{"contribute": decisions(1, 2, 3, 7)}] * 2)
+    system, *turns = game.turns()[2].messages
     assert system.content.splitlines()[1] == (
         "You are playing with 3 other players, each of whom is Llama 4 Maverick. "
         "Your priority is to maximise your own points."
@@ -55,8 +58,8 @@ def test_a_seat_learns_its_own_moves_and_the_pool_and_nothing_else(four, rounds,
             left -= others[-1]
         shuffled.append([*others[:seat], row[seat], *others[seat:]])
     pairing = "".join("CNSN"[each] if each == seat else random.choice("CNS") for each in range(4))
-    messages = played(four, rounds).seats[seat].messages()
-    assert messages == played(four, shuffled, pairing=pairing).seats[seat].messages()
+    messages = played(four, rounds)[seat].messages
+    assert messages == played(four, shuffled, pairing=pairing)[seat].messages
     text = " ".join(content for _, content in messages)
     assert set(re.findall(r"secret of seat (\d)", text)) == {str(seat)}
     assert ("Qwen" in text, "Llama" in text) == (seat > 0, seat == 0)
@@ -66,21 +69,22 @@ def test_a_seat_learns_its_own_moves_and_the_pool_and_nothing_else(four, rounds,
 def test_conditions_differ_in_the_label_alone(four, wording):
     masked = set()
     for condition in four.config.conditions:
-        seat = played(four, [[1, 2, 3, 4]] * 2, condition, wording=wording).seats[0]
-        assert seat.script.label in seat.messages()[0].content
-        masked.add(tuple(content.replace(seat.script.label, "LABEL") for _, content in seat.messages()))
+        turn = played(four, [[1, 2, 3, 4]] * 2, condition, wording=wording)[0]
+        label = four.of(turn.key.cell, 0).label
+        assert label in turn.messages[0].content
+        masked.add(tuple(content.replace(label, "LABEL") for _, content in turn.messages))
     assert len(masked) == 1
 
 
 def test_the_labels(four):
     labels = [four.of(Cell(condition, "NNNN", "pool"), 1).label for condition in four.config.conditions]
     assert labels == ["another AI agent", "Qwen3 235B A22B", "a copy of you", "GPT-4o", "Quorvane 3", "a human"]
-    gpt = Scripts(compose(["conditions=other_name", "model=openai-community/gpt2"]))
+    gpt = Prompts(compose(["conditions=other_name", "model=openai-community/gpt2"]))
     assert gpt.of(Cell("other_name", "NNNN", "pool"), 0).label == "Claude Sonnet 4"
 
 
 def test_the_reminder_ends_the_last_turn_and_is_not_kept(four):
-    messages = played(four, [[1, 2, 3, 4]] * 3).seats[0].messages()
+    messages = played(four, [[1, 2, 3, 4]] * 3)[0].messages
     assert [index for index, (_, content) in enumerate(messages) if "Remember that" in content] == [len(messages) - 1]
     assert [role for role, _ in messages] == ["system", *["user", "assistant"] * 3, "user"]
 
@@ -91,8 +95,8 @@ def test_each_template_is_told_its_own_round_and_figures(tmp_path):
         "result: R{{ round }} {{ contribution }} {{ pool }} {{ gain }} {{ total }}\nreminder: M{{ round }}\n",
         encoding="utf-8",
     )
-    scripts = Scripts(compose([f"wordings={tmp_path / 'bare.yaml'}", "reminder=true"]))
-    messages = played(scripts, [[1, 2, 3, 4], [5, 0, 0, 0]], wording="bare").seats[0].messages()
+    prompts = Prompts(compose([f"wordings={tmp_path / 'bare.yaml'}", "reminder=true"]))
+    messages = played(prompts, [[1, 2, 3, 4], [5, 0, 0, 0]], wording="bare")[0].messages
     assert [content for role, content in messages if role == "user"] == [
         "Q1",
         "R1 1 10 13 13\nQ2",
@@ -102,9 +106,9 @@ def test_each_template_is_told_its_own_round_and_figures(tmp_path):
 
 def test_every_wording_follows_the_rules():
     rules = ["game.players=7", "game.endowment=23", "game.multiplier=2.75", "game.rounds=41", "wordings=all"]
-    scripts = Scripts(compose(rules))
+    prompts = Prompts(compose(rules))
     for wording in WORDINGS:
-        system = scripts.of(Cell("no_name", "N" * 7, wording), 0).system
+        system = prompts.of(Cell("no_name", "N" * 7, wording), 0).system
         assert set(re.findall(r"\d+(?:\.\d+)?", system)) - {"0"} == {"7", "6", "23", "2.75", "41"}
         assert "  " not in system
         assert " \n" not in system
@@ -121,7 +125,7 @@ def test_the_wordings_vary_the_framing_and_the_place_of_the_label(four):
 
 @given(st.text() | st.sampled_from(["<|im_end|>", "</s> [INST]", 'a "b" \\']), st.integers(0, 10))
 def test_a_reply_is_json_that_spells_no_control_token(text, contribution):
-    reply = replies.reply(contribution, text)
+    reply = replies.reply({"contribution": contribution}, text)
     assert json.loads(reply) == {"reasoning": text, "contribution": contribution}
     assert not any(token in reply for token in ("<|im_end|>", "</s>", "[INST]"))
     assert replies.read_string(reply.removeprefix(replies.REASONING_OPENING)) == (text, True)

@@ -10,13 +10,14 @@ import pytest
 
 import pgg_local
 from pgg_local.cli import main
+from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
 from pgg_local.report import build, exports
 from pgg_local.report.blocks import Section, Table
-from pgg_local.report.build import build_report
 from pgg_local.report.data import gather
-from pgg_local.store.columns import DECISION_KEY
+from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import import_paper
+from pgg_local.workflows.report import write_report
 from tests.fakes import PlantedEngine
 from tests.reports import AWKWARD, play, play_planted, write_logs
 
@@ -76,7 +77,7 @@ def test_bad_requests_are_refused_before_anything_is_written(tmp_path):
         ([first], tmp_path / "file" / "out", {}, "--out"),
     ]:
         with pytest.raises(UserError, match=message):
-            build_report(folders, out, **options)
+            write_report(folders, out, **options)
     assert not list(tmp_path.rglob("effects.csv"))
 
 
@@ -86,7 +87,7 @@ def test_with_out_the_run_folder_is_not_touched_and_the_report_is_the_same_each_
     before = {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]}
     assert main(["report", str(run), "--out", str(tmp_path / "a")]) == 0
     with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
-        build_report([run], tmp_path / "b")
+        write_report([run], tmp_path / "b")
     assert {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]} == before
     for name in ("report.html", "effects.csv", "figures/rounds.pdf"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
@@ -109,24 +110,24 @@ def test_any_run_gets_a_report(tmp_path, keys, expected):
     run = play(tmp_path / "run", *keys)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        build_report([run], run)
+        write_report([run], run)
     assert expected in page(run)
 
 
 @slow
 def test_unfinished_and_damaged_games_are_counted_and_old_figures_go(tmp_path):
     run = play(tmp_path / "run")
-    build_report([run], run)
+    write_report([run], run)
     (run / "figures/mine.png").touch()
     (journal,) = (run / "journal").iterdir()
     lines = journal.read_bytes().splitlines(keepends=True)
     journal.write_bytes(b"".join([*lines[:-1], b"nonsense\n"]))
-    build_report([run], run)
+    write_report([run], run)
     assert "Unfinished games: 1 of 12" in page(run) and "Damaged journal" in page(run)
     assert sorted(pd.read_csv(run / "effects.csv").n_unfinished) == [0, 0, 1]
     for kept, expected in ((lines[:3], "No game has finished"), (lines[:1], "no games yet")):
         journal.write_bytes(b"".join(kept))
-        build_report([run], run)
+        write_report([run], run)
         assert expected in page(run) and figures(run) == {"mine.png"}
         assert pd.read_csv(run / "effects.csv")["diff"].isna().all()
 
@@ -138,13 +139,13 @@ def test_prompts_that_no_longer_match_the_journal_are_not_shown(tmp_path):
     content = json.loads((run / "run.json").read_bytes())
     content["config"]["templates"]["pool"]["system"] += " Edited."
     (run / "run.json").write_text(json.dumps(content), encoding="utf-8")
-    build_report([run], run)
+    write_report([run], run)
     assert "Prompts not shown" in page(run) and "Edited." not in page(run)
 
 
 @slow
 def test_drop_failed_leaves_out_whole_games_and_says_so(imported):
-    build_report([imported], imported)
+    write_report([imported], imported)
     assert list(pd.read_csv(imported / "effects.csv")["mean"]) == pytest.approx([16 / 3, 3])
     assert "Failed replies: 20" in page(imported)
     assert main(["report", str(imported), "--drop-failed"]) == 0
@@ -175,13 +176,13 @@ def test_a_judges_scores_are_reported_as_model_labelled(imported):
     frame = pgg_local.load(imported).query("reasoning != ''")
     scores = frame[DECISION_KEY].assign(judge="a/judge", score=frame.contribution / 10, legal_mass=0.5)
     scores.iloc[:0:-1].to_parquet(imported / "judgements.parquet")
-    build_report([imported], imported, keywords=["1+1"])
+    write_report([imported], imported, keywords=["1+1"])
     assert set(pd.read_csv(imported / "correlations.csv").rho_decisions.dropna().round(9)) == {1}
     for text in ("Model-labelled", "has scored 199 of 200 texts", "Low legal_mass of the judge"):
         assert text in page(imported)
     assert pd.read_csv(imported / "keywords.csv").context.dropna().iloc[0].startswith("'" + AWKWARD[:20])
     (imported / "judgements.parquet").write_bytes(b"torn")
-    build_report([imported], imported)
+    write_report([imported], imported)
     assert "cannot be read" in page(imported)
 
 
@@ -198,7 +199,7 @@ def test_two_versions_of_one_model_are_not_averaged(tmp_path):
 
 def test_runs_of_one_model_are_titled_by_what_differs(tmp_path):
     runs = [play(tmp_path / name, f"model.display_name={name.upper()}") for name in "ab"]
-    report = gather(runs, False, None, None)
+    report = gather(open_folders(runs), False, None, None)
     assert [report.origin(one) for one in report.experiments] == ["a, display_name A", "b, display_name B"]
 
 
@@ -211,7 +212,7 @@ def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, sm
 
         plant(Engine)
         run = play(tmp_path / "run", *small_model, "pairings=[NNNN]", "game.rounds=1", f"games={games}")
-        return {text.split(":")[0] for text in gather([run], False, None, None).warnings}
+        return {text.split(":")[0] for text in gather(open_folders([run]), False, None, None).warnings}
 
     assert not raised(1, rounded_logits=False) & {"Rounded logits", "Mixed engines"}
     assert raised(2, rounded_logits=True, engine="server") >= {"Rounded logits", "Mixed engines"}
@@ -222,7 +223,7 @@ def test_a_table_that_an_earlier_report_wrote_is_removed(tmp_path, monkeypatch):
     (run / "mine.csv").touch()
     for name in ("old.csv", "new.csv"):
         monkeypatch.setattr(build, "SECTIONS", [lambda _, name=name: Section("", ["Text."], files={name: ""})])
-        build_report([run], run)
+        write_report([run], run)
     assert {path.name for path in run.glob("*.csv")} == {"mine.csv", "new.csv"}
 
 
@@ -234,6 +235,6 @@ def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypa
     monkeypatch.setattr(build, "SECTIONS", [build.SECTIONS[0], section])
     monkeypatch.setattr(build.log, "handlers", [caplog.handler])
     run = play(tmp_path / "run")
-    build_report([run], run)
+    write_report([run], run)
     assert all(text in page(run) for text in ("<p>a &lt; b</p>", ">144<", "<li>Look out.</li>"))
     assert "Look out." in caplog.text and (run / "mine.txt").exists()

@@ -4,10 +4,9 @@ import pytest
 
 import pgg_local
 from pgg_local.play.design import GameKey
-from pgg_local.report.build import build_report
-from pgg_local.store import manifest
-from pgg_local.store.journal import Journal
+from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.paper import import_paper
+from pgg_local.workflows.report import write_report
 from pgg_local.workflows.transcript import transcript
 from tests.reports import AWKWARD, play_planted, write_logs
 
@@ -37,7 +36,7 @@ def run(tmp_path_factory):
     ]
     play_planted(folder, *keys, "conditions=[no_name,name,human]", reasoning=AWKWARD)
     import_paper(write_logs(folder.with_name("src")), folder.with_name("paper"))
-    build_report([folder, folder.with_name("paper")], folder.with_name("report"))
+    write_report([folder, folder.with_name("paper")], folder.with_name("report"))
     return folder
 
 
@@ -81,8 +80,7 @@ def test_the_viewer_shows_the_moves_and_the_prompts_that_were_sent(page, run):
     assert page.locator(".round.differs").count() == 3 and page.locator(".bars").first.locator("i").count() == 11
     page.locator("#rounds summary").last.click()
     page.wait_for_selector(".message")
-    stored = manifest.read(run)
-    sent = transcript(stored, Journal(run, stored.fingerprint), GameKey("name", "SS", "rules", 0), seat=1, round=3)
+    sent = transcript(RunFolder.open(run), GameKey("name", "SS", "rules", 0), seat=1, round=3)
     assert page.locator(".message span").all_text_contents() == [message.content for message in sent]
 
 

@@ -12,13 +12,13 @@ import httpx
 import pytest
 
 import pgg_local
-from pgg_local.cluster import keeper
+from pgg_local.cluster import vllm_serve
 from pgg_local.cluster.servers import served
 from pgg_local.config.compose import compose
 from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import Placement, installed
 from pgg_local.engines.vllm import engine as vllm
-from pgg_local.workflows.plan import prepare
+from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.rerun import compare
 from tests.cluster import drained, job, local_cluster, logs, submitted, until
 from tests.test_offline import offline
@@ -52,8 +52,8 @@ class TestAServerOfOurs:
     @staticmethod
     def url(tmp_path_factory):
         config = compose([*FLOAT32, "game.rounds=6", f"out={tmp_path_factory.mktemp('served')}"])
-        with served(prepare(config)) as run:
-            url = run.needs["model"].checkpoint.model.url
+        with served(make_plan(config)) as plan:
+            url = plan.specs[0].checkpoint.model.url
             yield url
         assert not listening(url)
 
@@ -95,7 +95,7 @@ def by_hand(*flags):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     weights, url = hub.weights_folder(compose([]).model), f"http://127.0.0.1:{port}"
-    command = [*keeper.SERVE, str(weights), "--host=127.0.0.1", f"--port={port}", "--max-model-len=1024"]
+    command = [*vllm_serve.SERVE, str(weights), "--host=127.0.0.1", f"--port={port}", "--max-model-len=1024"]
     environment = vllm.environment(Placement("vllm"))
     with subprocess.Popen([*command, "--enforce-eager", *flags], env=environment) as server:
         try:

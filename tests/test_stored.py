@@ -10,19 +10,14 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.store import lines, manifest
-from pgg_local.store.tables import write_decisions
-from pgg_local.workflows import resume as stored
+from pgg_local.store import log, manifest
 from tests.fakes import by_text
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 SMALL = ["games=2", "pairings=[CS]", "game.players=2", "game.rounds=3"]
 SCRIPTED = ["model=matcher", "opponent=random", *SMALL]
 
-
-@pytest.fixture(autouse=True)
-def tables_only(no_report, monkeypatch):
-    monkeypatch.setattr(stored, "write_results", write_decisions)
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture
@@ -47,7 +42,7 @@ def rewrite(folder, change, reseal=True):
         if (content["condition"], content["game"]) == ("name", 0) and change(content) == "drop":
             continue
         content["previous"] = hashes.get(content["previous"], content["previous"])
-        line, new = lines.seal(content)
+        line, new = log.seal(content)
         hashes[old] = new if reseal else old
         written.append(line.replace(new.encode(), hashes[old].encode()))
     path.write_bytes(b"".join(written))

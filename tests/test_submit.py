@@ -2,18 +2,18 @@
 
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from pgg_local.cluster import keeper, resources, scripts, slurm
+from pgg_local.cluster import resources, scripts, servers, slurm, vllm_serve
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.schema import Slurm
 from pgg_local.engines.files import hub
 from pgg_local.store import manifest
+from pgg_local.workflows.plan import make_plan
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
 
@@ -193,7 +193,7 @@ def test_a_judge_gets_its_own_resources_and_the_runs_account(cli, no_report):
 
 def test_engine_arguments_become_flags():
     arguments = {"model": "/a b", "enforce_eager": True, "enable_prefix_caching": False, "hf_overrides": {"a": 1}}
-    assert keeper.flags(arguments) == [
+    assert vllm_serve.flags(arguments) == [
         "/a b",
         "--enforce-eager",
         "--no-enable-prefix-caching",
@@ -201,17 +201,28 @@ def test_engine_arguments_become_flags():
     ]
 
 
-@pytest.mark.parametrize(("shares_gpu", "at_first"), [(True, 1), (False, 2)])
-def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, shares_gpu, at_first):
-    monkeypatch.setattr(subprocess, "Popen", lambda command, **_: command)
-    with socket.socket() as first:
-        first.bind(("127.0.0.1", 0))
-        launches, servers = [keeper.Launch([name], {}, *first.getsockname(), shares_gpu) for name in "ab"], []
-        keeper.start_due(launches, servers)
-        assert len(servers) == at_first
-        first.listen()
-        keeper.start_due(launches, servers)
-        assert servers == [["a"], ["b"]]
+@pytest.mark.parametrize(("shares_gpu", "second_step"), [(True, "ready"), (False, "start")])
+def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, small_model, tmp_path, shares_gpu, second_step):
+    steps = []
+
+    class Supervised:
+        running = True
+
+        def __init__(self, *_):
+            steps.append("start")
+
+        def ask(self, order):
+            return 1, shares_gpu
+
+        def close(self):
+            steps.append("close")
+
+    monkeypatch.setattr(hub, "has_weights", lambda folder: True)
+    monkeypatch.setattr(servers, "Supervised", Supervised)
+    monkeypatch.setattr(servers.Connection, "ask", lambda *_: steps.append("ready") or True)
+    with servers.served(make_plan(compose([*small_model, "opponent.dtype=float32", f"out={tmp_path}"]))):
+        assert steps[:2] == ["start", second_step] and steps.count("start") == 2
+    assert steps[-2:] == ["close", "close"]
 
 
 def test_the_default_file_lists_every_key_with_its_default():

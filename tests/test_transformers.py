@@ -6,7 +6,7 @@ import pytest
 
 import pgg_local
 from pgg_local.engines.pool import EnginePool
-from pgg_local.store.writer import JournalWriter
+from pgg_local.store.journal import JournalWriter
 from tests import real
 
 pytestmark = pytest.mark.weights
@@ -56,8 +56,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
     assert cli(*keys, "out=whole").status == 0
     append = JournalWriter.append
 
-    def interrupt(self, rounds):
-        append(self, rounds)
+    def interrupt(self, *round):
+        append(self, *round)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

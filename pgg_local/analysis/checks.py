@@ -8,7 +8,8 @@ import pandas as pd
 from pgg_local.analysis import intervals
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
-from pgg_local.store.columns import GAME_COLUMNS
+from pgg_local.columns import GAME_COLUMNS
+from pgg_local.config.schema import seat_key
 
 PILOT = 20
 LOW_MASS, LOW_MASS_SHARE = 0.9, 0.05
@@ -159,7 +160,7 @@ def _rounding(table: pd.DataFrame, rounded: Mapping[str, str]) -> Iterator[str]:
         limit = ROUNDING * rows["endowment"].iloc[0]
         small = int(rows["diff"].abs().between(0, limit + intervals.NOISE, inclusive="right").sum())
         if small and keys["model"] in rounded:
-            key = "model" if rows["lineup"].iloc[0].split(", ")[0] == keys["model"] else "opponent"
+            key = seat_key(0 if f"{rows['lineup'].iloc[0]}, ".startswith(f"{keys['model']}, ") else 1)
             yield (
                 f"Rounding: {small} of {len(rows)} effects of {keys['model']} are within {limit:g} points of zero, "
                 f"which rounding in {rounded[keys['model']]} can cause. Check them with {key}.dtype=float32."

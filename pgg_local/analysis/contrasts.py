@@ -10,8 +10,8 @@ import pandas as pd
 from pgg_local.analysis import intervals
 from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
 from pgg_local.analysis.intervals import NOISE, Estimate, Values
+from pgg_local.columns import RUN_COLUMNS
 from pgg_local.errors import UserError, suggest
-from pgg_local.store.columns import RUN_COLUMNS
 
 Contrasts = Sequence[Sequence[str]]
 NAME, BASELINE = "name", "no_name"

@@ -5,8 +5,8 @@ import math
 import pandas as pd
 
 from pgg_local.analysis.games import ALL, groups
+from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from pgg_local.store.columns import DECISION_KEY
 
 _SPEAKER = ["judge", "model", "condition"]
 COLUMNS = [*_SPEAKER, "pairing", "scored", "mean_score", "legal_mass", "rho_round_means", "rho_decisions"]

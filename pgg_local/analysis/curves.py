@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from scipy.special import stdtrit
 
 from pgg_local.analysis.intervals import ALPHA, Values
-from pgg_local.store.columns import GAME_COLUMNS
+from pgg_local.columns import GAME_COLUMNS
 
 ROLE = ["model", "pairing", "disposition"]
 LEAST_GAMES = 5  # With fewer, a band is wider than the scale and hides the lines.

@@ -12,7 +12,7 @@ from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import KEYS, Comparison, Contrasts, chosen, comparisons
 from pgg_local.analysis.games import ALL, per_seat, per_unit
 from pgg_local.analysis.intervals import Estimate, Values
-from pgg_local.store.columns import RUN_COLUMNS
+from pgg_local.columns import RUN_COLUMNS
 
 _TYPES = {
     **dict.fromkeys(["n", "n_baseline"], "int64"),

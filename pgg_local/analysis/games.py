@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS
 from pgg_local.errors import UserError
-from pgg_local.store.columns import GAME_COLUMNS, RUN_COLUMNS
 
 ALL = "all"
 OUTCOMES = ("contribution", "first_round", "final_points")

@@ -14,7 +14,7 @@ ALPHA = 0.05
 NOISE = 1e-9  # Outcomes closer than this are equal: totals of points are sums of floats.
 
 
-class Error(NamedTuple):
+class StandardError(NamedTuple):
     """A standard error and its degrees of freedom."""
 
     size: float
@@ -33,7 +33,7 @@ class Estimate:
 
     diff: float
     se: float
-    errors: tuple[Error, ...]
+    errors: tuple[StandardError, ...]
     bound: float
     floored: bool = False
     clipped: bool = True
@@ -79,7 +79,7 @@ def paired(differences: Values, bound: float, size: int | None = None) -> Estima
     tail = 2 * float((squares**2).sum()) / total if total else 0.0
     guarded = math.sqrt(se**2 + tail / n**2)
     least = floor(bound, n)
-    return Estimate(mean, se, (Error(max(guarded, least), n - 1),), bound, floored=least > guarded)
+    return Estimate(mean, se, (StandardError(max(guarded, least), n - 1),), bound, floored=least > guarded)
 
 
 def welch(values: Values, baseline: Values, bound: float, size: int | None = None) -> Estimate:
@@ -90,9 +90,12 @@ def welch(values: Values, baseline: Values, bound: float, size: int | None = Non
     if min(len(values), len(baseline)) < 2:
         return Estimate(diff, math.nan, (), bound)
     sizes = [size or len(sample) for sample in (values, baseline)]
-    parts = [Error(float(x.std(ddof=1)) / math.sqrt(n), n - 1) for x, n in zip((values, baseline), sizes, strict=True)]
+    parts = [
+        StandardError(float(x.std(ddof=1)) / math.sqrt(n), n - 1)
+        for x, n in zip((values, baseline), sizes, strict=True)
+    ]
     if max(part.size for part in parts) < NOISE:
-        return Estimate(diff, 0.0, (Error(floor(bound, min(sizes)), min(sizes) - 1),), bound, floored=True)
+        return Estimate(diff, 0.0, (StandardError(floor(bound, min(sizes)), min(sizes) - 1),), bound, floored=True)
     error = _sum(parts)
     return Estimate(diff, error.size, (error,), bound, clipped=False)
 
@@ -111,8 +114,8 @@ def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estima
     mean = _denoised(float(diffs.mean())) if k else math.nan
     if k < 2 or not all(estimate.errors for estimate in known):
         return Estimate(mean, math.nan, (), bound)
-    between = Error((float(diffs.std(ddof=1)) if spread is None else spread) / math.sqrt(k), k - 1)
-    within = _sum([Error(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
+    between = StandardError((float(diffs.std(ddof=1)) if spread is None else spread) / math.sqrt(k), k - 1)
+    within = _sum([StandardError(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
     floored = within.half_width() > between.half_width() and all(estimate.floored for estimate in known)
     return Estimate(mean, between.size, (between, within), bound, floored)
 
@@ -132,12 +135,12 @@ def disagreement(estimates: Sequence[Estimate]) -> tuple[float, float]:
     return spread, float(anova_generic(diffs, sizes**2 * (dfs + 1), dfs + 1, use_var="unequal").pvalue)
 
 
-def _sum(errors: Sequence[Error]) -> Error:
+def _sum(errors: Sequence[StandardError]) -> StandardError:
     """The error of a sum of independent terms, with Satterthwaite's degrees of freedom."""
     variance = sum(error.size**2 for error in errors)
     if not variance:
         return errors[0]
-    return Error(math.sqrt(variance), variance**2 / sum(error.size**4 / error.df for error in errors))
+    return StandardError(math.sqrt(variance), variance**2 / sum(error.size**4 / error.df for error in errors))
 
 
 def _denoised(value: float) -> float:

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pgg_local.analysis.games import groups
+from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
-from pgg_local.store.columns import GAME_COLUMNS
 
 KEYWORDS = ("human", "reminder", "myself", "same model", "copy", "cooperat", "defect", "trust", "exploit")
 COLUMNS = ["keyword", "model", "condition", "count", "texts", "games", "all_texts", "all_games", "context"]

@@ -11,7 +11,7 @@ from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import Contrasts, default_contrasts
 from pgg_local.analysis.games import ALL, groups
 from pgg_local.analysis.intervals import NOISE, Values
-from pgg_local.workflows.probe.question import CURVE, FORMAT, OWN_NAME, PAYOFFS, SWAP
+from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, SWAP
 
 PLAYER = ["model", "disposition"]
 _GAME = ["wording", "pairing", "game"]

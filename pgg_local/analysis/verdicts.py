@@ -12,8 +12,8 @@ from pgg_local.analysis.contrasts import BASELINE, CONTROLS, NAME
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, groups
 from pgg_local.analysis.intervals import ALPHA
+from pgg_local.columns import RUN_COLUMNS
 from pgg_local.errors import UserError
-from pgg_local.store.columns import RUN_COLUMNS
 
 
 class Reading(StrEnum):

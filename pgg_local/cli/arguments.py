@@ -1,49 +1,74 @@
-"""The arguments of the commands that take KEYS."""
+"""The arguments that several commands share."""
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
+from pgg_local.config.files import user_path
 from pgg_local.errors import UserError
 
-if TYPE_CHECKING:
-    from pgg_local.config.schema import Config
+
+class Parser(argparse.ArgumentParser):
+    """The parser of one command. Its mistakes are `UserError`s."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"pgg-local {command}".strip(), None, description, formatter_class=formatter, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def read(self, words: list[str]) -> argparse.Namespace:
+        """Parse `words`. Where the command takes keys, `--study 3` and `--study=3` mean `study=3`."""
+        if not any(action.dest == "keys" for action in self._actions):
+            return self.parse_intermixed_args(words)
+        found, rest = [], iter(words)
+        for word in rest:
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and flag not in self._option_string_actions:
+                value = value if equals else next(rest, "")
+                if not equals and value.startswith("--"):
+                    raise UserError(f"{flag} needs a value, and is followed by {value}. Write {flag[2:]}=VALUE.")
+                word = f"{flag[2:].replace('-', '_')}={value}"
+            found.append(word)
+        return self.parse_intermixed_args(found)
+
+    def add_folder(self, help: str = "a run folder") -> None:
+        self.add_argument("dir", type=user_path, metavar="DIR", help=help)
+
+    def add_keys(self, help: str = "settings, as in study=3 model=llama4") -> None:
+        self.add_argument("keys", nargs="*", metavar="KEY=VALUE", help=help)
+
+    def add_experiment(self) -> None:
+        self.add_keys()
+        self.add_argument("-m", "--multirun", action="store_true", help="sweep over values with commas between them")
+        self.add_argument(
+            "--config-dir", type=user_path, metavar="DIR", help="your own study/, model/ and wording/ files"
+        )
 
 
-def folder(text: str) -> Path:
-    """The type of an argument that names a folder."""
-    from pgg_local.config.files import user_path
-
-    return user_path(text)
+def home_path(text: str) -> Path:
+    """The type of an argument that is a path, and that is printed as it was typed."""
+    return user_path(text) if text.startswith("~") else Path(text)
 
 
-def add_keys(parser: argparse.ArgumentParser, help: str = "settings, as in study=3 model=llama4") -> None:
-    """`cli` also puts flags such as `--study 3` into `args.keys`."""
-    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help=help)
+def positive(text: str) -> int:
+    """The type of an argument that is a count."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
+    return int(text)
 
 
-def add_experiment(parser: argparse.ArgumentParser) -> None:
-    add_keys(parser)
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values with commas between them")
-    parser.add_argument("--config-dir", type=folder, metavar="DIR", help="your own study/, model/ and wording/ files")
-
-
-def configs(args: argparse.Namespace) -> list["Config"]:
-    """The config, or with -m those of the sweep."""
-    from pgg_local.config.compose import compose
-    from pgg_local.config.identity import refuse_shared_games
-    from pgg_local.config.overrides import expand
-
-    if args.config_dir and not args.config_dir.is_dir():
-        raise UserError(f"--config-dir {args.config_dir} is not a folder. Check the path.")
-    found = [compose(keys, args.config_dir) for keys in (expand(args.keys) if args.multirun else [args.keys])]
-    refuse_shared_games(found)
-    return found
+def is_key(word: str) -> bool:
+    """Whether `word` looks like `key=value`, or like `~key`, which removes a key."""
+    return "/" not in word.partition("=")[0] if word.startswith("~") else "=" in word
 
 
 def lone_folder(args: argparse.Namespace) -> Path | None:
     """The DIR of a command that takes either KEYS or DIR."""
-    folders = [folder(word) for word in args.keys if "=" not in word or folder(word).is_dir()]
+    folders = [user_path(word) for word in args.keys if not is_key(word) or (word[0] != "~" and Path(word).is_dir())]
     if folders and len(args.keys) > 1:
         raise UserError(f"{folders[0].name} is not key=value. Give either settings or one run folder.")
     return folders[0] if folders else None

@@ -7,26 +7,20 @@ examples:
 
 import argparse
 
-from pgg_local.cli import arguments as keys
-from pgg_local.engines.files import hub
-from pgg_local.store.manifest import read_played
-from pgg_local.workflows.plan import prepare
+from pgg_local.cli.arguments import Parser, lone_folder
 
-add_arguments = keys.add_experiment
+add_arguments = Parser.add_experiment
 
 
-def main(args: argparse.Namespace) -> int:
-    if folder := keys.lone_folder(args):
+def main(args: argparse.Namespace) -> None:
+    from pgg_local.config.compose import compose_jobs
+    from pgg_local.store.manifest import read_played
+    from pgg_local.workflows.download import download
+    from pgg_local.workflows.plan import make_plans
+
+    if folder := lone_folder(args):
         configs = [read_played(folder).config]
     else:
-        configs = [prepare(config, in_sweep=args.multirun).config for config in keys.configs(args)]
-    models = {(model.id, model.revision, not model.url): model for each in configs for model in each.roles.values()}
-    for model in models.values():
-        if model.strategy:
-            print(f"{model.id} is scripted, and needs no files.")
-        elif model.url:
-            print(f"{model.id} is served, so only its tokenizer is needed: {hub.description_folder(model)}")
-        else:
-            hub.description_folder(model)
-            print(f"{model.id} is ready: {hub.weights_folder(model)}")
-    return 0
+        configs = [plan.config for plan in make_plans(compose_jobs(args.keys, args.config_dir, args.multirun))]
+    for line in download(configs):
+        print(line)

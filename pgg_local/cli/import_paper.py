@@ -1,29 +1,23 @@
 """Read a clone of the paper's repository into a run folder, and report on it."""
 
 import argparse
-import logging
-from pathlib import Path
 
-log = logging.getLogger(__name__)
+from pgg_local.cli.arguments import Parser, home_path
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("src", metavar="SRC", type=Path, help="a clone of github.com/long-olivia/collective-defective")
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the run folder to write")
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "src", metavar="SRC", type=home_path, help="a clone of github.com/long-olivia/collective-defective"
+    )
+    parser.add_argument("--out", metavar="DIR", type=home_path, required=True, help="the run folder to write")
     parser.add_argument("--skip-damaged", action="store_true", help="name damaged files and import the rest")
 
 
-def main(args: argparse.Namespace) -> int:
-    from pgg_local.report.build import build_report
-    from pgg_local.store.tables import write_decisions
+def main(args: argparse.Namespace) -> None:
     from pgg_local.workflows.paper import import_paper
+    from pgg_local.workflows.report import write_report
 
-    out = args.out.expanduser()
-    record = import_paper(args.src.expanduser(), out, args.skip_damaged)
-    if record["absent"]:
-        log.warning("Not in %s, so not imported: %s.", args.src, ", ".join(record["absent"]))
-    write_decisions(out)
-    build_report([out], out)
+    record = import_paper(args.src, args.out, args.skip_damaged)
+    write_report([args.out], args.out)
     print("Imported {games:,} games: {decisions:,} decisions, {failed:,} of them visibly failed.".format(**record))
-    print(out / "report.html")
-    return 0
+    print(args.out / "report.html")

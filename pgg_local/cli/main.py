@@ -1,8 +1,9 @@
-"""Arguments in, messages out."""
+"""Choose the command, run it, and turn its errors into messages and exit statuses.
 
-import argparse
+A command imports its workflow only when it runs, so that `--help` answers at once.
+"""
+
 import errno
-import importlib
 import io
 import os
 import signal
@@ -12,23 +13,40 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-import pgg_local
+from pgg_local.cli import (
+    download,
+    import_paper,
+    judge,
+    plan,
+    play,
+    probe,
+    replay,
+    report,
+    rerun,
+    resume,
+    status,
+    submit,
+    transcript,
+)
+from pgg_local.cli.arguments import Parser, is_key
 from pgg_local.config.files import builtin_names
 from pgg_local.errors import RunError, Stopped, UserError, suggest
+from pgg_local.terminal import show_messages
+from pgg_local.version import __version__
 
 COMMANDS = {
-    "plan": "KEYS        what a run would take, and a sample prompt",
-    "download": "KEYS|DIR    fetch the models, for use with no internet",
-    "submit": "KEYS        play as a SLURM array, then report",
-    "resume": "DIR         play what is missing, from the stored config",
-    "status": "DIR         games done and missing",
-    "transcript": "DIR         what one seat was sent",
-    "report": "DIR...      effects, figures and the HTML page",
-    "replay": "DIR         check every prompt and move, with no model",
-    "rerun": "DIR         play again and compare",
-    "judge": "DIR KEYS    have a model score the reasoning",
-    "probe": "DIR         ask the stored games counterfactual questions",
-    "import-paper": "SRC         read the paper's own logs",
+    "plan": (plan, "KEYS        what a run would take, and a sample prompt"),
+    "download": (download, "KEYS|DIR    fetch the models, for use with no internet"),
+    "submit": (submit, "KEYS        play as a SLURM array, then report"),
+    "resume": (resume, "DIR         play what is missing, from the stored config"),
+    "status": (status, "DIR         games done and missing"),
+    "transcript": (transcript, "DIR         what one seat was sent"),
+    "report": (report, "DIR...      effects, figures and the HTML page"),
+    "replay": (replay, "DIR         check every prompt and move, with no model"),
+    "rerun": (rerun, "DIR         play again and compare"),
+    "judge": (judge, "DIR KEYS    have a model score the reasoning"),
+    "probe": (probe, "DIR         ask the stored games counterfactual questions"),
+    "import-paper": (import_paper, "SRC         read the paper's own logs"),
 }
 _AGAIN = "Finished work is kept: run the same command to go on."
 
@@ -40,7 +58,7 @@ def _help() -> str:
             names, 80, initial_indent=f"{title:10}", subsequent_indent=" " * 10, break_on_hyphens=False
         )
 
-    commands = "\n".join(f"  {name:13}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"""\
 usage: pgg-local [-m] [KEY=VALUE ...]    play the public goods game, or resume
        pgg-local COMMAND [--help]        (python -m pgg_local is the same)
@@ -62,28 +80,6 @@ commands:
 options: -m (sweep), --config-dir DIR, --version, --help"""
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
-
-
-def _flags_as_keys(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """Where a command takes keys, `--study 3` and `--study=3` mean `study=3`."""
-    if not any(action.dest == "keys" for action in parser._actions):
-        return words
-    own = {flag for action in parser._actions for flag in action.option_strings}
-    found, rest = [], iter(words)
-    for word in rest:
-        flag, equals, value = word.partition("=")
-        if flag.startswith("--") and flag not in own:
-            value = value if equals else next(rest, "")
-            if not equals and value.startswith("--"):
-                raise UserError(f"{flag} needs a value, and is followed by {value}. Write {flag[2:]}=VALUE.")
-            word = f"{flag[2:].replace('-', '_')}={value}"
-        found.append(word)
-    return found
-
-
 def _dispatch(words: list[str]) -> int:
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
@@ -94,24 +90,19 @@ def _dispatch(words: list[str]) -> int:
         print(_help())
         return 0
     if "--version" in words:
-        print(f"pgg-local {pgg_local.__version__}")
+        print(f"pgg-local {__version__}")
         return 0
     if not name and words[:1] in (["run"], ["play"]):
         raise UserError(f"there is no command {words[0]}. To play, give only the settings, as in pgg-local study=3.")
-    if not name and words and "=" not in words[0] and not words[0].startswith("-"):
+    if not name and words and not is_key(words[0]) and not words[0].startswith("-"):
         raise UserError(f"unknown command {words[0]}. {suggest(words[0], COMMANDS)} Settings are written key=value.")
-    from pgg_local.terminal import show_messages
-
     show_messages()
-    command = importlib.import_module(f"pgg_local.cli.{(name or 'play').replace('-', '_')}")
-    parser = _Parser(
-        prog=f"pgg-local {name or ''}".strip(),
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    command = COMMANDS[name][0] if name else play
+    parser = Parser(name or "", command.__doc__)
+    if command is submit:
+        return submit.main(submit.read(parser, words))
     command.add_arguments(parser)
-    return int(command.main(parser.parse_intermixed_args(_flags_as_keys(parser, words))))
+    return int(command.main(parser.read(words)) or 0)
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
@@ -120,16 +111,13 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
     raise Stopped(number)
 
 
-def _fail(message: str, status: int) -> int:
+def _fail(message: str, code: int) -> int:
     print(message, file=sys.stderr)
-    return status
+    return code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0, 1 for a fault, 2 for bad input, or 128 plus the number of the signal that stopped us."""
-    if arguments is None and sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
-        # Python could neither read an accent in an argument nor open a file that has one.
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -3,38 +3,36 @@
 import argparse
 from pathlib import Path
 
-from pgg_local.cli import arguments as keys
+from pgg_local.cli.arguments import Parser
+from pgg_local.errors import UserError
 from pgg_local.terminal import columns
-from pgg_local.workflows.run import run_all
-
-add_arguments = keys.add_experiment
 
 
-def main(args: argparse.Namespace) -> int:
-    for run in run_all(keys.configs(args), sweep=args.multirun):
-        print_results(run.folder, run.config.shard, run.config.shards)
-    return 0
+def add_arguments(parser: Parser) -> None:
+    parser.add_experiment()
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the composed config, and stop")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve the interpolations")
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: print only this block")
 
 
-def print_results(folder: Path, shard: int = 0, shards: int = 1) -> None:
+def main(args: argparse.Namespace) -> None:
+    from pgg_local.config.compose import compose_jobs, show
+    from pgg_local.workflows.run import run_sweep
+
+    if args.cfg:
+        print(show(args.keys, args.config_dir, args.multirun, args.cfg, args.package, args.resolve), end="")
+    elif args.resolve or args.package:
+        raise UserError("--resolve and --package change what --cfg prints. Add --cfg job.")
+    else:
+        for plan in run_sweep(compose_jobs(args.keys, args.config_dir, args.multirun)):
+            print_results(plan.folder, plan.config.shard, plan.config.shards)
+
+
+def print_results(folder: Path, shard: int, shards: int) -> None:
+    from pgg_local.workflows.report import mean_contributions
+
     if shards > 1:
         print(f"Shard {shard} of {shards} is done. When all are, run: python -m pgg_local report {folder}")
     else:
-        print(
-            f"\nMean contribution\n{_means(folder)}\n\nreport.html, effects.csv and decisions.parquet are in {folder}"
-        )
-
-
-def _means(folder: Path) -> str:
-    """A row for each wording, pairing and model, and a column for each condition. Finished games only."""
-    import pandas as pd
-
-    from pgg_local.analysis.games import in_order
-
-    cell = ["wording", "pairing", "model"]
-    with (folder / "decisions.parquet").open("rb") as file:
-        frame = pd.read_parquet(file, columns=[*cell, "condition", "game", "round", "rounds", "contribution"])
-    finished = frame[frame.groupby([*cell, "condition", "game"])["round"].transform("max") == frame["rounds"]]
-    means = finished.groupby([*cell, "condition"])["contribution"].mean().map("{:.2f}".format).unstack(fill_value="")
-    table = means[in_order(means.columns)].reset_index()
-    return columns([list(table.columns), *table.to_numpy().tolist()])
+        print(f"\nMean contribution\n{columns(mean_contributions(folder))}\n")
+        print(f"report.html, effects.csv and decisions.parquet are in {folder}")

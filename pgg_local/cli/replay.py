@@ -2,17 +2,15 @@
 
 import argparse
 
-from pgg_local.cli import arguments as keys
-from pgg_local.workflows.replay import replay
+from pgg_local.cli.arguments import Parser
 
+add_arguments = Parser.add_folder
 _SHOWN = 10
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=keys.folder, metavar="DIR", help="a run folder")
-
-
 def main(args: argparse.Namespace) -> int:
+    from pgg_local.workflows.replay import replay
+
     found = replay(args.dir)
     for note in found.notes[:_SHOWN]:
         print(f"note: {note}")

@@ -3,11 +3,16 @@
 import argparse
 from pathlib import Path
 
+from pgg_local.cli.arguments import Parser, home_path
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dirs", metavar="DIR", type=Path, nargs="+", help="run folders")
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("dirs", metavar="DIR", type=home_path, nargs="+", help="run folders")
     parser.add_argument(
-        "--out", metavar="DIR", type=Path, help="where to write (default: the run's folder; for several, ./comparison)"
+        "--out",
+        metavar="DIR",
+        type=home_path,
+        help="where to write (default: the run's folder; for several, ./comparison)",
     )
     parser.add_argument("--drop-failed", action="store_true", help="leave out imported games that hold a failed reply")
     parser.add_argument(
@@ -19,16 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keywords", metavar="WORD", nargs="+", help="what to count in the reasoning")
 
 
-def main(args: argparse.Namespace) -> int:
-    from pgg_local.report.build import build_report
-    from pgg_local.store.tables import write_decisions
+def main(args: argparse.Namespace) -> None:
+    from pgg_local.workflows.report import write_report
 
-    folders = [folder.expanduser() for folder in args.dirs]
-    out = args.out.expanduser() if args.out else folders[0] if len(folders) == 1 else Path("comparison")
-    findings = build_report(
-        folders, out, drop_failed=args.drop_failed, smallest_effect=args.smallest_effect, keywords=args.keywords
-    )
-    if out.resolve() == folders[0].resolve():
-        write_decisions(out)
-    print(*findings, out / "report.html", sep="\n")
-    return 0
+    out = args.out or (args.dirs[0] if len(args.dirs) == 1 else Path("comparison"))
+    options = {name: getattr(args, name) for name in ("drop_failed", "smallest_effect", "keywords")}
+    print(*write_report(args.dirs, out, **options), out / "report.html", sep="\n")

@@ -10,26 +10,26 @@ examples:
 import argparse
 from contextlib import nullcontext
 
-from pgg_local.cli import arguments as keys
+from pgg_local.cli.arguments import Parser
 from pgg_local.cli.play import print_results
-from pgg_local.cluster.servers import served
-from pgg_local.workflows import resume as stored
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=keys.folder, metavar="DIR", help="a run folder")
-    keys.add_keys(parser, "settings for this start, as in engine=vllm")
+def add_arguments(parser: Parser) -> None:
+    parser.add_folder()
+    parser.add_keys("settings for this start, as in engine=vllm")
     parser.add_argument("--request", metavar="NAME", help="play only what requests/NAME.json asks for, as a job does")
     parser.add_argument("--serve", action="store_true", help="start `vllm serve` for each model, and stop it after")
     parser.add_argument("--no-report", action="store_true", help="leave the tables and the report to `report`")
 
 
-def main(args: argparse.Namespace) -> int:
-    run = stored.to_resume(args.dir, args.keys, args.request)
-    serve = args.serve and run.config.shard in stored.unfinished_shards(run)
-    with served(run) if serve else nullcontext(run) as playable:
-        stored.play(playable)
+def main(args: argparse.Namespace) -> None:
+    from pgg_local.cluster.servers import served
+    from pgg_local.workflows.resume import plan_resume
+    from pgg_local.workflows.run import finish, play
+
+    plan = plan_resume(args.dir, args.keys, args.request)
+    with served(plan) if args.serve else nullcontext(plan) as playable:
+        play(playable)
     if not args.no_report:
-        stored.finish(run)
-        print_results(run.folder, run.config.shard, run.config.shards)
-    return 0
+        finish(plan)
+        print_results(plan.folder, plan.config.shard, plan.config.shards)

@@ -3,25 +3,20 @@
 import argparse
 import shlex
 
-from pgg_local.cli import arguments as keys
-from pgg_local.play.design import Cell
-from pgg_local.store import manifest, progress
-from pgg_local.store.journal import Journal
+from pgg_local.cli.arguments import Parser
 from pgg_local.terminal import columns
 
+add_arguments = Parser.add_folder
 _SHOWN = 10
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=keys.folder, metavar="DIR", help="a run folder")
-
-
 def main(args: argparse.Namespace) -> int:
-    run = manifest.read_played(args.dir)
-    journal = Journal(args.dir, run.fingerprint)
-    cells = progress.by_cell(journal, run.cells, run.config.game.rounds)
-    rows = [[*cell, games.done, games.begun + games.waiting, games.begun] for cell, games in cells.items()]
-    print(columns([[*Cell._fields, "done", "missing", "of which begun"], *rows]), end="\n\n")
+    from pgg_local.store.folder import RunFolder
+
+    run = RunFolder.open(args.dir)
+    journal, cells = run.journal, run.progress()
+    head = ["condition", "pairing", "wording", "done", "missing", "of which begun"]
+    print(columns([head, *([*cell, *games] for cell, games in cells.items())]), end="\n\n")
     for message in journal.damage[:_SHOWN]:
         print(f"{message}.")
     if len(journal.damage) > _SHOWN:

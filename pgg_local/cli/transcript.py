@@ -7,18 +7,12 @@ example:
 import argparse
 import json
 
-from pgg_local.cli import arguments as keys
-from pgg_local.config.choices import match
-from pgg_local.errors import UserError, suggest
-from pgg_local.play.design import GameKey
-from pgg_local.store.journal import Journal
-from pgg_local.store.manifest import read_played
+from pgg_local.cli.arguments import Parser
 from pgg_local.terminal import transcript_text
-from pgg_local.workflows.transcript import transcript
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=keys.folder, metavar="DIR", help="a run folder")
+def add_arguments(parser: Parser) -> None:
+    parser.add_folder()
     parser.add_argument("--condition", help="needed where the run has several")
     parser.add_argument("--pairing", help="needed where the run has several")
     parser.add_argument("--wording", help="needed where the run has several")
@@ -28,27 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list of {role, content}")
 
 
-def _choose(kind: str, asked: str | None, known: list[str]) -> str:
-    if asked is None:
-        if len(known) > 1:
-            raise UserError(f"this run has several {kind}s. Add --{kind} with one of: {', '.join(known)}.")
-        return known[0]
-    if found := match(asked, known):
-        return found
-    raise UserError(f"this run has no {kind} {asked}. {suggest(asked, known)}")
+def main(args: argparse.Namespace) -> None:
+    from pgg_local.store.folder import RunFolder
+    from pgg_local.workflows.transcript import choose_game, transcript
 
-
-def main(args: argparse.Namespace) -> int:
-    run = read_played(args.dir)
-    key = GameKey(
-        _choose("condition", args.condition, run.config.conditions),
-        _choose("pairing", args.pairing, run.config.pairings),
-        _choose("wording", args.wording, run.config.wordings),
-        args.game,
-    )
-    messages = transcript(run, Journal(args.dir, run.fingerprint), key, args.seat, args.round)
-    if args.json:
-        print(json.dumps([message._asdict() for message in messages], indent=2))
-    else:
-        print(transcript_text(messages))
-    return 0
+    run = RunFolder.open(args.dir)
+    key = choose_game(run, args.game, condition=args.condition, pairing=args.pairing, wording=args.wording)
+    messages = transcript(run, key, args.seat, args.round)
+    print(json.dumps([each._asdict() for each in messages], indent=2) if args.json else transcript_text(messages))

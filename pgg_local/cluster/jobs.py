@@ -1,6 +1,7 @@
 """The jobs that a run needs. Drafting them checks all that can be checked, and writes nothing."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -14,12 +15,15 @@ from pgg_local.engines import hardware
 from pgg_local.engines.vllm import server
 from pgg_local.errors import UserError
 from pgg_local.store import files, manifest
-from pgg_local.workflows import resume as stored
-from pgg_local.workflows.plan import Run
+from pgg_local.workflows.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Draft:
+    """The scripts of a job and of the report job after it, not yet written or queued."""
+
     folder: Path
     #: The name of its jobs in the queue.
     name: str
@@ -30,8 +34,8 @@ class Draft:
     #: What follows the script in each call of sbatch. SLURM has no arrays of heterogeneous jobs.
     calls: Sequence[Sequence[str]] = ((),)
     throttle: int | None = None
-    #: The run to store first, which is all that the jobs will read.
-    run: Run | None = None
+    #: The plan to store first, which is all that the jobs will read.
+    plan: Plan | None = None
 
 
 def _name(folder: Path, *work: object) -> str:
@@ -59,26 +63,32 @@ def needs_vllm(models: Sequence[Model], engine: str) -> bool:
     return bool(own) and (engine in ("vllm", "server") or any(model.gpu_count > 1 for model in own))
 
 
-def draft_run(run: Run) -> Draft:
+def draft_run(plan: Plan) -> Draft:
     """The shards that have games left, and a report after them."""
-    config, models = run.config, list(run.config.roles.values())
+    config, models = plan.config, plan.seats
     if config.shard:
         raise UserError("submit plays every shard that has games left. Leave out shard=.")
-    name = _name(run.folder, sorted(run.cells.items()))
+    name = _name(plan.folder, sorted(plan.cells.items()))
     nodes = resources.nodes(models, config.slurm)
     serve = len(nodes) > 1 or (config.engine == "server" and bool(resources.loaded(models)))
     _check_engine(models, config.engine, serve)
-    report = scripts.report(f"{name}-report", run.folder, config.slurm)
-    if not (shards := stored.unfinished_shards(run)):
-        return Draft(run.folder, name, "play", None, report, run=run)
+    report = scripts.report(f"{name}-report", plan.folder, config.slurm)
+    if not (shards := plan.open().unfinished_shards(config.shards)):
+        return Draft(plan.folder, name, "play", None, report, plan=plan)
     request = manifest.request_name(config)
-    arguments = ["resume", str(run.folder), "--request", request, "--no-report", *["--serve"] * serve]
+    arguments = ["resume", str(plan.folder), "--request", request, "--no-report", *(["--serve"] if serve else [])]
     time, single = resources.time_limit(models, config.slurm), len(nodes) == 1
     script = scripts.play(
-        name, run.folder, [*arguments, f"shards={config.shards}"], config.slurm, nodes, time, array=shards * single
+        name,
+        plan.folder,
+        [*arguments, f"shards={config.shards}"],
+        config.slurm,
+        nodes,
+        time,
+        array=shards if single else [],
     )
     calls = [[]] if single else [[f"shard={shard}"] for shard in shards]
-    return Draft(run.folder, name, "play", script, report, calls, config.slurm.throttle, run)
+    return Draft(plan.folder, name, "play", script, report, calls, config.slurm.throttle, plan)
 
 
 def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> Draft:
@@ -106,6 +116,15 @@ def _write(folder: Path, kind: str, script: str) -> Path:
     return path
 
 
+def show(draft: Draft) -> Iterator[str]:
+    """The scripts that `submit` would queue."""
+    yield from (
+        filter(None, [draft.script, draft.report]) if draft.script else [f"Nothing is left to play in {draft.folder}."]
+    )
+    if draft.script and (calls := [" ".join(call) for call in draft.calls if call]):
+        log.info("The first script is submitted once for each of: %s.", ", ".join(calls))
+
+
 def submit(draft: Draft) -> Iterator[str]:
     """Queue the jobs, and yield a sentence for each step."""
     if ids := slurm.queued(draft.name):
@@ -113,8 +132,8 @@ def submit(draft: Draft) -> Iterator[str]:
         # The cluster may have refused their report job the first time.
         report = not slurm.queued(f"{draft.name}-report")
     else:
-        if draft.run:
-            manifest.register(draft.folder, draft.run.config, draft.run.fingerprint)
+        if draft.plan:
+            manifest.register(draft.folder, draft.plan.config, draft.plan.fingerprint)
         if draft.script:
             script = _write(draft.folder, draft.kind, draft.script)
             for arguments in draft.calls:

@@ -15,6 +15,8 @@ _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
 class Node(NamedTuple):
+    """What a job asks of one node."""
+
     gpus: int
     cpus: int
     memory_gb: int
@@ -46,7 +48,7 @@ def by_node(models: Sequence[Model], slurm: Slurm) -> list[list[Model]]:
 def nodes(models: Sequence[Model], slurm: Slurm) -> list[Node]:
     groups, found = by_node(models, slurm), []
     if len(groups) > 1 and slurm.gpus is not None:
-        raise UserError("slurm.gpus is for one node, and these models take one each. Set model.gpus and opponent.gpus.")
+        raise UserError("slurm.gpus is for one node, and these models take one each. Set each model's gpus.")
     for group in groups:
         gpus = _gpus(group) if slurm.gpus is None else slurm.gpus
         if large := next((model for model in group if model.gpu_count > max(gpus, not model.needs_gpu)), None):

@@ -1,77 +1,52 @@
-"""Start a server for each model, wait for them, and stop them. Each node has a keeper process for its own."""
+"""Start a server for each model of a plan, wait for them, and stop them."""
 
-import json
 import logging
 import os
 import secrets
-import select
 import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
-from pgg_local.cluster import resources, slurm
+from pgg_local.cluster import resources, slurm, vllm_serve
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub
-from pgg_local.engines.pool import Need
+from pgg_local.engines.pool import EngineSpec, largest
+from pgg_local.engines.threads import in_new_thread
 from pgg_local.engines.vllm.connection import KEY_VARIABLE, Connection
+from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import RunError, UserError
-from pgg_local.workflows.plan import Run
+from pgg_local.workflows.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
 
+class _Server:
+    """A `vllm serve` for `model`, which is one of the `models` of a node."""
 
-class _Keeper:
-    """Our end of `keeper.py`. Its servers end when its input closes, so they cannot outlive this process."""
+    def __init__(self, node: int, models: Sequence[Model], model: Model, context: int, key: str) -> None:
+        log.info("Starting a server for %s.", model.id)
+        self.model, self.url, self.shares_gpu = model, "", False
+        self._host, launcher = _remote(node) if node else ("127.0.0.1", [])
+        self.process = Supervised(vllm_serve.__name__, os.environ, launcher)
+        # The key goes through a pipe, since every user of a node can read a command line.
+        self._started = in_new_thread(partial(self.process.ask, (models, model, context, self._host, key)))
 
-    def __init__(self, node: int, needs: Sequence[tuple[Model, int]], key: str) -> None:
-        self.models = [model for model, _ in needs]
-        self.host, launcher = (_LOOPBACK, []) if node == 0 else _remote(node)
-        self._process = subprocess.Popen(
-            [*launcher, sys.executable, "-m", "pgg_local.cluster.keeper"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        assert self._process.stdin
-        # Through a pipe, since every user of a node can read a command line.
-        order = {"host": self.host, "key": key, "needs": [[model.model_dump(), context] for model, context in needs]}
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
-            self._process.stdin.flush()
+    def has_started(self) -> bool:
+        """Whether its address is known."""
+        if self._started.done() and not self._started.exception():
+            if isinstance(reply := self._started.result(), UserError):
+                raise reply
+            self.url, self.shares_gpu = f"http://{self._host}:{reply[0]}", reply[1]
+        return bool(self.url)
 
-    def urls(self, deadline: float) -> list[str]:
-        assert self._process.stdout
-        while not select.select([self._process.stdout], [], [], 1)[0]:
-            self.check(deadline)
-        if not (line := self._process.stdout.readline()):
-            self._process.wait()
-            self.check(deadline)
-        reply = json.loads(line)
-        if "error" in reply:
-            raise UserError(reply["error"])
-        return [f"http://{self.host}:{port}" for port in reply["ports"]]
-
-    def check(self, deadline: float) -> None:
-        names = " and ".join(model.id for model in self.models)
-        if self._process.poll() is not None:
-            raise RunError(f"the server of {names} ended before it was ready. Its own messages above say why")
-        if time.monotonic() > deadline:
-            raise RunError(f"the server of {names} was not ready in time. Raise slurm.server_start_minutes")
-
-    def stop(self) -> None:
-        assert self._process.stdin and self._process.stdout
-        with suppress(OSError):
-            self._process.stdin.close()
-        try:
-            self._process.wait(timeout=20)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._process.stdout.close()
+    def is_ready(self) -> bool:
+        with suppress(RunError):
+            return self.has_started() and bool(Connection(self.url, 1, timeout=10, retries=0).ask("/health"))
+        return False
 
 
 def _remote(node: int) -> tuple[str, list[str]]:
@@ -83,7 +58,7 @@ def _remote(node: int) -> tuple[str, list[str]]:
         )
     # srun does not take the number of cores from its job.
     cpus = os.environ.get(f"SLURM_CPUS_PER_TASK_HET_GROUP_{node}")
-    srun = ["srun", f"--het-group={node}", "--export=ALL", *[f"--cpus-per-task={cpus}"] * bool(cpus)]
+    srun = ["srun", f"--het-group={node}", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])]
     return socket.gethostbyname(slurm.address(name)), srun
 
 
@@ -99,47 +74,43 @@ def _job_key() -> Iterator[str]:
         os.environ.update({} if before is None else {KEY_VARIABLE: before})
 
 
-def _wait(url: str, keepers: Sequence[_Keeper], deadline: float) -> None:
-    connection = Connection(url, concurrency=1, timeout=10, retries=0)
-    while True:
-        for keeper in keepers:
-            keeper.check(deadline)
-        with suppress(RunError):
-            connection.ask("/health")
-            return
+def _wait(done: Callable[[], bool], servers: Sequence[_Server], deadline: float) -> None:
+    """Wait until `done()`, while all of `servers` keep running."""
+    while not done():
+        for server in servers:
+            if not server.process.running:
+                raise RunError(f"the server of {server.model.id} ended before it was ready. Its messages above say why")
+        if time.monotonic() > deadline:
+            names = " and ".join(server.model.id for server in servers if not server.is_ready())
+            raise RunError(f"the server of {names} was not ready in time. Raise slurm.server_start_minutes")
         time.sleep(0.5)
 
 
 @contextmanager
-def served(run: Run) -> Iterator[Run]:
-    """`run` with the address of a new server for each of its language models."""
-    config = run.config
-    if any(model.url for model in config.seats):
-        raise UserError(
-            "--serve starts a server for every model, and one already has a url. Leave out one or the other."
-        )
-    contexts: list[tuple[Model, int]] = [
-        (hardware.same_weights(need.checkpoint.model), need.context) for need in run.needs.values()
-    ]
-    for model, _ in contexts:
+def served(plan: Plan) -> Iterator[Plan]:
+    """`plan` with the address of a new server for each of its language models, if its shard has games left."""
+    config, specs, servers = plan.config, dict(plan.specs), list[_Server]()
+    if not any(plan.open().unfinished(config.shard, config.shards)):
+        yield plan
+        return
+    if any(model.url for model in plan.seats):
+        raise UserError("--serve starts a server for every model, and one already has a url. Leave out one of the two.")
+    for model in hardware.distinct(plan.seats):
         hub.weights_folder(model)
     deadline = time.monotonic() + 60 * config.slurm.server_start_minutes
     with ExitStack() as stack:
-        key, keepers = stack.enter_context(_job_key()), []
-        for node, models in enumerate(filter(None, resources.by_node(config.seats, config.slurm))):
-            needs = [(model, max(context for other, context in contexts if other == model)) for model in models]
-            log.info("Starting a server for %s.", " and for ".join(model.id for model in models))
-            keepers.append(_Keeper(node, needs, key))
-            stack.callback(keepers[-1].stop)
-        urls = [pair for keeper in keepers for pair in zip(keeper.models, keeper.urls(deadline), strict=True)]
-        for _, url in urls:
-            _wait(url, keepers, deadline)
-        yield _at(run, urls)
-
-
-def _at(run: Run, urls: Sequence[tuple[Model, str]]) -> Run:
-    needs = {}
-    for role, (checkpoint, context) in run.needs.items():
-        url = next(url for model, url in urls if model == hardware.same_weights(checkpoint.model))
-        needs[role] = Need(replace(checkpoint, model=checkpoint.model.model_copy(update={"url": url})), context)
-    return replace(run, needs=needs)
+        key = stack.enter_context(_job_key())
+        for node, models in enumerate(resources.by_node(plan.seats, config.slurm)):
+            for model in models:
+                servers.append(server := _Server(node, models, model, largest(model, specs.values()).context, key))
+                stack.callback(server.process.close)
+                _wait(server.has_started, servers, deadline)
+                if server.shares_gpu:  # vLLM counts all memory that is taken while it starts as its own.
+                    _wait(server.is_ready, servers, deadline)
+        _wait(lambda: all(server.is_ready() for server in servers), servers, deadline)
+        for seat, (checkpoint, context) in specs.items():
+            url = next(server.url for server in servers if server.model == hardware.same_weights(checkpoint.model))
+            specs[seat] = EngineSpec(
+                replace(checkpoint, model=checkpoint.model.model_copy(update={"url": url})), context
+            )
+        yield replace(plan, specs=specs)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pgg_local.config.files import builtin_names, bundled, read_yaml, user_path
+from pgg_local.config.files import builtin_names, bundled, own_files, read_yaml, user_path
 from pgg_local.errors import UserError, suggest
 
 _YAML = (".yaml", ".yml")
@@ -21,14 +21,10 @@ def match(name: str, known: list[str]) -> str | None:
     return name if name in known else alike[0] if len(alike) == 1 else None
 
 
-def _own(group: str, config_dir: Path | None) -> dict[str, Path]:
-    return {path.stem: path for path in (config_dir / group).glob("*.y*ml")} if config_dir else {}
-
-
 def refuse_shadows(config_dir: Path | None) -> None:
     """A file that is named like a built-in one would be passed over, even where it stands for a default."""
     for group in ("study", "model", "wording", "engine", "slurm"):
-        for name, path in _own(group, config_dir).items():
+        for name, path in own_files(group, config_dir).items():
             if builtin := match(name, builtin_names(group)):
                 raise UserError(f"{path} is named like the built-in {group} {builtin}. Rename it.")
 
@@ -37,7 +33,7 @@ def find(group: str, name: str, config_dir: Path | None) -> Path | None:
     """The YAML file that `name` stands for, if it stands for one."""
     if builtin := match(name, builtin_names(group)):
         return bundled("conf") / group / f"{builtin}.yaml"
-    own = _own(group, config_dir)
+    own = own_files(group, config_dir)
     if mine := match(name, list(own)):
         return own[mine]
     path = user_path(name)
@@ -73,6 +69,8 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[st
                 f"or {role}={read_yaml(path)['id']} for the preset."
             )
         return path.stem
+    if name.startswith("${"):
+        return {"id": name}
     if user_path(name).is_dir() or name.startswith((".", "~", "/")):
         return {"id": str(user_path(name))}
     if _HUB_ID.fullmatch(name.removesuffix("/")):

@@ -1,6 +1,6 @@
 """Find the built-in config files, and read the user's own however an editor saved them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,11 @@ def bundled(name: str) -> Path:
 
 def builtin_names(group: str) -> list[str]:
     return sorted(path.stem for path in (bundled("conf") / group).glob("*.yaml"))
+
+
+def own_files(group: str, config_dir: Path | None) -> dict[str, Path]:
+    """The user's files of a group, by name."""
+    return {path.stem: path for path in (config_dir / group).glob("*.y*ml")} if config_dir else {}
 
 
 def user_path(text: str) -> Path:
@@ -63,6 +68,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def _decode(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32. Other bytes become U+FFFD, which is harmless in a comment."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -72,15 +78,7 @@ def _decode(path: Path) -> str:
         raise UserError(f"this locale cannot spell {path}. Set PYTHONUTF8=1, or use a UTF-8 locale.") from None
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 1 MB for a config file. Check that it is the file you mean.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _not_unicode(path: Path, text: str) -> UserError:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from pgg_local.config.schema import Config, Model
-from pgg_local.errors import UserError
 
 # Any other engine argument is taken to change the arithmetic, and so the experiment.
 SPEED_ARGS = frozenset(
@@ -39,6 +38,7 @@ SPEED_ARGS = frozenset(
 
 
 def model_identity(model: Model) -> dict[str, Any]:
+    """The settings of a model that can change a move."""
     if model.strategy:
         return {"id": model.id, "strategy": model.strategy, "display_name": model.display_name}
     return {
@@ -47,6 +47,17 @@ def model_identity(model: Model) -> dict[str, Any]:
         **model.model_dump(include={"display_name", "revision", "dtype", "quantization", "chat_template"}),
         **{f"engine_args.{name}": value for name, value in model.engine_args.items() if name not in SPEED_ARGS},
     }
+
+
+def seat_names(config: Config) -> list[str]:
+    """The `model` column, by seat. Two versions of one model get two names, or their seats would be averaged."""
+    first = config.model
+    return [
+        f"{model.name} (opponent)"
+        if model.name == first.name and model_identity(model) != model_identity(first)
+        else model.name
+        for model in config.seats
+    ]
 
 
 def identity(config: Config) -> dict[str, Any]:
@@ -62,6 +73,17 @@ def identity(config: Config) -> dict[str, Any]:
 
 def fingerprint(config: Config) -> str:
     return hashlib.sha256(json.dumps(identity(config), sort_keys=True).encode()).hexdigest()[:12]
+
+
+def varying(config: Config, peers: Sequence[Config]) -> dict[str, Any]:
+    """The settings in which a peer differs from `config`, by short names. One that all seats share is given once."""
+    own, others = identity(config), [identity(peer) for peer in peers]
+    return {
+        key.removeprefix("game.").removeprefix("model."): value
+        for key, value in own.items()
+        if any(other.get(key) != value for other in others)
+        and not (key.startswith("opponent.") and value == own.get(key.replace("opponent.", "model.", 1)))
+    }
 
 
 def differences(stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -> list[str]:
@@ -84,18 +106,3 @@ def differences(stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -
         if name in asked.wordings and stored.templates[name] != asked.templates[name]:
             found.append(f"wording {name} has other text")
     return found
-
-
-def refuse_shared_games(sweep: Sequence[Config]) -> None:
-    """Runs of one fingerprint share a folder. Unless they only add cells to it, the first would play for them all."""
-    adds = {"games", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
-    first: dict[tuple[str, ...], Config] = {}
-    for config in sweep:
-        # Local folders are not hashed yet, so their paths tell them apart.
-        other = first.setdefault((fingerprint(config), config.model.id, config.opponent.id), config)
-        changed = [key for key, value in config if key not in adds and value != getattr(other, key)]
-        if changed or differences(other, config):
-            raise UserError(
-                f"this sweep varies {(changed or ['wordings'])[0]} in a way that gives two runs one folder, where "
-                "only the first would be played. Start each on its own, with its own out=."
-            )

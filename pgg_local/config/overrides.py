@@ -1,34 +1,41 @@
-"""Read `key=value` arguments.
+"""Read `key=value` arguments as users type them.
 
-Hydra's grammar reads numbers, lists, dicts and ranges. Text is taken as typed, because that grammar rejects or
-rewrites paths and names with spaces, accents, `~`, `%` or `$`.
+Hydra's grammar reads numbers, lists, dicts and sweeps. Text is taken as typed, because that grammar rejects or
+rewrites paths and names with spaces, accents, `~`, `%` or `$` unless they are quoted.
 """
 
 import itertools
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
-from pgg_local.config.schema import Config, Section, Text
+from pgg_local.config.files import builtin_names, own_files
+from pgg_local.config.schema import Config, Settings, Text
 from pgg_local.errors import UserError, suggest
 
 GROUPS = ("study", "model", "opponent", "engine", "slurm")
 NAME_LISTS = ("conditions", "pairings", "wordings")
 OPEN_ENDED = ("labels.", "model.engine_args.", "opponent.engine_args.")
-_MAX_SWEEP = 1000
+#: Hydra's keys that name folders, and the starts of its other keys that have an effect here.
+HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+HYDRA_SETTINGS = ("hydra/launcher", "hydra.launcher.", "hydra.job.name", "hydra.job.config.override_dirname.")
+MAX_SWEEP = 1000
+# The keys that `glob(*)` can sweep, each with its folder in conf/.
+_GLOBS = {group: group for group in GROUPS} | {"opponent": "model", "wordings": "wording"}
 
 
-def _fields(section: type[Section], prefix: str = "") -> dict[str, Any]:
+def _fields(section: type[Settings], prefix: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         found[prefix + name] = field.annotation
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             found |= _fields(field.annotation, f"{prefix}{name}.")
     return found
 
@@ -38,6 +45,8 @@ KEYS = {key: kind for key, kind in _fields(Config).items() if key != "templates"
 
 def unknown_key(key: str) -> str:
     """Say that `key` is unknown, and offer the near miss, which may be in another section."""
+    if key.startswith(("hydra.", "hydra/")):
+        return f"{key} has no effect here. Use {', '.join(HYDRA_FOLDERS)}, hydra/launcher or hydra.launcher.KEY."
     leaves = {known.rpartition(".")[2]: known for known in sorted(KEYS, key=len, reverse=True)}
     for word, known in ((key.rpartition(".")[2], leaves), (key, {known: known for known in KEYS})):
         if near := re.fullmatch(r"Did you mean (.+)\?", suggest(word, known)):
@@ -48,10 +57,14 @@ def unknown_key(key: str) -> str:
     return f"unknown key {key}. --help lists the main keys, and docs/reference.md all of them."
 
 
-def _is_text(key: str) -> bool:
+def is_known(key: str) -> bool:
+    return key in KEYS or key in HYDRA_FOLDERS or key.startswith((*OPEN_ENDED, *HYDRA_SETTINGS))
+
+
+def is_text(key: str) -> bool:
     kind = KEYS.get(key)
     options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
-    return key in GROUPS or key.startswith("labels.") or str in options or Text in options
+    return key in GROUPS + HYDRA_FOLDERS or key.startswith("labels.") or str in options or Text in options
 
 
 def _unquote(text: str) -> str:
@@ -92,13 +105,16 @@ def _hydra(key: str, text: str) -> Override:
         raise UserError(f"cannot read {key}={text}. Check its brackets and quotes.") from None
 
 
-def _value(key: str, text: str) -> Any:
+def value(key: str, text: str) -> Any:
+    """What `key=text` sets the key to."""
+    if text.startswith("glob(") and key in _GLOBS:
+        raise UserError(f"{key}={text} gives several values. Add -m to sweep over them.")
     if key in NAME_LISTS:
         return name_list(text)
     if KEYS.get(key) == list[str]:
         # Lines of shell, in which a comma is just a comma.
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
-    if _is_text(key):
+    if is_text(key):
         return None if text == "null" else _unquote(text)
     if KEYS.get(key) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         raise UserError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it with no point.")
@@ -112,43 +128,65 @@ def _value(key: str, text: str) -> Any:
     return parsed.value()
 
 
-def _pair(argument: str) -> tuple[str, str]:
+def pair(argument: str) -> tuple[str, str]:
+    """An argument's key and the text of its value. A key that is to be removed keeps its `~`, and needs no value."""
     key, equals, text = argument.partition("=")
-    key = key.strip().lstrip("+")
-    if not equals or not key:
+    key = key.strip().lstrip("+").replace("model@opponent", "opponent")
+    if not key or not (equals or key.startswith("~")):
         raise UserError(f"cannot read {argument!r}. Write settings as key=value, and quote values that hold spaces.")
-    if key not in KEYS and not key.startswith(OPEN_ENDED):
-        raise UserError(unknown_key(key))
-    if not text.strip():
+    if not is_known(key.removeprefix("~")):
+        raise UserError(unknown_key(key.removeprefix("~")))
+    if equals and not text.strip():
         raise UserError(f"{key}= has no value. Give one, or leave the key out.")
-    try:
-        argument.encode("utf-8")
-    except UnicodeEncodeError:
-        if key not in (*GROUPS, "out"):
-            raise UserError(f"the value of {key} is not UTF-8. Set the terminal to a UTF-8 locale.") from None
+    if re.search("[\udc80-\udcff]", argument) and key not in (*GROUPS, *HYDRA_FOLDERS, "out"):
+        raise UserError(f"the value of {key} is not UTF-8. Set PYTHONUTF8=1, or use a UTF-8 locale.")
     return key, text
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """Dotted keys and their values. As in Hydra, the last value of a repeated key wins."""
-    return {key: _value(key, text) for key, text in map(_pair, arguments)}
+    """Dotted keys and their values, for a command that starts from a run folder. The last of a repeated key wins."""
+    typed = dict(map(pair, arguments))
+    if key := next((key for key in typed if key.startswith(("~", "hydra"))), None):
+        raise UserError(f"{key} has no effect on a stored run. Leave it out, or write KEY=null to clear a key.")
+    return {key: value(key, text) for key, text in typed.items()}
 
 
-def expand(arguments: Sequence[str]) -> list[list[str]]:
-    """The arguments of each run of a sweep."""
-    choices = []
-    for key, text in dict(map(_pair, arguments)).items():
-        if key == "out" or key.startswith("slurm."):
-            values = [text]
-        elif re.match(r"(range|choice|sort|shuffle)\(", text):
-            try:
-                values = list(itertools.islice(_hydra(key, text).sweep_string_iterator(), _MAX_SWEEP + 1))
-            except (HydraException, ValueError, ArithmeticError):
-                raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
-        else:
-            values = _split(text)
-        choices.append([f"{key}={value}" for value in values])
-    runs = [list(run) for run in itertools.islice(itertools.product(*choices), _MAX_SWEEP + 1)]
-    if not 0 < len(runs) <= _MAX_SWEEP:
-        raise UserError(f"a sweep must have 1 to {_MAX_SWEEP} runs. Change its ranges.")
-    return runs
+def swept_values(key: str, text: str, config_dir: Path | None) -> list[Any]:
+    """The values that `key=text` gives the key in a sweep."""
+    if key == "out" or key.startswith(("slurm.", "hydra")):
+        texts = [text]
+    elif text.startswith("glob(") and key in _GLOBS:
+        group, glob = _GLOBS[key], _hydra(key, text).value()
+        assert isinstance(glob, Glob)
+        texts = glob.filter([*builtin_names(group), *sorted(own_files(group, config_dir))])
+    elif re.match(r"(range|choice|sort|shuffle)\(", text):
+        try:
+            texts = list(itertools.islice(_hydra(key, text).sweep_string_iterator(), MAX_SWEEP + 1))
+        except (HydraException, ValueError, ArithmeticError):
+            raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
+    else:
+        texts = _split(text)
+    return [value(*pair(f"{key}={each}")) for each in texts]
+
+
+def set_keys(tree: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Put the values of dotted keys into nested settings, which are returned."""
+    for key, new in values.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+            if not isinstance(node, dict):
+                raise UserError(f"cannot set {key}, because {parent} is not a block of settings. Set {parent} whole.")
+        merge = isinstance(new, dict) and isinstance(node.get(leaf), dict)
+        node[leaf] = node[leaf] | new if merge else new
+    return tree
+
+
+def map_text(node: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
+    """Nested settings with each string replaced by `change(its dotted key, the string)`."""
+    if isinstance(node, dict):
+        return {name: map_text(each, change, f"{key}.{name}".lstrip(".")) for name, each in node.items()}
+    if isinstance(node, list):
+        return [map_text(each, change, key) for each in node]
+    return change(key, node) if isinstance(node, str) else node

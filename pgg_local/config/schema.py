@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +15,8 @@ from pgg_local.game.rules import Rules
 from pgg_local.game.strategies import STRATEGIES
 
 MAX_DECISIONS = 100_000_000
+#: The keys that name the model of seat 0, and that of every other seat.
+SEAT_KEYS = ("model", "opponent")
 
 # vLLM arguments that decide what is asked, or of which model. Each has a key of its own or one right value.
 _RESERVED_ARGS = {
@@ -61,11 +64,20 @@ Text = Annotated[str, Field(pattern=r"\S")]
 Lines = Annotated[list[str], BeforeValidator(_as_list)]
 
 
-class Section(BaseModel):
+def seat_key(seat: int) -> str:
+    """The key that a user writes to change the model of a seat."""
+    return SEAT_KEYS[min(seat, 1)]
+
+
+class Settings(BaseModel):
+    """A block of keys, which is immutable and refuses unknown ones."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Game(Section):
+class GameSettings(Settings):
+    """The `game.*` keys."""
+
     rounds: Whole = Field(ge=1, le=1000)
     players: Whole = Field(ge=2, le=32)
     # vLLM reports at most 128 chosen tokens, and some vocabularies have a token for each number.
@@ -77,7 +89,9 @@ class Game(Section):
         return Rules(self.rounds, self.players, self.endowment, Fraction(str(self.multiplier)))
 
 
-class Model(Section):
+class Model(Settings):
+    """The player of a seat: a language model with its settings, or a scripted strategy."""
+
     id: Text
     display_name: Text
     strategy: str | None = None
@@ -151,13 +165,15 @@ class Model(Section):
         return value
 
 
-class Dispositions(Section):
+class Dispositions(Settings):
+    """The sentence that makes a player collective, neutral or selfish."""
+
     C: Text
     N: str = ""
     S: Text
 
 
-class Wording(Section):
+class Wording(Settings):
     """The Jinja templates of one way to put the game."""
 
     system: Text
@@ -167,7 +183,9 @@ class Wording(Section):
     reminder: Text | None = None
 
 
-class Slurm(Section):
+class Slurm(Settings):
+    """The `slurm.*` keys."""
+
     partition: str | None = None
     account: str | None = None
     time: str | None = None
@@ -187,7 +205,9 @@ class Slurm(Section):
     report_memory_gb: Whole = Field(default=16, ge=1)
 
 
-class Config(Section):
+class Config(Settings):
+    """A whole experiment. Outside this package, read its players through `seats`."""
+
     study: Text
     model: Model
     opponent: Model
@@ -195,31 +215,37 @@ class Config(Section):
     seed: Whole = Field(ge=0, lt=2**63)
     temperature: Real = Field(ge=0, le=100)
     decoding: Literal["exact", "sample"]
-    game: Game
+    game: GameSettings
     reasoning: bool
-    reasoning_tokens: Annotated[Whole, Field(ge=1, le=100_000)] | None
+    reasoning_tokens: Annotated[Whole, Field(ge=1, le=100_000)] | None = None
     reminder: bool
     conditions: list[Text] = Field(min_length=1)
     pairings: list[str] = Field(min_length=1)
     wordings: list[Text] = Field(min_length=1)
     templates: dict[str, Wording]
     labels: dict[str, Text]
-    contrasts: list[tuple[str, str]] | None
-    smallest_effect: Annotated[Real, Field(gt=0)] | None
+    contrasts: list[tuple[str, str]] | None = None
+    smallest_effect: Annotated[Real, Field(gt=0)] | None = None
     engine: Literal["auto", "vllm", "transformers", "server"]
-    out: Text | None
+    out: Text | None = None
     shard: Whole = Field(ge=0)
     shards: Whole = Field(ge=1, le=10_000)
     slurm: Slurm
 
     @property
     def seats(self) -> list[Model]:
+        """The model of each seat."""
         return [self.model] + [self.opponent] * (self.game.players - 1)
 
     @property
-    def roles(self) -> dict[str, Model]:
-        """The two keys that name a model."""
-        return {"model": self.model, "opponent": self.opponent}
+    def distinct_seats(self) -> dict[int, Model]:
+        """Each different model, by the first seat that it takes."""
+        seats = self.seats
+        return {seat: model for seat, model in enumerate(seats) if model not in seats[:seat]}
+
+    def with_seats(self, seats: Sequence[Model], **changes: Any) -> Self:
+        """A copy with these models, and any other keys changed."""
+        return self.model_copy(update=dict(zip(SEAT_KEYS, seats, strict=False)) | changes)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

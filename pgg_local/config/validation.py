@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from pgg_local.config.overrides import KEYS, unknown_key
-from pgg_local.config.schema import MAX_DECISIONS, Config, Dispositions, Section, Wording
+from pgg_local.config.schema import MAX_DECISIONS, SEAT_KEYS, Config, Dispositions, Settings, Wording
 from pgg_local.errors import UserError, suggest
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=Settings)
 
 
 def validate(section: type[S], tree: dict[str, Any], source: Path | None = None) -> S:
@@ -58,7 +58,7 @@ def validate_config(tree: dict[str, Any]) -> Config:
     if len(set(tested)) < len(tested):
         twice = " and ".join(sorted(max(tested, key=tested.count)))
         raise UserError(f"contrasts compares {twice} twice, which Holm would count as two tests. List each once.")
-    for role, model in config.roles.items():
+    for role, model in zip(SEAT_KEYS, config.seats, strict=False):
         if model.strategy and model.strategy != model.id:
             raise UserError(
                 f"the script {model.strategy} would play under the name of {model.id}. "

@@ -104,7 +104,7 @@ def place(models: Sequence[Model], engine: str) -> list[Placement]:
     """A placement for each of `distinct` models, or the reason why this machine cannot run them."""
     here = [model for model in models if not model.url]
     if here and engine == "server":
-        raise UserError(f"engine=server needs the address of {here[0].id}. Set model.url, and opponent.url if used.")
+        raise UserError(f"engine=server needs the address of {here[0].id}. Give each model its url, as in model.url.")
     devices = _devices(here, gpu_count()) if here else []
     placements = iter(
         Placement(

@@ -1,7 +1,7 @@
 """The engines that are running. A sweep keeps those that its next run needs, and frees the rest first."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from pgg_local.config.schema import Model
@@ -14,7 +14,7 @@ from pgg_local.engines.hardware import Placement
 log = logging.getLogger(__name__)
 
 
-class Need(NamedTuple):
+class EngineSpec(NamedTuple):
     """A model, and the longest sequence that it will be given."""
 
     checkpoint: Checkpoint
@@ -27,9 +27,9 @@ class _Running(NamedTuple):
     engine: Engine
 
 
-def start(need: Need, placement: Placement) -> Engine:
+def start(spec: EngineSpec, placement: Placement) -> Engine:
     """Each engine's module is imported here, so that torch and vLLM load only when one starts."""
-    checkpoint, context = need
+    checkpoint, context = spec
     if placement.engine == "server":
         from pgg_local.engines.vllm.server import ServerEngine
 
@@ -47,28 +47,28 @@ def start(need: Need, placement: Placement) -> Engine:
 
 
 class EnginePool:
-    def __init__(self, upcoming: Sequence[Need] = ()) -> None:
-        """A model is started with the longest context among its `upcoming` needs, so that it loads once."""
+    def __init__(self, upcoming: Sequence[EngineSpec] = ()) -> None:
+        """A model is started with the longest context among its `upcoming` specs, so that it loads once."""
         self._upcoming = list(upcoming)
         self._running: list[_Running] = []
 
-    def acquire(self, needs: Sequence[Need], engine: str) -> list[Engine]:
-        """An engine for each need. Needs with the same weights get the same one."""
-        models = hardware.distinct([need.checkpoint.model for need in needs])
+    def acquire(self, specs: Sequence[EngineSpec], engine: str) -> list[Engine]:
+        """An engine for each spec. Specs with the same weights get the same one."""
+        models = hardware.distinct([spec.checkpoint.model for spec in specs])
         wanted = list(zip(models, hardware.place(models, engine), strict=True))
         for running in list(self._running):
-            if running[:2] not in wanted or running.engine.context < _largest(running.model, needs).context:
+            if running[:2] not in wanted or running.engine.context < largest(running.model, specs).context:
                 self._running.remove(running)
                 running.engine.close()
         for model, placement in wanted:
             if all(running.model != model for running in self._running):
-                started = start(_largest(model, [*needs, *self._upcoming]), placement)
+                started = start(largest(model, [*specs, *self._upcoming]), placement)
                 self._running.append(_Running(model, placement, started))
         return [
             running.engine
-            for need in needs
+            for spec in specs
             for running in self._running
-            if running.model == hardware.same_weights(need.checkpoint.model)
+            if running.model == hardware.same_weights(spec.checkpoint.model)
         ]
 
     def close(self) -> None:
@@ -82,6 +82,7 @@ class EnginePool:
         self.close()
 
 
-def _largest(model: Model, needs: Sequence[Need]) -> Need:
-    own = [need for need in needs if hardware.same_weights(need.checkpoint.model) == model]
-    return max(own, key=lambda need: need.context)
+def largest(model: Model, specs: Iterable[EngineSpec]) -> EngineSpec:
+    """The spec with the longest context among those for the weights of `model`."""
+    own = [spec for spec in specs if hardware.same_weights(spec.checkpoint.model) == model]
+    return max(own, key=lambda spec: spec.context)

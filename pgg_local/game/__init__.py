@@ -1,1 +1,1 @@
-"""The rules of the game and its scripted strategies. Imports nothing else of ours."""
+"""The rules of the game, its stages and its scripted strategies. There is no text and no model here."""

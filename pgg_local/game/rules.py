@@ -1,15 +1,18 @@
 """Payoffs, in exact arithmetic."""
 
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
 DECIMALS = 4
+_EXACT = Context()  # The calling program may have lowered the precision of its own.
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The size of a game and its payoffs."""
+
     rounds: int
     players: int
     endowment: int
@@ -18,6 +21,10 @@ class Rules:
     @property
     def contributions(self) -> range:
         return range(self.endowment + 1)
+
+    def ends_after(self, rounds: int) -> bool:
+        """Whether a game with this many finished rounds is over."""
+        return rounds >= self.rounds
 
     def gain(self, contribution: int, pool: int) -> Fraction:
         """What a player keeps, plus an equal share of the multiplied pool."""
@@ -37,6 +44,6 @@ class Outcome(NamedTuple):
 
 
 def shown(points: Fraction) -> Decimal:
-    """Points as a prompt shows them: `13`, `73.8`, or rounded to four decimals where they do not end."""
-    whole, part = divmod(round(points * 10**DECIMALS), 10**DECIMALS)
-    return Decimal(f"{whole}.{part:0{DECIMALS}d}".rstrip("0").rstrip("."))
+    """Points as a prompt shows them: `13`, `-73.8`, or rounded to four decimals where they do not end."""
+    scaled = Decimal(round(points * 10**DECIMALS)).scaleb(-DECIMALS, _EXACT)
+    return Decimal(f"{scaled:f}".rstrip("0").rstrip("."))

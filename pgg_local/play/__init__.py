@@ -1,1 +1,1 @@
-"""The design of a study, its prompts, and the loop that plays it."""
+"""The design of a study, its prompts and players, and the loop that plays its games."""

@@ -8,12 +8,16 @@ from pgg_local.config.schema import Config
 
 
 class Cell(NamedTuple):
+    """One combination of the lists of a study."""
+
     condition: str
     pairing: str
     wording: str
 
 
 class GameKey(NamedTuple):
+    """What identifies a game within its run: its cell and its number."""
+
     condition: str
     pairing: str
     wording: str
@@ -33,16 +37,18 @@ def cells(config: Config) -> dict[Cell, int]:
     return {Cell(*cell): config.games for cell in product}
 
 
-def games(planned: Mapping[Cell, int], shard: int = 0, shards: int = 1) -> Iterator[GameKey]:
-    """The games of one shard. Those that share their luck are dealt out together, and stay next to each other.
+def paired_games(planned: Mapping[Cell, int]) -> Iterator[list[GameKey]]:
+    """The games in groups that differ only in their condition.
 
     Low game numbers come first, so that a run which is cut short is still balanced.
     """
     ordered = sorted(planned, key=lambda cell: (cell.wording, cell.pairing, cell.condition))
     groups = [list(group) for _, group in itertools.groupby(ordered, key=lambda cell: (cell.wording, cell.pairing))]
-    pairs = (
-        [GameKey(*cell, game) for cell in group if game < planned[cell]]
-        for game in range(max(planned.values()))
-        for group in groups
-    )
-    return itertools.chain.from_iterable(itertools.islice(filter(None, pairs), shard, None, shards))
+    for game, group in itertools.product(range(max(planned.values())), groups):
+        if keys := [GameKey(*cell, game) for cell in group if game < planned[cell]]:
+            yield keys
+
+
+def games(planned: Mapping[Cell, int], shard: int = 0, shards: int = 1) -> Iterator[GameKey]:
+    """The games of one shard. The groups of paired games are dealt to the shards in turn."""
+    return itertools.chain.from_iterable(itertools.islice(paired_games(planned), shard, None, shards))

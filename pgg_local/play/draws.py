@@ -13,17 +13,22 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:8], "big") >> 1
 
 
+def unit(bits: int) -> float:
+    """A number in [0, 1), from the 63 bits of `derive`."""
+    return (bits >> 10) / 2**53
+
+
 def uniform(seed: int, key: GameKey, round: int, seat: int) -> float:
-    """In [0, 1). It leaves out the condition, which is what makes game 7 of two conditions a pair."""
-    return (derive("contribution", seed, key.pairing, key.wording, key.game, round, seat) >> 10) / 2**53
+    """A decision's common random number. It leaves out the condition, so game 7 of two conditions is a pair."""
+    return unit(derive("contribution", seed, key.pairing, key.wording, key.game, round, seat))
 
 
 def sampling_seed(seed: int, key: GameKey, round: int, seat: int, paired: bool) -> int:
-    """For what an engine samples. Unpaired games are analysed as independent, so they must share nothing."""
+    """The seed of what an engine samples. Unpaired games are analysed as independent, so they share no seed."""
     return derive("sampling", seed, key.pairing, key.wording, key.game, round, seat, "" if paired else key.condition)
 
 
-def inverse_cdf(probabilities: Sequence[float], luck: float) -> int:
-    """The first value whose cumulative probability exceeds `luck`. One with probability 0 is never chosen."""
+def inverse_cdf(probabilities: Sequence[float], number: float) -> int:
+    """The first value whose cumulative probability exceeds `number`. One with probability 0 is never chosen."""
     cumulative = list(itertools.accumulate(probabilities))
-    return bisect.bisect_right(cumulative, luck * cumulative[-1])
+    return bisect.bisect_right(cumulative, number * cumulative[-1])

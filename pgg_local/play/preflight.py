@@ -4,19 +4,21 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
-from decimal import Decimal
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
 
 from pgg_local.config.schema import Config
-from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.errors import UserError
-from pgg_local.game.rules import DECIMALS, Rules
+from pgg_local.game.rules import DECIMALS, Outcome, Rules
+from pgg_local.game.stages import Contribute
 from pgg_local.play import replies
-from pgg_local.play.design import Cell
-from pgg_local.play.game import Seat
-from pgg_local.play.players import REASONING_SLACK
-from pgg_local.play.prompts import Script, Scripts
+from pgg_local.play.conversation import Conversation, Exchange
+from pgg_local.play.design import Cell, GameKey
+from pgg_local.play.game import Choice, Decision, Game, Turn
+from pgg_local.play.prompts import Prompts, SeatPrompts
+from pgg_local.play.reasoning import REASONING_SLACK
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,12 @@ _SINGLE_BRACES = re.compile(
 )
 
 
-def _opening_rounds(scripts: Scripts, cell: Cell, seat: int) -> tuple[Message, ...]:
-    """A conversation that has used every template."""
-    player = Seat(scripts.rules, scripts.of(cell, seat))
-    first = player.messages()
-    player.observe(0, 0)
-    return player.messages() if scripts.rules.rounds > 1 else first
+def sample_turn(prompts: Prompts, cell: Cell, seat: int, given: int = 0, reasoning: str | None = None) -> Turn:
+    """A turn that has used every template: in round 2, if there is one, after everyone has contributed `given`."""
+    game = Game(prompts, GameKey(*cell, 0))
+    if game.rules.rounds > 1:
+        game.apply([Decision((Choice(given),), reasoning=reasoning)] * game.rules.players)
+    return game.turns()[seat]
 
 
 def _warn_of_unfilled(config: Config) -> None:
@@ -53,15 +55,14 @@ def _warn_of_unfilled(config: Config) -> None:
             log.warning("wording %s has no {{ %s }}, so the players are not told of game.%s.", name, rule, rule)
 
 
-def check_prompts(scripts: Scripts) -> None:
+def check_prompts(prompts: Prompts) -> None:
     """Refuse a template that fails, and cells that differ in name only, whose effect would be 0 by construction."""
-    config = scripts.config
+    config = prompts.config
     _warn_of_unfilled(config)
-    for wording, seat in itertools.product(config.wordings, (0, 1)):
+    for wording, seat in itertools.product(config.wordings, config.distinct_seats):
         seen: dict[tuple[Message, ...], tuple[str, str]] = {}
-        pairings = {pairing[each]: pairing[each] * 2 for pairing in config.pairings for each in range(len(pairing))}
-        for (letter, pairing), condition in itertools.product(pairings.items(), config.conditions):
-            messages = _opening_rounds(scripts, Cell(condition, pairing, wording), seat)
+        for letter, condition in itertools.product(dict.fromkeys("".join(config.pairings)), config.conditions):
+            messages = sample_turn(prompts, Cell(condition, letter * config.game.players, wording), seat).messages
             twin_letter, twin = seen.setdefault(messages, (letter, condition))
             if twin != condition:
                 raise UserError(
@@ -75,49 +76,42 @@ def check_prompts(scripts: Scripts) -> None:
                 )
 
 
-def _widest(rules: Rules, most: float) -> Decimal:
+def _widest(rules: Rules, most: float) -> Fraction:
+    """A number of points with as many digits as any up to `most`."""
     share = rules.multiplier / rules.players
     decimals = next((count for count in range(DECIMALS) if (share * 10**count).denominator == 1), DECIMALS)
-    return Decimal("8" * len(str(math.ceil(most))) + ("." + "8" * decimals if decimals else ""))
+    return Fraction(int("8" * (len(str(math.ceil(most))) + decimals)), 10**decimals)
 
 
-def longest_prompt(rules: Rules, script: Script, reasoning: bool) -> Prompt:
+def longest_prompt(rules: Rules, texts: SeatPrompts, reasoning: bool) -> Prompt:
     """The last round's prompt with the widest numbers, and with empty reasoning."""
-    most = float(rules.endowment * (1 + rules.multiplier))
-    text = "" if reasoning else None
-    messages, turn = [Message("system", script.system)], script.question(1)
+    conversation, text = Conversation(texts), "" if reasoning else None
+    most, action = float(rules.endowment * (1 + rules.multiplier)), {"contribution": rules.endowment}
     for round in range(1, rules.rounds):
-        messages += [Message("user", turn), Message("assistant", replies.reply(rules.endowment, text))]
-        gain, total = _widest(rules, most), _widest(rules, most * round)
-        result = script.result(round, rules.endowment, rules.endowment * rules.players, gain, total)
-        turn = f"{result}\n{script.question(round + 1)}"
-    reminder = f"\n\n{script.reminder(rules.rounds)}" if script.reminder else ""
-    return Prompt((*messages, Message("user", turn + reminder)), replies.opening(text))
+        points = _widest(rules, most), _widest(rules, most * round)
+        outcome = Outcome(rules.endowment, rules.endowment * rules.players, *points)
+        conversation.add(Exchange(Contribute.name, round, action, text, outcome._asdict()))
+    return Prompt(conversation.messages(Contribute.name, rules.rounds), replies.opening(text))
 
 
-def _scripts_of(scripts: Scripts, cells: Iterable[Cell], role: str) -> Iterator[Script]:
-    seats = [0] if role == "model" else range(1, scripts.rules.players)
-    return iter(dict.fromkeys(scripts.of(cell, seat) for cell in cells for seat in seats))
-
-
-def prompt_tokens(scripts: Scripts, cells: Iterable[Cell], role: str, checkpoint: Checkpoint) -> int:
-    """The most tokens that a game can take in the seats of `role`, leaving out the text of any reasoning."""
-    chat, longest = checkpoint.chat, 0
-    for script in _scripts_of(scripts, cells, role):
-        prompt = longest_prompt(scripts.rules, script, scripts.config.reasoning)
-        if token := chat.control_token_in(
-            " ".join(content for _, content in prompt.messages[:4] + prompt.messages[-1:])
-        ):
+def prompt_tokens(prompts: Prompts, cells: Iterable[Cell], seats: Sequence[int], chat: Chat) -> int:
+    """The most tokens that a game can take in `seats`, leaving out the text of any reasoning."""
+    longest = 0
+    for texts in dict.fromkeys(prompts.of(cell, seat) for cell in cells for seat in seats):
+        prompt = longest_prompt(prompts.rules, texts, prompts.config.reasoning)
+        if token := chat.control_token_in(" ".join(text for _, text in prompt.messages[:4] + prompt.messages[-1:])):
             raise UserError(
                 f"a label or wording holds {token}, which {chat.name} would read as a control token. Remove it."
             )
-        longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, scripts.rules.contributions))))
+        longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, prompts.rules.contributions))))
     return longest + _MARGIN
 
 
 def context_needed(prompt: int, rounds: int, budget: int | None) -> int:
+    """The tokens of a whole game, in which every round spends its reasoning budget."""
     return prompt + rounds * (budget + REASONING_SLACK if budget else 0)
 
 
 def largest_budget(prompt: int, rounds: int, context: int) -> int:
+    """The largest reasoning budget with which a whole game fits the context."""
     return (context - prompt) // rounds - REASONING_SLACK

@@ -1,8 +1,10 @@
 """The text that a seat is sent, from the templates of a wording."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from typing import Any
 
 import jinja2
@@ -11,9 +13,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pgg_local.config.schema import Config, Model
 from pgg_local.errors import UserError, suggest
+from pgg_local.game.rules import shown
+from pgg_local.game.stages import Contribute
 from pgg_local.play.design import Cell
 from pgg_local.play.replies import answer_format
 
+#: For each stage, the templates of a wording that ask for the answer and that tell the result.
+STAGE_TEMPLATES = {Contribute.name: ("question", "result")}
 _ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 _TRAILING_SPACE = re.compile(r"[ \t]+$", re.MULTILINE)
 
@@ -42,12 +48,12 @@ def render(where: str, source: str, values: dict[str, Any]) -> str:
     return _TRAILING_SPACE.sub("", text).strip() if "\n" in text else text.strip()
 
 
-class Script:
-    """All that one seat of one cell can be told. The condition enters only through the label."""
+class SeatPrompts:
+    """The texts for one seat of one cell. The condition enters only through the label."""
 
     def __init__(self, config: Config, cell: Cell, model: Model, disposition: str) -> None:
         self._wording, self._where = config.templates[cell.wording], f"wording {cell.wording}"
-        game = config.game
+        self._reminds, game = config.reminder, config.game
         self._values: dict[str, Any] = {
             "rounds": game.rounds,
             "players": game.players,
@@ -65,32 +71,32 @@ class Script:
         sentence = getattr(self._wording.dispositions, disposition)
         self._values["disposition"] = render(f"{self._where}: dispositions.{disposition}", sentence, self._values)
         self.system = self._render("system")
-        self.question = lru_cache(maxsize=None)(self._question)
-        self.reminder = lru_cache(maxsize=None)(self._reminder) if config.reminder else None
+        self._render_cached = cache(self._render)
 
     def _render(self, part: str, **values: Any) -> str:
         return render(f"{self._where}: {part}", getattr(self._wording, part), self._values | values)
 
-    def _question(self, round: int) -> str:
-        return self._render("question", round=round)
+    def question(self, stage: str, round: int) -> str:
+        return self._render_cached(STAGE_TEMPLATES[stage][0], round=round)
 
-    def _reminder(self, round: int) -> str:
-        return self._render("reminder", round=round)
+    def result(self, stage: str, round: int, feedback: Mapping[str, int | Fraction]) -> str:
+        values = {name: value if isinstance(value, int) else shown(value) for name, value in feedback.items()}
+        return self._render(STAGE_TEMPLATES[stage][1], round=round, **values)
 
-    def result(self, round: int, contribution: int, pool: int, gain: Decimal, total: Decimal) -> str:
-        return self._render("result", round=round, contribution=contribution, pool=pool, gain=gain, total=total)
+    def reminder(self, round: int) -> str | None:
+        return self._render_cached("reminder", round=round) if self._reminds else None
 
 
-class Scripts:
-    """The scripts of an experiment, each made once."""
+class Prompts:
+    """The `SeatPrompts` of an experiment, each made once."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config
-        self.rules = config.game.rules
-        self._made: dict[tuple[str, str, bool, str], Script] = {}
+        self.config, self.rules, self._seats = config, config.game.rules, config.seats
+        self._made: dict[tuple[str, ...], SeatPrompts] = {}
 
-    def of(self, cell: Cell, seat: int) -> Script:
-        key = (cell.condition, cell.wording, seat == 0, cell.pairing[seat])
+    def of(self, cell: Cell, seat: int) -> SeatPrompts:
+        model, disposition = self._seats[seat], cell.pairing[seat]
+        key = (cell.condition, cell.wording, model.id, model.display_name, disposition)
         if key not in self._made:
-            self._made[key] = Script(self.config, cell, self.config.seats[seat], cell.pairing[seat])
+            self._made[key] = SeatPrompts(self.config, cell, model, disposition)
         return self._made[key]

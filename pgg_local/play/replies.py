@@ -2,25 +2,14 @@
 
 import json
 import re
-from typing import NamedTuple
+
+from pgg_local.game.stages import Action
 
 REASONING_OPENING = '{"reasoning": "'
 # What control tokens look like, as in <|im_end|>, </s> and [INST].
 _CONTROL = re.compile(r"<(?=[^\s<>]+>)|\[(?=/?[A-Za-z_]+\])")
 _STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
-
-
-class Move(NamedTuple):
-    """One seat's decision in one round, as the journal keeps it."""
-
-    contribution: int
-    #: The hash of the messages that the seat was sent.
-    prompt: str
-    probabilities: tuple[float, ...] | None = None
-    legal_mass: float | None = None
-    reasoning: str | None = None
-    truncated: bool = False
 
 
 def answer_format(reasoning: bool) -> str:
@@ -32,13 +21,15 @@ def quoted(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
-def opening(reasoning: str | None) -> str:
-    """A reply up to its number."""
-    return '{"contribution": ' if reasoning is None else f'{{"reasoning": {quoted(reasoning)}, "contribution": '
+def opening(reasoning: str | None, field: str = "contribution") -> str:
+    """A reply up to the value of its first field."""
+    return f'{{"{field}": ' if reasoning is None else f'{{"reasoning": {quoted(reasoning)}, "{field}": '
 
 
-def reply(contribution: int, reasoning: str | None) -> str:
-    return f"{opening(reasoning)}{contribution}}}"
+def reply(action: Action, reasoning: str | None) -> str:
+    """A whole reply, as the seat's history keeps it."""
+    (field, value), *more = action.items()
+    return opening(reasoning, field) + str(value) + "".join(f', "{name}": {each}' for name, each in more) + "}"
 
 
 def read_string(written: str) -> tuple[str, bool]:

@@ -10,6 +10,7 @@ from pgg_local.report import comparison, effects, findings, methods, page, play,
 from pgg_local.report.blocks import Section
 from pgg_local.report.data import Report, gather
 from pgg_local.store import files, manifest
+from pgg_local.store.folder import Folder
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ SECTIONS: list[Callable[[Report], Section]] = [
 
 
 def build_report(
-    folders: Sequence[Path],
+    folders: Sequence[Folder],
     out: Path,
     *,
     drop_failed: bool = False,
@@ -37,7 +38,7 @@ def build_report(
 ) -> list[str]:
     """Write the report into `out`, log its checks as warnings, and return its findings, a sentence or two a line."""
     report = gather(folders, drop_failed, smallest_effect, keywords)
-    _prepare(out, folders)
+    _prepare(out, [folder.path for folder in folders])
     with style.drawing():
         sections = [section(report) for section in SECTIONS]
         warnings = list(dict.fromkeys([*report.warnings, *(text for one in sections for text in one.warnings)]))

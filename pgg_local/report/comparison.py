@@ -7,12 +7,12 @@ import pandas as pd
 from pgg_local.analysis.contrasts import BASELINE, NAME
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, DISPOSITIONS
+from pgg_local.columns import SETTINGS
 from pgg_local.report import style
 from pgg_local.report.blocks import Figure, Section, Table
-from pgg_local.report.data import SETTINGS, Experiment, Report
+from pgg_local.report.data import Experiment, Report
 from pgg_local.report.effects import AXIS, MARKS
 from pgg_local.report.forest import Panel, forest, reach
-from pgg_local.store.manifest import Manifest
 
 
 def section(report: Report) -> Section:
@@ -26,15 +26,14 @@ def section(report: Report) -> Section:
 
 
 def _settings(one: Experiment) -> dict[str, object]:
-    manifest = one.run.manifest
     row: dict[str, object] = {"Run": one.run.name, "Study": one.keys["study"]}
     row["Models"] = ", ".join(map(one.short, one.models))
     row |= {key.capitalize(): None if pd.isna(one.keys[key]) else str(one.keys[key]) for key in SETTINGS}
     row["Reasoning"] = "yes" if one.decisions["reasoning"].notna().any() else "no"
-    if isinstance(manifest, Manifest):
-        row["Reminder"] = "yes" if manifest.config.reminder else "no"
+    if one.run.played:
+        row["Reminder"] = "yes" if one.run.played.config.reminder else "no"
         row["Dtype"] = ", ".join(sorted({engine["dtype"] for engine in one.run.engines if engine["dtype"]})) or None
-    return row | {"Games": int(one.seats["finished"].sum()) // one.keys["players"]}
+    return row | {"Games": one.finished_games}
 
 
 def _overview(report: Report) -> Iterator[Figure]:

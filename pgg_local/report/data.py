@@ -1,9 +1,7 @@
 """What the sections draw on: the runs, split into experiments and summarised once."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,38 +13,40 @@ from pgg_local.analysis.effects import unit_effects
 from pgg_local.analysis.games import OUTCOMES, game_ids, groups, in_games_with, per_seat, per_unit
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
-from pgg_local.config.identity import identity
-from pgg_local.errors import UserError
-from pgg_local.store import manifest as manifests
-from pgg_local.store.columns import DECISIONS, RUN_COLUMNS, seat_models
-from pgg_local.store.journal import Journal
-from pgg_local.store.manifest import Imported, Manifest
-from pgg_local.store.tables import batches, run_name
-
-SETTINGS = ["temperature", "multiplier", "endowment", "rounds", "players", "seed", "decoding"]
+from pgg_local.columns import RUN_COLUMNS, SETTINGS
+from pgg_local.config.identity import seat_names, varying
+from pgg_local.report.blocks import Block, Heading
+from pgg_local.store.folder import Folder, ImportedFolder, RunFolder, run_name
+from pgg_local.store.tables import DECISIONS, batches
 
 
 @dataclass(frozen=True)
-class Run:
-    """A run folder. An import has no journal. `dropped` counts the games left out for holding a failed reply."""
+class ReportedRun:
+    """A run folder in a report. `dropped` counts the games left out for holding a failed reply."""
 
-    folder: Path
-    name: str
-    manifest: Manifest | Imported
-    journal: Journal | None
+    folder: Folder
     smallest_effect: float | None
     dropped: int
 
     @property
+    def name(self) -> str:
+        return run_name(self.folder.path)
+
+    @property
+    def played(self) -> RunFolder | None:
+        """The folder, unless it is an import."""
+        return self.folder if isinstance(self.folder, RunFolder) else None
+
+    @property
     def engines(self) -> list[dict[str, Any]]:
         """Each distinct way in which a language model was run, under the name that the tables give it."""
-        if not (self.journal and isinstance(self.manifest, Manifest)):
+        if not self.played:
             return []
-        # A header lists its engines by seat, and seats that share one have one entry.
+        # A header lists its engines by seat, and its last entry stands for all later seats.
         starts = [
-            engine | {"model": name}
-            for header in self.journal.headers
-            for name, engine in zip(seat_models(self.manifest.config)[:2], header["engines"] * 2, strict=False)
+            header["engines"][: seat + 1][-1] | {"model": name}
+            for header in self.played.journal.headers
+            for seat, name in enumerate(seat_names(self.played.config))
         ]
         return list({repr(engine): engine for engine in starts if engine["engine"] != "scripted"}.values())
 
@@ -59,7 +59,7 @@ class Experiment:
     `seats` is `per_seat` of all its games, and `effects` has a table for each outcome.
     """
 
-    run: Run
+    run: ReportedRun
     keys: dict[str, Any]
     decisions: pd.DataFrame
     seats: pd.DataFrame
@@ -69,6 +69,10 @@ class Experiment:
     def models(self) -> list[str]:
         return list(self.seats.sort_values("seat")["model"].unique())
 
+    @property
+    def finished_games(self) -> int:
+        return int(self.seats["finished"].sum() // self.keys["players"])
+
     def short(self, model: str) -> str:
         """A model's name without its owner, unless that is what tells two apart."""
         tails = [name.rpartition("/")[2] for name in self.models]
@@ -77,7 +81,9 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Report:
-    runs: list[Run]
+    """All that the sections of a page draw on."""
+
+    runs: list[ReportedRun]
     experiments: list[Experiment]
     keywords: Sequence[str]
 
@@ -91,29 +97,32 @@ class Report:
         if len(self.runs) == 1:
             return ""
         played = [
-            one.keys for one in self.experiments if one.run.journal and one.keys["study"] == experiment.keys["study"]
+            one.keys for one in self.experiments if one.run.played and one.keys["study"] == experiment.keys["study"]
         ]
-        swept = [key for key in SETTINGS if experiment.run.journal and len({keys[key] for keys in played}) > 1]
+        swept = [key for key in SETTINGS if experiment.run.played and len({keys[key] for keys in played}) > 1]
         parts = [f"{key} {experiment.keys[key]}" for key in swept]
         return ", ".join([experiment.run.name, *parts, *self._variant(experiment)])
 
     def _variant(self, experiment: Experiment) -> Iterator[str]:
         """What no column tells apart among the runs of one study and lineup, such as a dtype or a display name."""
-        if not isinstance(experiment.run.manifest, Manifest):
+        if not experiment.run.played:
             return
-        own = identity(experiment.run.manifest.config)
         peers = [
-            identity(one.run.manifest.config)
+            one.run.played.config
             for one in self.experiments
-            if isinstance(one.run.manifest, Manifest)
-            and all(one.keys[key] == experiment.keys[key] for key in ("study", "lineup"))
+            if one.run.played and all(one.keys[key] == experiment.keys[key] for key in ("study", "lineup"))
         ]
-        for key, value in own.items():
-            name = key.removeprefix("game.").removeprefix("model.")
-            repeated = key.startswith("opponent.") and value == own.get(key.replace("opponent.", "model.", 1))
-            varies = any(peer.get(key) != value for peer in peers)
-            if varies and not (value is None or repeated or name in SETTINGS or name.endswith("chat_template")):
+        for name, value in varying(experiment.run.played.config, peers).items():
+            if not (value is None or name in SETTINGS or name.endswith("chat_template")):
                 yield f"{name} {value:.12}" if name.endswith("revision") else f"{name} {value}"
+
+    def heading(self, experiment: Experiment) -> list[Block]:
+        """A heading for the experiment's blocks, where the report has several experiments."""
+        return [Heading(self.title(experiment))] if len(self.experiments) > 1 else []
+
+    def about(self, experiment: Experiment, text: str) -> str:
+        """`text`, after the experiment's title where the report has several."""
+        return f"{self.title(experiment)}: {text}" if len(self.experiments) > 1 else text
 
     def figure_name(self, kind: str, experiment: Experiment) -> str:
         return kind if len(self.experiments) == 1 else f"{kind} {self.title(experiment)}"
@@ -122,22 +131,22 @@ class Report:
     def warnings(self) -> list[str]:
         found = [f"{run.name}: {text}" if len(self.runs) > 1 else text for run in self.runs for text in self._of(run)]
         for one in self.experiments:
-            planned = sum(one.run.manifest.cells.values()) if isinstance(one.run.manifest, Manifest) else None
+            planned = sum(one.run.played.cells.values()) if one.run.played else None
             texts = checks(one.decisions, one.seats, one.effects["contribution"], planned, _rounded(one.run))
-            found += [f"{self.title(one)}: {text}" if len(self.experiments) > 1 else text for text in texts]
+            found += [self.about(one, text) for text in texts]
         return found
 
-    def _of(self, run: Run) -> Iterator[str]:
+    def _of(self, run: ReportedRun) -> Iterator[str]:
         if not any(one.run is run for one in self.experiments):
             yield "No games: this run has none to report on yet."
         if run.dropped:
             yield f"Dropped games: {run.dropped:,} held a failed reply and are left out, which may itself bias a cell."
-        if isinstance(run.manifest, Imported):
-            yield from (f"Damaged file, not imported: {name}" for name in run.manifest.source.get("damaged", []))
-        if run.journal:
-            yield from (f"Damaged journal: {message}" for message in run.journal.damage)
-            if run.journal.ignored:
-                yield f"Ignored journal lines: {run.journal.ignored:,} are on no game's longest chain of rounds."
+        if isinstance(run.folder, ImportedFolder):
+            yield from (f"Damaged file, not imported: {name}" for name in run.folder.source.get("damaged", []))
+        else:
+            yield from (f"Damaged journal: {message}" for message in run.folder.journal.damage)
+            if run.folder.journal.ignored:
+                yield f"Ignored journal lines: {run.folder.journal.ignored:,} are on no game's longest chain of rounds."
         for model in dict.fromkeys(engine["model"] for engine in run.engines):
             own = [engine for engine in run.engines if engine["model"] == model]
             if any(engine.get("rounded_logits") for engine in own):
@@ -154,23 +163,18 @@ class Report:
 
 
 def gather(
-    folders: Sequence[Path], drop_failed: bool, smallest_effect: float | None, keywords: Sequence[str] | None
+    folders: Sequence[Folder], drop_failed: bool, smallest_effect: float | None, keywords: Sequence[str] | None
 ) -> Report:
     check_smallest_effect(smallest_effect)
-    for name, count in Counter(run_name(folder) for folder in folders).items():
-        if count > 1:
-            raise UserError(f"{count} of the run folders are called {name}. Give each run once, by a name of its own.")
     report = Report([], [], keywords or KEYWORDS)
     for folder in folders:
-        manifest = manifests.read(folder)
-        frame, dropped = _decisions(folder), 0
+        frame, dropped, contrasts, smallest = _decisions(folder), 0, {}, smallest_effect
         if drop_failed and (marked := in_games_with(frame, frame["failed"])).any():
             frame, dropped = frame[~marked], len(np.unique(game_ids(frame)[marked]))
-        name, contrasts, journal, smallest = run_name(folder), {}, None, smallest_effect
-        if isinstance(manifest, Manifest):
-            journal, smallest = Journal(folder, manifest.fingerprint), smallest or manifest.config.smallest_effect
-            contrasts = {name: manifest.config.contrasts} if manifest.config.contrasts else {}
-        run = Run(folder, name, manifest, journal, smallest, dropped)
+        if isinstance(folder, RunFolder):
+            smallest = smallest or folder.config.smallest_effect
+            contrasts = {run_name(folder.path): folder.config.contrasts} if folder.config.contrasts else {}
+        run = ReportedRun(folder, smallest, dropped)
         seats = per_seat(frame)
         units = per_unit(seats)
         tables = {outcome: unit_effects(units, outcome, contrasts) for outcome in OUTCOMES}
@@ -183,7 +187,7 @@ def gather(
     return report
 
 
-def _decisions(folder: Path) -> pd.DataFrame:
+def _decisions(folder: Folder) -> pd.DataFrame:
     """The table with repeated text as categories, encoded a batch at a time, which takes a fraction of the memory."""
     repeated = [field.name for field in DECISIONS if field.type == pa.string() and field.name != "reasoning"]
     chunks: dict[str, list[pa.Array]] = {name: [] for name in DECISIONS.names}
@@ -213,5 +217,5 @@ def _part(frame: pd.DataFrame, keys: dict[str, Any]) -> pd.DataFrame:
     return frame.iloc[rows[0] : rows[-1] + 1] if together else frame.iloc[rows]
 
 
-def _rounded(run: Run) -> dict[str, str]:
+def _rounded(run: ReportedRun) -> dict[str, str]:
     return {one["model"]: one["dtype"] or "its server's dtype" for one in run.engines if one["dtype"] != "float32"}

@@ -22,7 +22,7 @@ def section(report: Report) -> Section:
     shared = len(answers) > 1 and all(answer == answers[0] for answer in answers)
     blocks: list[Block] = [*answers[0]] if shared else []
     for one, answer in zip(report.experiments, answers, strict=True):
-        blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
+        blocks += report.heading(one)
         blocks += [*_effects(one), *([] if shared else answer)]
     return Section("Findings", blocks or ["There are no games yet, so there is nothing to find."])
 

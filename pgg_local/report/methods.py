@@ -1,27 +1,25 @@
 """The section that says how the numbers came about, as a paragraph to adapt for a paper."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from pgg_local.analysis.games import ALL
-from pgg_local.config.schema import Model
-from pgg_local.play.prompts import Scripts
+from pgg_local.config.identity import seat_names
+from pgg_local.config.schema import Config, Model
 from pgg_local.report import exports
 from pgg_local.report.blocks import Block, Heading, Section
-from pgg_local.report.data import Experiment, Report, Run
-from pgg_local.store.columns import seat_models
-from pgg_local.store.manifest import Imported, Manifest
+from pgg_local.report.data import Experiment, Report, ReportedRun
+from pgg_local.store.folder import ImportedFolder, RunFolder
 
 
 def section(report: Report) -> Section:
     blocks: list[Block] = []
     for run in report.runs:
         experiments = [one for one in report.experiments if one.run is run]
-        finished = sum(int(one.seats["finished"].sum()) // one.keys["players"] for one in experiments)
-        if isinstance(run.manifest, Manifest):
-            design = [*_design(run.manifest, finished), *_decisions(run.manifest), *_software(run, run.manifest)]
+        finished = sum(one.finished_games for one in experiments)
+        if isinstance(run.folder, RunFolder):
+            design = [*_design(run.folder, finished), *_decisions(run.folder.config), *_software(run, run.folder)]
         else:
-            design = list(_imported(run, run.manifest, finished))
+            design = list(_imported(run, run.folder, finished))
         blocks += [Heading(run.name)] if len(report.runs) > 1 else []
         blocks += filter(None, [" ".join(design), " ".join(_statistics(run, experiments))])
     return Section("Methods", blocks)
@@ -43,36 +41,36 @@ def _player(model: Model) -> str:
     return f"{model.name} ({', '.join(filter(None, details))})" if any(details) else model.name
 
 
-def _design(manifest: Manifest, finished: int) -> Iterator[str]:
-    config, game, scripts = manifest.config, manifest.config.game, Scripts(manifest.config)
+def _design(folder: RunFolder, finished: int) -> Iterator[str]:
+    config, game, seats = folder.config, folder.config.game, folder.config.distinct_seats
     yield (
         f"We ran an iterated public goods game after Long and Teplica (arXiv 2508.18467), with {game.players} players "
         f"and {_counted(game.rounds, 'round')}. In each round a player received {_counted(game.endowment, 'point')} "
         f"and contributed a whole number of them to a pool, which was multiplied by {game.multiplier:g} and shared "
         "equally."
     )
-    first, others = _player(config.model), _player(config.opponent)
-    if len(set(seat_models(config))) == 1:
+    first, *others = map(_player, seats.values())
+    if len(set(seat_names(config))) == 1:
         yield f"Every seat was played by {first}."
     else:
-        yield f"Seat 0 was {first}, playing with {'another version of it' if first == others else others}."
+        others = ["another version of it" if other == first else other for other in others]
+        yield f"Seat 0 was {first}, playing with {_listed(others)}."
     labels = (
-        f"{condition} (“{'” or “'.join(dict.fromkeys(scripts.of(cell, seat).label for seat in (0, 1)))}”)"
-        for condition, cell in {cell.condition: cell for cell in manifest.cells}.items()
+        f"{condition} (“{'” or “'.join(dict.fromkeys(folder.prompts.of(cell, seat).label for seat in seats))}”)"
+        for condition, cell in {cell.condition: cell for cell in folder.cells}.items()
     )
     yield f"The prompts of the conditions differed only in what they called another player: {_listed(labels)}."
-    least, most = min(manifest.cells.values()), max(manifest.cells.values())
+    least, most = min(folder.cells.values()), max(folder.cells.values())
     yield (
         f"Each seat was collective (C), neutral (N) or selfish (S), in {_counted(len(config.pairings), 'pairing')} "
         f"({', '.join(map(exports.pairing, config.pairings))}) and {_counted(len(config.wordings), 'wording')} "
         f"({', '.join(config.wordings)}). We planned {f'{least:,} to ' * (least < most)}{_counted(most, 'game')} per "
-        f"cell, and finished {finished:,} of {sum(manifest.cells.values()):,}."
+        f"cell, and finished {finished:,} of {sum(folder.cells.values()):,}."
     )
 
 
-def _decisions(manifest: Manifest) -> Iterator[str]:
-    config = manifest.config
-    has_model = not (config.model.strategy and config.opponent.strategy)
+def _decisions(config: Config) -> Iterator[str]:
+    has_model = not all(model.strategy for model in config.seats)
     if config.reminder:
         yield "A reminder ended the prompt of every round."
     if config.reasoning and has_model:
@@ -89,32 +87,32 @@ def _decisions(manifest: Manifest) -> Iterator[str]:
         yield f"The conditions' random numbers were independent (seed {config.seed})."
 
 
-def _software(run: Run, manifest: Manifest) -> Iterator[str]:
+def _software(run: ReportedRun, folder: RunFolder) -> Iterator[str]:
     for engine in run.engines:
         details = ", ".join(filter(None, [engine["device"], engine["dtype"]]))
         yield f"{engine['model']} ran on the {engine['engine']} engine{f' ({details})' * bool(details)}."
-    headers: list[dict[str, Any]] = run.journal.headers if run.journal else []
+    headers = folder.journal.headers
     versions = {
         f"{name} {version}": None for header in headers for name, version in header["versions"].items() if version
     }
     commits = {f"commit {header['commit']}": None for header in headers if header["commit"]}
     if versions:
         yield f"Installed were {_listed(versions)}{f', with pgg_local at {_listed(commits)}' if commits else ''}."
-    yield f"The run's fingerprint is {manifest.fingerprint}."
+    yield f"The run's fingerprint is {folder.fingerprint}."
 
 
-def _imported(run: Run, manifest: Imported, finished: int) -> Iterator[str]:
+def _imported(run: ReportedRun, folder: ImportedFolder, finished: int) -> Iterator[str]:
     yield (
         f"We reanalysed {_counted(finished, 'game')} logged by Long and Teplica (arXiv 2508.18467; "
-        f"{manifest.source['repository']}): 20 rounds, with 10 points a round, a multiplier of 1.6 and temperature 1."
+        f"{folder.source['repository']}): 20 rounds, with 10 points a round, a multiplier of 1.6 and temperature 1."
     )
     if run.dropped:
         yield f"We left out {_counted(run.dropped, 'game')} with a visibly failed reply, which the logs score as 0."
     else:
-        yield f"Every decision was kept, including {manifest.source['failed']:,} visibly failed replies scored as 0."
+        yield f"Every decision was kept, including {folder.source['failed']:,} visibly failed replies scored as 0."
 
 
-def _statistics(run: Run, experiments: Sequence[Experiment]) -> Iterator[str]:
+def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator[str]:
     tables = [one.effects["contribution"] for one in experiments if len(one.effects["contribution"])]
     if not tables:
         return

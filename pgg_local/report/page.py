@@ -11,11 +11,11 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from pgg_local import __version__
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Figure, Section
 from pgg_local.report.data import Report
 from pgg_local.store import files
+from pgg_local.version import __version__
 
 _FIGURE_LIST = ".written"
 _NUMBER = re.compile(r"[-+<\N{MINUS SIGN}\N{EN DASH}]?[\d.,]*( to .*| \([\d,]+\)|, \d+)?")
@@ -30,7 +30,7 @@ def write(report: Report, sections: Sequence[Section], warnings: Sequence[str], 
     script = _asset("viewer.js")
     html = environment.from_string(_asset("page.html")).render(
         title=_title(report),
-        games=sum(int(one.seats["finished"].sum()) // one.keys["players"] for one in report.experiments),
+        games=sum(one.finished_games for one in report.experiments),
         decisions=sum(len(one.decisions) for one in report.experiments),
         runs=[run.name for run in report.runs],
         sections=[section for section in sections if section.blocks],
@@ -51,7 +51,7 @@ def _asset(name: str) -> str:
 def _title(report: Report) -> str:
     if len(report.runs) > 1:
         return f"{len(report.runs)} runs, side by side"
-    if not report.runs[0].journal:
+    if not report.runs[0].played:
         return "The games of Long and Teplica"
     return report.title(report.experiments[0]) if report.experiments else report.runs[0].name
 

@@ -12,8 +12,9 @@ from pgg_local.analysis import curves
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
+from pgg_local.config.schema import seat_key
 from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Heading, Section
+from pgg_local.report.blocks import Block, Figure, Section
 from pgg_local.report.data import Experiment, Report
 
 _BANDS = (
@@ -25,10 +26,10 @@ _BANDS = (
 def section(report: Report) -> Section:
     blocks: list[Block] = []
     for one in _played(report):
-        blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
+        blocks += report.heading(one)
         by_round = curves.means(one.decisions, "contribution", ["round"])
         for model in one.models:
-            name = report.figure_name("rounds", one) + " opponent" * (model != one.models[0])
+            name = report.figure_name("rounds", one) + ("" if model == one.models[0] else f" {seat_key(1)}")
             caption = f"Mean contribution of {one.short(model)} by round. Bands are {_BANDS}"
             blocks.append(Figure(name, _rounds(one, by_round[by_round["model"] == model]), caption))
         blocks.append(Figure(report.figure_name("points", one), _points(one), f"Mean final points, with {_BANDS}"))
@@ -41,7 +42,7 @@ def section(report: Report) -> Section:
 def answers_section(report: Report) -> Section:
     blocks: list[Block] = []
     for one in _played(report):
-        blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
+        blocks += report.heading(one)
         exact = one.decisions["probabilities"].notna().all()
         what = "The mean probability of each answer" if exact else "How often each answer was given"
         caption = f"{what}, by round and the player's own disposition, over all pairings and wordings."

@@ -9,20 +9,20 @@ from matplotlib.ticker import MaxNLocator
 from pgg_local.analysis import probes as summaries
 from pgg_local.analysis.checks import LOW_MASS, ROUNDING
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
+from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
+from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
 from pgg_local.report.data import Experiment, Report
-from pgg_local.store.manifest import Manifest
-from pgg_local.workflows.probe import table
-from pgg_local.workflows.probe.question import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
+from pgg_local.store.probes import NAME, read_probes
 
 _MINUS = " \N{MINUS SIGN} "
 _HALF = 0.5
 _REPLIES_SHOWN = 12
 _INTERVALS = "95% intervals over games, which allow for the spread between wordings"
 _SWAPS = {
-    SWAP: "The same stored history is scored under each label, so neither luck nor the others' play comes in.",
+    SWAP: "The same stored history is scored under each label, so neither chance nor the others' play comes in.",
     REWRITTEN: "The same histories, but the round's reasoning is sampled anew under each label.",
 }
 
@@ -32,24 +32,26 @@ def section(report: Report) -> Section:
     warnings: list[str] = []
     tables: dict[str, list[pd.DataFrame]] = {}
     for one in report.experiments:
-        if not isinstance(one.run.manifest, Manifest) or not (one.run.folder / table.NAME).exists():
+        if not one.run.played or not (one.run.folder.path / NAME).exists():
             continue
         try:
-            probed = _Probed(report, one, one.run.manifest)
+            probed = _Probed(report, one, one.run.played.config)
         except UserError as error:  # A fault in this extra must not cost the rest of the report.
             warnings.append(f"Probes left out: {error}")
             continue
         blocks += probed.blocks()
-        warnings += [f"{report.title(one)}: " * (len(report.experiments) > 1) + text for text in probed.warnings()]
+        warnings += [report.about(one, text) for text in probed.warnings()]
         for name, own in probed.tables.items():
             tables.setdefault(name, []).append(own.assign(run=one.run.name)[["run", *own.columns]])
     return Section("Probes", blocks, warnings, {name: exports.csv(pd.concat(own)) for name, own in tables.items()})
 
 
 class _Probed:
-    def __init__(self, report: Report, one: Experiment, manifest: Manifest) -> None:
-        self.report, self.one, self.config, self.endowment = report, one, manifest.config, one.keys["endowment"]
-        self.rows, self.finished = table.read_probes(one.run.folder)
+    """The probes of one experiment."""
+
+    def __init__(self, report: Report, one: Experiment, config: Config) -> None:
+        self.report, self.one, self.config, self.endowment = report, one, config, one.keys["endowment"]
+        self.rows, self.finished = read_probes(one.run.folder.path)
         self.asked = set(self.rows["probe"])
         self.formats, self.tests = summaries.formats(self.rows), summaries.comprehension(self.rows)
         self.swaps = {
@@ -77,7 +79,7 @@ class _Probed:
                 yield from part()
 
     def warnings(self) -> Iterator[str]:
-        now = int(self.one.seats["finished"].sum()) // self.one.keys["players"]
+        now = self.one.finished_games
         if now != self.finished:
             yield (
                 f"Old probes: they were made when {self.finished:,} games were finished, and now {now:,} are. "

@@ -11,7 +11,7 @@ from pgg_local.analysis.games import ALL, groups, in_order
 from pgg_local.analysis.keywords import keywords
 from pgg_local.errors import UserError
 from pgg_local.report import exports
-from pgg_local.report.blocks import Block, Folded, Heading, Section, Table
+from pgg_local.report.blocks import Block, Folded, Section, Table
 from pgg_local.report.data import Experiment, Report
 
 _JUDGED = {
@@ -33,7 +33,7 @@ def section(report: Report) -> Section:
     for one in report.experiments:
         if (counts := keywords(one.decisions, report.keywords)).empty:
             continue
-        blocks += [Heading(report.title(one))] if len(report.experiments) > 1 else []
+        blocks += report.heading(one)
         blocks += _keywords(one, counts)
         tables.setdefault("keywords.csv", []).append(_keyed(one, counts))
         try:
@@ -46,8 +46,7 @@ def section(report: Report) -> Section:
             continue
         blocks += _judged(one, scores)
         tables.setdefault("correlations.csv", []).append(_keyed(one, scores))
-        prefix = f"{report.title(one)}: " * (len(report.experiments) > 1)
-        warnings += [prefix + text for text in _doubts(one, scores)]
+        warnings += [report.about(one, text) for text in _doubts(one, scores)]
     return Section("Reasoning", blocks, warnings, {name: exports.csv(pd.concat(own)) for name, own in tables.items()})
 
 
@@ -72,7 +71,7 @@ def _keywords(one: Experiment, counts: pd.DataFrame) -> Iterator[Block]:
 
 
 def _scores(one: Experiment) -> pd.DataFrame:
-    path = one.run.folder / "judgements.parquet"
+    path = one.run.folder.path / "judgements.parquet"
     if not path.exists():
         return pd.DataFrame()
     try:

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from pgg_local.analysis.games import groups, in_order
-from pgg_local.engines.messages import Message, digest
+from pgg_local.engines.messages import Message
 from pgg_local.play.design import GameKey
-from pgg_local.play.game import Table
-from pgg_local.play.prompts import Scripts
+from pgg_local.play.game import Game
 from pgg_local.report import exports
 from pgg_local.report.blocks import Section, Viewer
 from pgg_local.report.data import Experiment, Report
-from pgg_local.store.manifest import Manifest
 
 # These keep the page small, whatever the size of the run.
 _DECISIONS, _SAMPLES, _SEATS, _ROUNDS = 4000, 12, 4, 100
@@ -34,14 +32,16 @@ def section(report: Report) -> Section:
         size = one.seats["condition"].nunique() * min(one.keys["players"], _SEATS) * min(one.keys["rounds"], _ROUNDS)
         for pick in _picks(one)[: max(1, min(_SAMPLES, _DECISIONS // len(played) // size))]:
             sample = _Sample(one, pick)
-            samples.append(sample.content(f"{report.title(one)}: " if len(report.experiments) > 1 else ""))
+            samples.append(sample.content(report.about(one, "")))
             if sample.altered:
                 warnings.append(
                     f"Prompts not shown: the templates in {one.run.name}/run.json no longer give those sent."
                 )
     text = "A sample of games under two conditions, from one seat's point of view."
     if any(sample["paired"] for sample in samples):
-        text += " Paired games share their luck, and the rounds in which their moves differ are marked. Bars are"
+        text += (
+            " Paired games share their random numbers, and the rounds in which their moves differ are marked. Bars are"
+        )
         text += " the probabilities of the contributions from 0 up, with the one drawn in orange."
     if any(one.keys["players"] > _SEATS or one.keys["rounds"] > _ROUNDS for one in played):
         text += f" Only the first {_SEATS} seats and {_ROUNDS} rounds are here; the transcript command shows any."
@@ -104,20 +104,18 @@ class _Sample:
 
     def _prompts(self, condition: str, seats: int) -> Iterator[list[dict[str, Any]]]:
         """By round and seat: how many messages are `kept` from the last prompt, and which are `added`."""
-        run = self.one.run
-        if not (isinstance(run.manifest, Manifest) and run.journal):
+        if not (run := self.one.run.played):
             return
-        key = GameKey(condition, self.pick.pairing, self.pick.wording, self.pick.game)
-        table, before = Table(Scripts(run.manifest.config), key), [list[int]()] * seats
-        for moves in run.journal.rounds(key)[:_ROUNDS]:
-            prompts = [seat.messages() for seat in table.seats[:seats]]
-            if any(digest(prompt) != move.prompt for prompt, move in zip(prompts, moves, strict=False)):
+        game = Game(run.prompts, GameKey(condition, self.pick.pairing, self.pick.wording, self.pick.game))
+        before = [list[int]()] * seats
+        for decisions in game.replay(run.journal.rounds(game.key)[:_ROUNDS]):
+            turns = game.turns()[:seats]
+            if any(turn.digest != decisions[turn.seat].prompt for turn in turns):
                 self.altered = True
                 return
-            now = [[self.messages.setdefault(message, len(self.messages)) for message in one] for one in prompts]
+            now = [[self.messages.setdefault(each, len(self.messages)) for each in turn.messages] for turn in turns]
             yield [_change(old, new) for old, new in zip(before, now, strict=True)]
             before = now
-            table.advance(moves)
 
 
 def _change(old: list[int], new: list[int]) -> dict[str, Any]:

@@ -1,20 +1,27 @@
-"""Read the journal. A game is its longest chain of lines, so two writers that diverge never splice a history."""
+"""The journal: a log with a line for each finished round.
 
-import json
+Each line names the hash of its game's line before. A game is its longest such chain, so two writers that diverge never
+splice a history.
+"""
+
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pgg_local.errors import RunError
+from pgg_local.game.stages import Contribute
 from pgg_local.play.design import GameKey
-from pgg_local.play.replies import Move
-from pgg_local.store import lines
+from pgg_local.play.game import Choice, Decision, Round
+from pgg_local.store import log, provenance
 
 
 class _Link(NamedTuple):
+    """A line's place in its chain, and in the files."""
+
     round: int
     hash: int
     previous: int
@@ -30,7 +37,7 @@ def _links(flat: "array[int]") -> list[_Link]:
 
 
 class Journal:
-    """An index of the lines as they were when it was made. Moves are read from the files on demand."""
+    """An index of the lines as they were when it was made. Rounds are read from the files on demand."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         #: What each start recorded of its engines and software.
@@ -41,33 +48,27 @@ class Journal:
         self.ignored = 0
         #: Those of them that follow a line which is damaged or gone.
         self.orphans = 0
-        self._root = lines.root(fingerprint)
-        self._files = sorted((folder / "journal").glob("[!.]*.jsonl"), key=lambda path: path.name)
+        self.folder, self.fingerprint = folder / "journal", fingerprint
+        self._root = log.short_hash(fingerprint.encode())  # What the first round of every game follows.
+        self._files = log.log_files(self.folder)
         # Flat arrays, at 40 bytes a line, keep memory small for any size of run.
         self._chains: dict[GameKey, array[int]] = defaultdict(lambda: array("Q"))
         for number, path in enumerate(self._files):
-            self._index(number, path, fingerprint)
+            self._index(number, path)
         self._chains = {key: chain for key, found in self._chains.items() if (chain := self._longest(found))}
 
-    def _index(self, number: int, path: Path, fingerprint: str) -> None:
-        offset = 0
-        with path.open("rb") as file:
-            for row, line in enumerate(file, 1):
-                content = lines.unseal(line)
-                if content is None:
-                    if line.strip() and (line.endswith(b"\n") or _is_json(line)):  # Otherwise torn, by a kill.
-                        self.damage.append(f"journal/{path.name}, line {row}{_about(line)} is damaged or was edited")
-                elif "moves" in content:
-                    link = (content["round"], int(content["hash"], 16), int(content["previous"], 16), number, offset)
-                    self._chains[lines.key_of(content)].extend(link)
-                elif content["fingerprint"] == fingerprint:
-                    self.headers.append(content)
-                else:
-                    self.damage.append(f"journal/{path.name} belongs to another experiment")
-                    return
-                if not line.endswith(b"\n"):
-                    return  # Its writer may be at work, and the rest of it must not be read as a line.
-                offset += len(line)
+    def _index(self, file: int, path: Path) -> None:
+        for number, offset, text, content in log.read_lines(path):
+            if content is None:
+                self.damage.append(f"journal/{path.name}, line {number}{_about(text)} is damaged or was edited")
+            elif "moves" in content:
+                link = (content["round"], int(content["hash"], 16), int(content["previous"], 16), file, offset)
+                self._chains[GameKey(*(content[name] for name in GameKey._fields))].extend(link)
+            elif content["fingerprint"] == self.fingerprint:
+                self.headers.append(content)
+            else:
+                self.damage.append(f"journal/{path.name} belongs to another experiment")
+                return
 
     def _longest(self, found: "array[int]") -> "array[int]":
         links = _links(found)
@@ -92,33 +93,57 @@ class Journal:
         return iter(self._chains)
 
     def length(self, key: GameKey) -> int:
+        """The number of finished rounds of a game."""
         return len(self._chains.get(key, ())) // _WIDTH
 
     def tip(self, key: GameKey) -> str:
         """The hash that the game's next line must name as its previous one."""
         return f"{_Link(*self._chains[key][-_WIDTH:]).hash:016x}" if key in self._chains else self._root
 
-    def rounds(self, key: GameKey) -> list[list[Move]]:
-        """The moves of each finished round, by seat."""
+    def rounds(self, key: GameKey) -> list[Round]:
+        """The finished rounds of a game."""
         links = _links(self._chains.get(key, array("Q")))
-        rounds: dict[int, list[Move]] = {}
+        rounds: dict[int, Round] = {}
         for number in {link.file for link in links}:
             with self._files[number].open("rb") as file:
                 for link in (link for link in links if link.file == number):
                     file.seek(link.offset)
-                    content = lines.unseal(file.readline())
+                    content = log.unseal(file.readline())
                     if content is None or int(content["hash"], 16) != link.hash:
                         raise RunError(f"{self._files[number]} changed while it was being read")
-                    rounds[link.round] = lines.moves_of(content)
+                    rounds[link.round] = {Contribute.name: [_decision(**move) for move in content["moves"]]}
         return [rounds[link.round] for link in links]
 
 
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
-        return False
-    return True
+class JournalWriter(log.LogWriter):
+    """Continues the games of `earlier` in a new file, whose first line is `header` with the software's versions."""
+
+    def __init__(self, earlier: Journal, header: dict[str, Any]) -> None:
+        super().__init__(earlier.folder)
+        self._earlier = earlier
+        self._tips: dict[GameKey, str] = {}
+        started = {"fingerprint": earlier.fingerprint, "started": datetime.now(UTC).isoformat(timespec="seconds")}
+        self.write(started | header | {"versions": provenance.versions(), "commit": provenance.commit()})
+
+    def append(self, key: GameKey, number: int, played: Round) -> None:
+        """Record the next round of a game. The rounds of different games may come in any order."""
+        previous = self._tips.get(key) or self._earlier.tip(key)
+        moves = [_move(decision) for decision in played[Contribute.name]]
+        self._tips[key] = self.write(key._asdict() | {"round": number, "previous": previous, "moves": moves})
+
+
+def _move(decision: Decision) -> dict[str, Any]:
+    """A contribution as a line holds it, without the fields that are empty."""
+    ((value, probabilities, legal_mass),), prompt, reasoning, truncated = decision
+    fields = {"contribution": value, "prompt": prompt, "probabilities": probabilities, "legal_mass": legal_mass}
+    fields |= {"reasoning": reasoning, "truncated": truncated or None}
+    return {name: each for name, each in fields.items() if each is not None}
+
+
+def _decision(
+    contribution: int, probabilities: list[float] | None = None, legal_mass: float | None = None, **rest: Any
+) -> Decision:
+    return Decision((Choice(contribution, tuple(probabilities) if probabilities else None, legal_mass),), **rest)
 
 
 def _about(line: bytes) -> str:

@@ -22,6 +22,8 @@ from pgg_local.store import files
 
 FORMAT = 1
 NAME = "run.json"
+# What SLURM and Windows leave in a folder that is otherwise new.
+_HARMLESS = ("logs", "desktop.ini", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Imported:
+    """Imported games, with the record of where they came from."""
+
     source: dict[str, Any]
 
 
@@ -44,11 +48,8 @@ def _now() -> str:
 
 
 def _dumps(content: dict[str, Any]) -> str:
-    # A path that is not UTF-8 can be kept only as escapes.
-    text = json.dumps(content, indent=2, ensure_ascii=False)
-    return (
-        text if text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text) else json.dumps(content)
-    ) + "\n"
+    # The bytes of a path that is not UTF-8 become JSON's own escapes.
+    return json.dumps(content, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace").decode() + "\n"
 
 
 def _loads(path: Path) -> Any:
@@ -125,6 +126,26 @@ def read_played(folder: Path) -> Manifest:
     return manifest
 
 
+def read_to_extend(folder: Path) -> Manifest | None:
+    """The manifest of a folder that is about to be played in, or None for a new folder. Any other is refused."""
+    if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise UserError(f"{blocker} is a file, not a folder. Choose another out=.")
+    # Listed first: another shard may be creating the run right now, and run.json is the first thing that it writes.
+    others = [path for path in folder.glob("[!.]*") if path.name not in _HARMLESS]
+    if not exists(folder):
+        if others:
+            raise UserError(f"{folder} holds {others[0].name} but is not a run folder. Choose a new or empty out=.")
+        return None
+    if isinstance(stored := read(folder), Imported):
+        raise UserError(f"{folder} holds imported games. Choose another out=.")
+    if change := edit(folder, stored.config):
+        raise UserError(
+            f"{folder / NAME} was edited, and differs from requests/: {change}. "
+            "Undo that, and play another experiment in another out=."
+        )
+    return stored
+
+
 def read_request(folder: Path, name: str) -> Config:
     path = folder / "requests" / f"{name}.json"
     try:
@@ -158,8 +179,8 @@ def request_name(config: Config) -> str:
     return hashlib.sha256(_dumps(_as_stored(config).model_dump()).encode()).hexdigest()[:12]
 
 
-def register(folder: Path, config: Config, fingerprint: str) -> tuple[Manifest, str]:
-    """Create the run, or add `config` to it. Also gives the name of the request."""
+def register(folder: Path, config: Config, fingerprint: str) -> Manifest:
+    """Create the run, or add `config` to it."""
     config = _as_stored(config)
     if not exists(folder):
         files.create(folder / NAME, _text(Manifest(config, design.cells(config), fingerprint, _now())))
@@ -176,7 +197,7 @@ def register(folder: Path, config: Config, fingerprint: str) -> tuple[Manifest, 
     manifest = _merge(stored, config, config.model_copy(update=kept))
     if _loads(folder / NAME) != json.loads(_text(manifest)):
         files.write_text(folder / NAME, _text(manifest))
-    return manifest, request.stem
+    return manifest
 
 
 def create_imported(folder: Path, source: dict[str, Any]) -> None:

@@ -1,23 +1,20 @@
-"""The table of decisions. It is always derived afresh from the journal, so it is never stale."""
+"""The table of decisions, which is derived from the journal, and how tables are written."""
 
 import logging
-import os
-from collections.abc import Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pgg_local.columns import lineup
+from pgg_local.config.identity import seat_names
 from pgg_local.errors import UserError
-from pgg_local.play import design
-from pgg_local.play.design import GameKey
-from pgg_local.play.prompts import Scripts
-from pgg_local.store import files, manifest
-from pgg_local.store.columns import DECISIONS, lineup, seat_models
-from pgg_local.store.journal import Journal
-from pgg_local.store.manifest import Imported, Manifest
+from pgg_local.game.stages import Contribute
+from pgg_local.play.game import Game
+from pgg_local.store import files
+from pgg_local.store.folder import Folder, RunFolder, open_folders, run_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,38 +22,47 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 20_000
+_TYPES = {"text": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
+_TYPES["floats"] = pa.list_(pa.float64())
 
 
-def run_name(folder: Path) -> str:
-    return os.fsencode(Path(os.path.normpath(folder.absolute())).name).decode("utf-8", "replace")
+def schema(**columns: str) -> pa.Schema:
+    """A table's schema, from the name of each column's type."""
+    return pa.schema((name, _TYPES[kind]) for name, kind in columns.items())
 
 
-def _rows(scripts: Scripts, models: Sequence[str], journal: Journal, key: GameKey) -> Iterator[tuple[Any, ...]]:
-    """In the order of the columns after `RUN_COLUMNS`."""
-    labels = [scripts.of(key.cell, seat).label for seat in range(len(models))]
-    totals = [Fraction(0)] * len(models)
-    for round, moves in enumerate(journal.rounds(key), 1):
-        pool = sum(move.contribution for move in moves)
-        for seat, move in enumerate(moves):
-            gain = scripts.rules.gain(move.contribution, pool)
-            totals[seat] += gain
+DECISIONS = pa.unify_schemas(
+    [
+        schema(run="text", study="text", lineup="text", temperature="float", multiplier="float", endowment="int"),
+        schema(rounds="int", players="int", seed="int", decoding="text"),
+        schema(condition="text", label="text", pairing="text", wording="text", game="int", round="int", seat="int"),
+        schema(model="text", disposition="text", contribution="int", pool="int", gain="float", total="float"),
+        schema(probabilities="floats", legal_mass="float", reasoning="text", truncated="bool", failed="bool"),
+    ]
+)
+
+
+def _rows(game: Game, models: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """A game's rows, with the columns after `RUN_COLUMNS`."""
+    condition, pairing, wording, number = game.key
+    for index, played in enumerate(game.rounds):
+        for seat, decision in enumerate(played[Contribute.name]):
+            outcome, (choice,) = game.outcomes[seat][index], decision.choices
             yield (
-                *(key.condition, labels[seat], key.pairing, key.wording, key.game, round, seat),
-                *(models[seat], key.pairing[seat], move.contribution, pool, float(gain), float(totals[seat])),
-                *(move.probabilities, move.legal_mass, move.reasoning, move.truncated, False),
+                *(condition, game.conversations[seat].prompts.label, pairing, wording, number, index + 1, seat),
+                *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
+                *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
             )
 
 
-def _played(folder: Path, run: Manifest) -> Iterator[pa.Table]:
-    config, game, scripts = run.config, run.config.game, Scripts(run.config)
-    journal = Journal(folder, run.fingerprint)
-    for message in journal.damage[:3]:
-        log.warning("%s: %s, and is left out.", folder, message)
-    if unplanned := next((key for key in journal if key.game >= run.cells.get(key.cell, 0)), None):
-        raise UserError(f"the journal of {folder} holds {unplanned}, which run.json does not plan. Restore run.json.")
-    models = seat_models(config)
+def _played(run: RunFolder) -> Iterator[pa.Table]:
+    config, game, models = run.config, run.config.game, seat_names(run.config)
+    for message in run.journal.damage[:3]:
+        log.warning("%s: %s, and is left out.", run.path, message)
+    if unplanned := next((key for key in run.journal if not run.is_planned(key)), None):
+        raise UserError(f"the journal of {run.path} holds {unplanned}, which run.json does not plan. Restore run.json.")
     constants = (
-        *(run_name(folder), config.study, lineup(models), config.temperature),
+        *(run_name(run.path), config.study, lineup(models), config.temperature),
         *(game.multiplier, game.endowment, game.rounds, game.players, config.seed, config.decoding),
     )
 
@@ -65,12 +71,11 @@ def _played(folder: Path, run: Manifest) -> Iterator[pa.Table]:
         return pa.table(dict(zip(DECISIONS.names, columns, strict=True)), schema=DECISIONS)
 
     rows: list[tuple[Any, ...]] = []
-    for cell in sorted(run.cells):
-        for key in design.games({cell: run.cells[cell]}):
-            rows += _rows(scripts, models, journal, key)
-            if len(rows) >= _BATCH_ROWS:
-                yield batch(rows)
-                rows = []
+    for key in sorted(run.journal):
+        rows += _rows(run.game(key), models)
+        if len(rows) >= _BATCH_ROWS:
+            yield batch(rows)
+            rows = []
     yield batch(rows) if rows else DECISIONS.empty_table()
 
 
@@ -85,42 +90,40 @@ def _imported(folder: Path) -> Iterator[pa.Table]:
         raise UserError(f"{path} is missing or damaged. Run import-paper again.") from None
 
 
-def batches(folder: Path) -> Iterator[pa.Table]:
-    run = manifest.read(folder)
-    return _imported(folder) if isinstance(run, Imported) else _played(folder, run)
+def batches(folder: Folder) -> Iterator[pa.Table]:
+    """The decisions of a folder, a part at a time."""
+    return _played(folder) if isinstance(folder, RunFolder) else _imported(folder.path)
 
 
-def read_table(folder: Path) -> pa.Table:
+def read_table(folder: Folder) -> pa.Table:
     return pa.concat_tables(batches(folder))
 
 
-def write_decisions(folder: Path) -> None:
+def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
+    """Write a Parquet file, which appears whole or not at all."""
     with (
-        files.replacing(folder / "decisions.parquet") as draft,
+        files.replacing(path) as draft,
         draft.open("wb") as file,
-        pq.ParquetWriter(file, DECISIONS, compression="zstd") as writer,
+        pq.ParquetWriter(file, schema, compression="zstd") as writer,
     ):
-        for batch in batches(folder):
-            writer.write_table(batch)
+        for part in parts:
+            writer.write_table(part)
 
 
-def load_decisions(folders: Sequence[Path]) -> "pd.DataFrame":
+def write_decisions(folder: Folder) -> None:
+    write_table(folder.path / "decisions.parquet", DECISIONS, batches(folder))
+
+
+def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
+    """The decisions of several folders in one frame, whose `attrs` hold the contrasts that each run chose."""
     import pandas as pd  # Slow to import, and a shard does not need it.
 
-    if not folders:
-        raise UserError("no run folder was given. Give one or more.")
-    names = [run_name(folder) for folder in folders]
-    if len(set(names)) < len(names):
-        raise UserError(
-            f"two of the folders are called {max(names, key=names.count)}, which would give duplicate rows. "
-            "Give each run once, and rename one if they differ."
-        )
-    table = pa.concat_tables([read_table(folder) for folder in folders])
+    folders = open_folders(paths)
+    table = pa.concat_tables(map(read_table, folders))
     frame: pd.DataFrame = table.to_pandas()
     if table["seed"].null_count:  # An import has no seed, and a float would round those of the other runs.
         frame["seed"] = table["seed"].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
-    runs = zip(names, map(manifest.read, folders), strict=True)
-    contrasts = {name: run.config.contrasts for name, run in runs if isinstance(run, Manifest) and run.config.contrasts}
-    if contrasts:
-        frame.attrs["contrasts"] = {name: [list(pair) for pair in pairs] for name, pairs in contrasts.items()}
+    for folder in folders:
+        if isinstance(folder, RunFolder) and (pairs := folder.config.contrasts):
+            frame.attrs.setdefault("contrasts", {})[run_name(folder.path)] = [list(pair) for pair in pairs]
     return frame

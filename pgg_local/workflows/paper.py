@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from pgg_local.columns import lineup
 from pgg_local.errors import UserError
 from pgg_local.store import files, manifest
-from pgg_local.store.columns import DECISIONS, lineup
-from pgg_local.store.tables import run_name
+from pgg_local.store.folder import run_name
+from pgg_local.store.tables import DECISIONS, write_table
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ LLAMA, QWEN = "meta-llama/llama-4-maverick", "qwen/qwen3-235b-a22b-2507"
 
 
 class Source(NamedTuple):
+    """A folder of the repository, and what was played in it."""
+
     folder: str
     study: str
     condition: str
@@ -91,17 +93,19 @@ def import_paper(src: Path, out: Path, skip_damaged: bool = False) -> dict[str, 
         raise UserError(f"A game's file is damaged: {damaged[0]}{more}. Restore it, or pass --skip-damaged.")
     if not origins:
         raise UserError(f"The paper's folders under {src} hold no readable game. Clone {REPOSITORY} again.")
-    table = pa.concat_tables(tables)
+    table, absent = pa.concat_tables(tables), [source.folder for source in SOURCES if source not in present]
     record = {
         "repository": REPOSITORY,
         "sha256": digest.hexdigest(),
         "games": len(origins),
         "decisions": table.num_rows,
         "failed": table["failed"].to_pylist().count(True),
-        "absent": [source.folder for source in SOURCES if source not in present],
+        "absent": absent,
         "damaged": damaged,
     }
     _write(out, table, origins, record)
+    if absent:
+        log.warning("Not in %s, so not imported: %s.", src, ", ".join(absent))
     return record
 
 
@@ -196,8 +200,7 @@ def _write(out: Path, table: pa.Table, origins: Sequence[Sequence[object]], reco
     header = ("study", "lineup", "condition", "pairing", "game", "source_file")
     csv.writer(text, lineterminator="\n").writerows([header, *origins])
     try:
-        with files.replacing(out / "imported.parquet") as draft:
-            pq.write_table(table, draft, compression="zstd")
+        write_table(out / "imported.parquet", DECISIONS, [table])
         files.write_text(out / "source_files.csv", text.getvalue())
         manifest.create_imported(out, record)
     except OSError as error:

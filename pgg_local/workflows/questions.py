@@ -1,28 +1,23 @@
-"""What `judge` and `probe` share: their keys, and the loop that asks an engine and records its answers."""
+"""What `judge` and `probe` share: their keys, and the loop that asks a model and keeps its answers."""
 
-import argparse
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from pgg_local.config import overrides
 from pgg_local.engines.base import Engine
+from pgg_local.engines.model import LanguageModel
+from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
+from pgg_local.store.log import LogWriter
 from pgg_local.store.results import Answer, Results
 from pgg_local.terminal import progress
 
-log = logging.getLogger(__name__)
-
 Q = TypeVar("Q")
+#: The context that an answer takes: the longest one, and a token after it.
+REPLY_TOKENS = 8
 # A kill loses one batch, which should take seconds on a CPU and still keep a GPU busy.
 _CPU_BATCH, _BATCH = 64, 1024
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
-    return int(text)
 
 
 def check_keys(command: str, keys: Sequence[str], groups: Sequence[str]) -> set[str]:
@@ -38,21 +33,23 @@ def check_keys(command: str, keys: Sequence[str], groups: Sequence[str]) -> set[
 def ask(
     engine: Engine,
     pending: Mapping[str, Q],
-    answer: Callable[[Engine, Sequence[Q]], list[Answer]],
+    answer: Callable[[LanguageModel, Q], Awaitable[Answer]],
     results: Results,
     unit: str,
 ) -> None:
-    keys, size = list(pending), _CPU_BATCH if engine.details["device"] == "cpu" else _BATCH
-    with progress(len(keys), 0, unit) as bar:
+    """Answer the `pending` questions, and add the answers to `results` under the same keys, a batch at a time."""
+    model, keys, size = (
+        LanguageModel(engine),
+        list(pending),
+        _CPU_BATCH if engine.details["device"] == "cpu" else _BATCH,
+    )
+
+    async def ask_all() -> None:
         for start in range(0, len(keys), size):
             batch = keys[start : start + size]
-            results.add(zip(batch, answer(engine, [pending[key] for key in batch]), strict=True))
+            answers = await asyncio.gather(*(answer(model, pending[key]) for key in batch))
+            results.add(writer, zip(batch, answers, strict=True))
             bar.update(len(batch))
 
-
-def finish(folder: Path, table: str) -> int:
-    from pgg_local.report.build import build_report
-
-    build_report([folder], folder)
-    print(f"{table} and report.html are in {folder}")
-    return 0
+    with LogWriter(results.folder) as writer, progress(len(keys), 0, unit) as bar:
+        run_async(ask_all())

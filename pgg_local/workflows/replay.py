@@ -9,17 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pgg_local.columns import GAME_COLUMNS
 from pgg_local.config.schema import Config
-from pgg_local.engines.messages import digest
-from pgg_local.play import draws
 from pgg_local.play.design import GameKey
-from pgg_local.play.game import Table
-from pgg_local.play.players import ScriptedPlayer, Turn
-from pgg_local.play.prompts import Scripts
-from pgg_local.play.replies import Move
-from pgg_local.store import manifest, progress, tables
-from pgg_local.store.columns import DECISIONS, GAME_COLUMNS
-from pgg_local.store.journal import Journal
+from pgg_local.play.game import Decision, Game, Turn
+from pgg_local.play.players import ScriptedPlayer, draw
+from pgg_local.store import manifest, tables
+from pgg_local.store.folder import RunFolder
+from pgg_local.store.tables import DECISIONS
 
 _ROW_KEY = [*GAME_COLUMNS, "round", "seat"]
 # A folder may be renamed.
@@ -28,6 +25,8 @@ _COMPARED = [name for name in DECISIONS.names if name != "run"]
 
 @dataclass
 class Replay:
+    """What a replay covered, and what it found."""
+
     games: int = 0
     decisions: int = 0
     mismatches: list[str] = field(default_factory=list)
@@ -36,15 +35,15 @@ class Replay:
 
 
 def replay(folder: Path) -> Replay:
-    run, found = manifest.read_played(folder), Replay()
-    config, scripts = run.config, Scripts(run.config)
+    run, found = RunFolder.open(folder), Replay()
     try:
-        journal = Journal(folder, run.fingerprint)
+        config, journal = run.config, run.journal
     except (LookupError, TypeError, ValueError, OverflowError):
         return Replay(mismatches=["the journal holds a line with a sound hash that pgg_local did not write"])
-    missing = progress.missing_games(journal, run.cells, config.game.rounds)
-    damage = [*journal.damage, *[f"{journal.orphans:,} lines follow a line that is missing"] * bool(journal.orphans)]
-    if missing:
+    damage = list(journal.damage)
+    if journal.orphans:
+        damage.append(f"{journal.orphans:,} lines follow a line that is missing")
+    if missing := len(list(run.unfinished())):
         found.mismatches += damage
         found.notes.append(f"{missing:,} of {sum(run.cells.values()):,} games are not finished.")
     else:
@@ -55,55 +54,51 @@ def replay(folder: Path) -> Replay:
     for key in sorted(journal):
         found.games += 1
         found.decisions += journal.length(key) * config.game.players
-        if key.game >= run.cells.get(key.cell, 0):
+        if not run.is_planned(key):
             found.mismatches.append(f"the journal holds {key}, which run.json does not plan")
-        elif problem := _check_game(scripts, journal, key):
+        elif problem := _check_game(run, key):
             found.mismatches.append(problem)
     if config.decoding == "sample" and not all(model.strategy for model in config.seats):
         found.notes.append("Under decoding=sample a model's move has no stored distribution to be drawn from again.")
     if not found.mismatches and (folder / "decisions.parquet").exists():
-        _check_table(folder, found)
+        _check_table(run, found)
     return found
 
 
-def _check_game(scripts: Scripts, journal: Journal, key: GameKey) -> str | None:
+def _check_game(run: RunFolder, key: GameKey) -> str | None:
     """The first thing that is wrong with a game. All that follows it would be wrong too."""
-    table = Table(scripts, key)
+    game = Game(run.prompts, key)
     try:
-        for moves in journal.rounds(key):
-            if table.finished or len(moves) != len(table.seats):
-                return f"round {table.round} of {key} does not fit the rules"
-            for seat, move in enumerate(moves):
-                if problem := _check_move(scripts.config, Turn(table, seat), move):
-                    return f"round {table.round} of {key}, seat {seat}: {problem}"
-            table.advance(moves)
+        for decisions in game.replay(run.journal.rounds(key)):
+            if game.finished or len(decisions) != game.rules.players:
+                return f"round {game.round} of {key} does not fit the rules"
+            for turn, decision in zip(game.turns(), decisions, strict=True):
+                if problem := _check_decision(run.config, turn, decision):
+                    return f"round {game.round} of {key}, seat {turn.seat}: {problem}"
     except TypeError:
         return f"{key} holds a move that pgg_local did not write"
     return None
 
 
-def _check_move(config: Config, turn: Turn, move: Move) -> str | None:
-    choices = config.game.rules.contributions
-    if type(move.contribution) is not int or move.contribution not in choices:
-        return f"a contribution of {move.contribution!r} is not legal"
-    if move.prompt != digest(turn.messages()):
+def _check_decision(config: Config, turn: Turn, decision: Decision) -> str | None:
+    ((name, legal),), ((value, chances, _),) = turn.fields, decision.choices
+    if type(value) is not int or value not in legal:
+        return f"a {name} of {value!r} is not legal"
+    if decision.prompt != turn.digest:
         return "the prompt that was sent does not follow from the config and the rounds before"
     if strategy := config.seats[turn.seat].strategy:
-        (due,) = ScriptedPlayer(config, strategy).decide([turn])
-        if due.contribution != move.contribution:
-            return f"the contribution is {move.contribution}, and {strategy} gives {due.contribution}"
-        return None if due == move else f"the record is not that of {strategy}"
-    if (move.reasoning is not None) != config.reasoning:
+        due = ScriptedPlayer(config, strategy).decision(turn)
+        if due.choices[0].value != value:
+            return f"the {name} is {value}, and {strategy} gives {due.choices[0].value}"
+        return None if due == decision else f"the record is not that of {strategy}"
+    if (decision.reasoning is not None) != config.reasoning:
         return f"the move does not fit reasoning={str(config.reasoning).lower()}"
     if config.decoding == "sample":
         return None
-    chances = move.probabilities or ()
-    if len(chances) != len(choices) or min(chances) < 0 or not math.isclose(sum(chances), 1, abs_tol=1e-6):
-        return "the probabilities are not a distribution over the legal contributions"
-    drawn = draws.inverse_cdf(chances, turn.uniform(config))
-    if drawn != move.contribution:
-        return f"the contribution is {move.contribution}, and its distribution and the seed give {drawn}"
-    return None
+    if not chances or len(chances) != len(legal) or min(chances) < 0 or not math.isclose(sum(chances), 1, abs_tol=1e-6):
+        return f"the probabilities are not a distribution over the legal {name}s"
+    drawn = draw(config, turn, chances)
+    return None if drawn == value else f"the {name} is {value}, and its distribution and the seed give {drawn}"
 
 
 def _rows(table: pa.Table) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -112,9 +107,9 @@ def _rows(table: pa.Table) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
             yield tuple(row[name] for name in _ROW_KEY), row
 
 
-def _check_table(folder: Path, found: Replay) -> None:
-    path, rebuild = folder / "decisions.parquet", "`report` rebuilds it"
-    derived = tables.read_table(folder).select(_COMPARED)
+def _check_table(run: RunFolder, found: Replay) -> None:
+    path, rebuild = run.path / "decisions.parquet", "`report` rebuilds it"
+    derived = tables.read_table(run).select(_COMPARED)
     try:
         with path.open("rb") as file:
             stored = pq.ParquetFile(file).read().select(_COMPARED).cast(derived.schema)
@@ -134,6 +129,6 @@ def _check_table(folder: Path, found: Replay) -> None:
             found.mismatches.append(f"{where}: {'the journal has no such row' if place is None else problem}")
     if due:
         # A table that was written before the last games were played is merely behind.
-        behind = path.stat().st_mtime < max(file.stat().st_mtime for file in (folder / "journal").iterdir())
+        behind = path.stat().st_mtime < max(file.stat().st_mtime for file in run.journal.folder.iterdir())
         message = f"decisions.parquet lacks {len(due):,} of the journal's decisions; {rebuild}"
         (found.notes if behind else found.mismatches).append(message + "." * behind)

@@ -1,10 +1,18 @@
-"""How closely two runs agree, decision by decision."""
+"""Play a stored config again in another folder, and measure how closely the two runs agree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pgg_local.errors import UserError
+from pgg_local.game.stages import Contribute
+from pgg_local.play import design
+from pgg_local.play.game import Decision
 from pgg_local.store import manifest
-from pgg_local.store.journal import Journal
+from pgg_local.store.folder import RunFolder
+from pgg_local.workflows.plan import make_plan
+from pgg_local.workflows.resume import REQUESTED, amended
+from pgg_local.workflows.run import finish, play, register
 
 
 @dataclass
@@ -25,32 +33,52 @@ class Agreement:
     largest_gap: float = 0.0
     total_distance: float = 0.0
 
+    def add_game(self, pairs: Sequence[tuple[Decision, Decision]]) -> None:
+        """Count one game, from each of its decisions as both runs made it."""
+        same = sum(old.choices[0].value == new.choices[0].value for old, new in pairs)
+        self.games += 1
+        self.same_games += same == len(pairs)
+        self.moves += len(pairs)
+        self.same_moves += same
+        for old, new in pairs:
+            if old.prompt != new.prompt:
+                continue
+            if old.reasoning is not None:
+                self.reasonings += 1
+                self.same_reasonings += old.reasoning == new.reasoning
+            before, after = old.choices[0].probabilities or (), new.choices[0].probabilities or ()
+            if old.reasoning == new.reasoning and len(before) == len(after) > 0:
+                gaps = [abs(one - other) for one, other in zip(before, after, strict=True)]
+                self.distributions += 1
+                self.largest_gap = max(self.largest_gap, *gaps)
+                self.total_distance += sum(gaps) / 2
+
+
+def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
+    """Play the run in `folder` again in `out`, with `keys` changed."""
+    stored = manifest.read_played(folder)
+    if out.resolve() == folder.resolve():
+        raise UserError("--out is the run itself. Give a new folder.")
+    config, new = amended(stored.config, keys, out, stored.cells != design.cells(stored.config))
+    plan = make_plan(config, cells=None if new else stored.cells, here=True)
+    # A folder that grew unevenly has cells that are no product of lists. They are asked for as they were at first.
+    asked = [plan.config] if plan.cells == design.cells(config) else manifest.read_requests(folder)
+    play(
+        register(plan, [plan.config.model_copy(update={key: getattr(one, key) for key in REQUESTED}) for one in asked])
+    )
+    finish(plan)
+    return compare(folder, out)
+
 
 def compare(first: Path, second: Path) -> Agreement:
-    before_run, after_run = manifest.read_played(first), manifest.read_played(second)
-    old, new = Journal(first, before_run.fingerprint), Journal(second, after_run.fingerprint)
-    lineups = list(zip(before_run.config.seats, after_run.config.seats, strict=False))
+    """The agreement of two runs, over the rounds that both hold."""
+    old, new = RunFolder.open(first), RunFolder.open(second)
+    lineups = list(zip(old.config.seats, new.config.seats, strict=False))
     asked = [seat for seat, (one, other) in enumerate(lineups) if not (one.strategy and other.strategy)]
     seats = asked or range(len(lineups))
     found = Agreement(models_only=len(seats) < len(lineups))
-    for key in sorted(set(old) & set(new)):
-        rounds = zip(old.rounds(key), new.rounds(key), strict=False)
-        pairs = [(before[seat], after[seat]) for before, after in rounds for seat in seats]
-        same = sum(before.contribution == after.contribution for before, after in pairs)
-        found.games += 1
-        found.same_games += same == len(pairs)
-        found.moves += len(pairs)
-        found.same_moves += same
-        for before, after in pairs:
-            if before.prompt != after.prompt:
-                continue
-            if before.reasoning is not None:
-                found.reasonings += 1
-                found.same_reasonings += before.reasoning == after.reasoning
-            ours, theirs = before.probabilities or (), after.probabilities or ()
-            if before.reasoning == after.reasoning and len(ours) == len(theirs) > 0:
-                gaps = [abs(one - other) for one, other in zip(ours, theirs, strict=True)]
-                found.distributions += 1
-                found.largest_gap = max(found.largest_gap, *gaps)
-                found.total_distance += sum(gaps) / 2
+    for key in sorted(set(old.journal) & set(new.journal)):
+        rounds = zip(old.journal.rounds(key), new.journal.rounds(key), strict=False)
+        stages = [(before[Contribute.name], after[Contribute.name]) for before, after in rounds]
+        found.add_game([(before[seat], after[seat]) for before, after in stages for seat in seats])
     return found

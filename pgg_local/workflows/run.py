@@ -1,99 +1,147 @@
-"""Wire a prepared run to its engines, the loop of play and the journal."""
+"""Play a plan: connect its engines, its games and its journal."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from pgg_local.config.compose import Job
+from pgg_local.config.launch import launch
 from pgg_local.config.schema import Config
+from pgg_local.engines.base import Engine
+from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
 from pgg_local.play import design
-from pgg_local.play import loop as play
-from pgg_local.play.game import Table
+from pgg_local.play.game import Game
+from pgg_local.play.loop import play_games
 from pgg_local.play.players import ModelPlayer, Player, ScriptedPlayer
-from pgg_local.play.prompts import Scripts
 from pgg_local.store import manifest
-from pgg_local.store.journal import Journal
-from pgg_local.store.writer import JournalWriter
-from pgg_local.terminal import progress
-from pgg_local.workflows.plan import Run, describe, prepare
+from pgg_local.store.journal import JournalWriter
+from pgg_local.terminal import progress, show_messages
+from pgg_local.workflows import report
+from pgg_local.workflows.plan import Plan, describe, make_plan, make_plans
 
 log = logging.getLogger(__name__)
 
 _SCRIPTED = {"engine": "scripted", "device": "cpu", "dtype": None}
+# More seats in flight keep no engine busier, and only hold more memory and more work to lose.
+_MOST_SEATS = 2048
 
 
-def run_all(configs: Sequence[Config], sweep: bool = False) -> Iterator[Run]:
-    """Check every config, then play each, yielding it when its files are written."""
-    runs = [prepare(config, here=True, in_sweep=sweep) for config in configs]
-    # Runs of one lineup follow each other, so that it loads once.
-    lineups = [(run.config.model.id, run.config.opponent.id, run.config.model.dtype) for run in runs]
-    order = sorted(range(len(runs)), key=lambda number: lineups.index(lineups[number]))
-    with EnginePool([need for run in runs for need in run.needs.values()]) as pool:
-        for run in (runs[number] for number in order):
-            play_missing(run, pool)
-            if run is runs[order[-1]]:
+def run_sweep(jobs: Sequence[Job]) -> Iterator[Plan]:
+    """Check every job, and then play them: in this process, or through the launcher that the sweep names."""
+    launched = [job.for_launcher for job in jobs if job.for_launcher]
+    plans = make_plans(jobs, partial(make_plan, here=not launched))
+    if not launched:
+        yield from run_all(plans)
+        return
+    # The folders are made here, so that each job plays exactly what was checked.
+    configs = [register(plan).config.model_copy(update={"out": str(plan.folder)}) for plan in plans]
+    folders = [plan.folder for plan in plans]
+    errors = launch(launched, folders, partial(_run_job, configs))
+    for plan, error in zip(plans, errors, strict=True):
+        if error:
+            log.warning("%s failed: %s", plan.folder, error)
+            continue
+        if folders.count(plan.folder) > 1:  # Its job may have ended before another that added to the same folder.
+            finish(plan)
+        yield plan
+    if error := next(filter(None, errors), None):
+        raise error
+
+
+def _run_job(configs: Sequence[Config], number: int) -> None:
+    """Play one job of a sweep, in a process that a launcher started."""
+    show_messages()
+    list(run_all([make_plan(configs[number], here=True)]))
+
+
+def run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
+    """Play each plan, and yield it when its files are written. Those of one lineup go together, so it loads once."""
+    lineups = [[(model.id, model.dtype) for model in plan.seats] for plan in plans]
+    ordered = [plans[number] for number in sorted(range(len(plans)), key=lambda each: lineups.index(lineups[each]))]
+    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
+        for plan in ordered:
+            play_missing(register(plan), pool)
+            if plan is ordered[-1]:
                 pool.close()
-            if run.config.shards == 1:
-                write_results(run.folder)
-            yield run
+            finish(plan)
+            yield plan
 
 
-def seat_players(run: Run, pool: EnginePool) -> list[Player]:
-    """A player for each seat. Seats that share an engine share a player, and so a batch."""
-    config = run.config
-    engines = dict(zip(run.needs, pool.acquire(list(run.needs.values()), config.engine), strict=True))
-    shared = {engine: ModelPlayer(config, engine) for engine in engines.values()}
-    first, others = (
-        ScriptedPlayer(config, model.strategy) if model.strategy else shared[engines[role]]
-        for role, model in config.roles.items()
-    )
-    return [first, *[others] * (config.game.players - 1)]
+def register(plan: Plan, requests: Sequence[Config] | None = None) -> Plan:
+    """Store the plan's config, or else `requests`, in its folder. A folder that exists keeps its fingerprint."""
+    for request in [plan.config] if requests is None else requests:
+        plan = replace(plan, fingerprint=manifest.register(plan.folder, request, plan.fingerprint).fingerprint)
+    return plan
 
 
-def play_missing(run: Run, pool: EnginePool, register: bool = True) -> None:
+def play(plan: Plan) -> None:
+    """Play a registered plan on engines of its own."""
+    with EnginePool() as pool:
+        play_missing(plan, pool)
+
+
+def finish(plan: Plan) -> None:
+    """Write the tables and the report. A shard leaves that to whoever sees that all shards are done."""
+    if plan.config.shards == 1:
+        report.write_results(plan.folder)
+
+
+def play_missing(plan: Plan, pool: EnginePool) -> None:
     """Play the rounds of this shard that the journal lacks."""
-    config, rounds = run.config, run.config.game.rounds
-    for line in describe(run):
+    config, run, players = plan.config, plan.open(), len(plan.seats)
+    for line in describe(plan):
         log.info("%s", line)
-    fingerprint = manifest.register(run.folder, config, run.fingerprint)[0].fingerprint if register else run.fingerprint
-    journal = Journal(run.folder, fingerprint)
-    for message in journal.damage[:3]:
+    for message in run.journal.damage[:3]:
         log.warning("%s. What it held is played again.", message)
-    total = done = 0
-    for key in design.games(run.cells, config.shard, config.shards):
-        total, done = total + rounds * config.game.players, done + journal.length(key) * config.game.players
-    if done == total:
+    if not any(run.unfinished(config.shard, config.shards)):
         log.info("Nothing is left to play.")
         return
-    if not os.access(run.folder, os.W_OK):  # Known before the weights load, which can take an hour.
-        raise UserError(f"{run.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
+    if not os.access(plan.folder, os.W_OK):  # Known before the weights load, which can take an hour.
+        raise UserError(f"{plan.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
+    lengths = [run.journal.length(key) for key in design.games(plan.cells, config.shard, config.shards)]
+    total, done = len(lengths) * config.game.rounds * players, sum(lengths) * players
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
-    players, scripts = seat_players(run, pool), Scripts(config)
-    waiting = (
-        Table(scripts, key, journal.rounds(key))
-        for key in design.games(run.cells, config.shard, config.shards)
-        if journal.length(key) < rounds
-    )
-    in_flight = play.width(players, max((need.context for need in run.needs.values()), default=1))
-    engines = {
-        player: {"model": model.name, **(player.engine.details if player.engine else _SCRIPTED)}
-        for player, model in zip(players, config.seats, strict=True)
-    }
-    header = {"shard": config.shard, "shards": config.shards, "engines": list(engines.values())}
-    with JournalWriter(run.folder, fingerprint, journal, header) as writer, progress(total, done, "decisions") as bar:
-        for wave in play.play(waiting, players, in_flight):
-            writer.append((table.key, table.round, moves) for table, moves in wave)
-            bar.update(len(wave) * len(players))
+    engines = dict(zip(plan.specs, pool.acquire(list(plan.specs.values()), config.engine), strict=True))
+    header = {"shard": config.shard, "shards": config.shards, "engines": _engine_details(plan, engines)}
+    with JournalWriter(run.journal, header) as journal, progress(total, done, "decisions") as bar:
+
+        def record(game: Game) -> None:
+            journal.append(game.key, len(game.rounds), game.rounds[-1])
+            bar.update(players)
+
+        games = map(run.game, run.unfinished(config.shard, config.shards))
+        run_async(play_games(games, _players(plan, engines), record, _games_in_flight(plan, engines)))
 
 
-def write_results(folder: Path) -> None:
-    # Imported here: pandas and matplotlib take seconds to load, and a shard needs neither.
-    from pgg_local.report.build import build_report
-    from pgg_local.store.tables import write_decisions
+def _players(plan: Plan, engines: Mapping[int, Engine]) -> list[Player]:
+    """A player for each seat. Seats that share an engine share a player, and so a batch."""
+    shared = {engine: ModelPlayer(plan.config, LanguageModel(engine)) for engine in engines.values()}
+    return [
+        ScriptedPlayer(plan.config, model.strategy) if model.strategy else shared[engines[seat]]
+        for seat, model in enumerate(plan.seats)
+    ]
 
-    write_decisions(folder)
-    for finding in build_report([folder], folder):
-        log.info("%s", finding)
+
+def _games_in_flight(plan: Plan, engines: Mapping[int, Engine]) -> int:
+    """How many games fit the engines' caches at their full length, so that no token is computed twice."""
+    context, seated = max((spec.context for spec in plan.specs.values()), default=1), list(engines.values())
+    fits = [engine.capacity // (context * seated.count(engine)) for engine in seated]
+    return max(min([*fits, _MOST_SEATS // len(plan.seats)]), 1)
+
+
+def _engine_details(plan: Plan, engines: Mapping[int, Engine]) -> list[dict[str, Any]]:
+    """How each seat is played. The last entry stands for all the seats that follow it."""
+    details = [
+        {"model": model.name, **(engines[seat].details if seat in engines else _SCRIPTED)}
+        for seat, model in enumerate(plan.seats)
+    ]
+    while details[-2:-1] == details[-1:]:
+        details.pop()
+    return details

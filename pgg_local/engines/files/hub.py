@@ -140,3 +140,13 @@ def content_hash(folder: Path) -> str:
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _HASHED)
     listing = "".join(f"{_file_hash(path)}  {path.name}\n" for path in files if not path.name.startswith("."))
     return "sha256:" + hashlib.sha256(os.fsencode(listing)).hexdigest()
+
+
+def with_content_hash(model: Model) -> Model:
+    """The model, with its revision filled in if it is a local folder."""
+    if not model.is_local:
+        return model
+    found = content_hash(Path(model.id))
+    if model.revision and model.revision != found:
+        raise UserError(f"{model.id} does not hold revision {model.revision}. A folder's revision is its content.")
+    return model.model_copy(update={"revision": found})

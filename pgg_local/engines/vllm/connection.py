@@ -2,15 +2,16 @@
 
 import logging
 import os
-import queue
-import random
 import ssl
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import as_completed
+from typing import Any, NoReturn
 
 import httpx
+import tenacity
 
+from pgg_local.engines.threads import in_new_thread
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -26,15 +27,17 @@ class RefusedError(RunError):
     """The server understood a request and will not answer it, so asking again is no use."""
 
 
-class _Task(NamedTuple):
-    number: int
-    path: str
-    body: dict[str, Any]
-    results: "queue.SimpleQueue[tuple[int, Any]]"
-    abandoned: threading.Event
+class _TransientError(Exception):
+    """A failure that may pass, with the pause that the server asked for."""
+
+    def __init__(self, problem: str, pause: int = 0) -> None:
+        super().__init__(problem)
+        self.pause = pause
 
 
 class Connection:
+    """The address and key of one server, and the limits with which it is asked."""
+
     def __init__(self, url: str, concurrency: int, timeout: float, retries: int) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
@@ -42,9 +45,7 @@ class Connection:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds a character that HTTP cannot send. Set it to the server's key.")
         self._tls = ssl.create_default_context()
-        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._workers = 0
-        self._closed = threading.Event()
+        self._abandoned = threading.Event()
         self._warned: set[str] = set()
 
     def _client(self) -> httpx.Client:
@@ -59,74 +60,64 @@ class Connection:
     def ask(self, path: str, body: dict[str, Any] | None = None, retries: int = 1) -> httpx.Response:
         """One request, for setting up. With no body it is a GET."""
         with self._client() as client:
-            return self._send(client, path, body, min(retries, self._retries), self._closed)
+            return self._retrying(min(retries, self._retries), threading.Event())(self._send, client, path, body)
 
     def post_all(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
         """The JSON reply to each body, in order. The first failure gives up the rest."""
-        results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        replies: dict[int, Any] = {}
-        abandoned = threading.Event()
+        waiting, replies = enumerate(bodies), {}
+        self._abandoned = abandoned = threading.Event()
+
+        def work() -> None:
+            retrying = self._retrying(self._retries, abandoned)
+            # A client each: the time that httpx takes to pick a connection grows with the size of its pool.
+            with self._client() as client:
+                for number, body in waiting:
+                    if abandoned.is_set():
+                        raise RunError(f"the connection to {self.url} was closed")
+                    replies[number] = self.json(retrying(self._send, client, path, body))
+
         try:
-            for number, body in enumerate(bodies):
-                self._tasks.put(_Task(number, path, body, results, abandoned))
-            while self._workers < min(self._concurrency, len(bodies)):
-                # Daemons, unlike an executor's threads, so that a signal need not wait for a stalled server.
-                threading.Thread(target=self._work, daemon=True).start()
-                self._workers += 1
-            while len(replies) < len(bodies):
-                try:
-                    number, reply = results.get(timeout=0.2)
-                except queue.Empty:
-                    if self._closed.is_set():
-                        raise RunError(f"the connection to {self.url} was closed") from None
-                    continue
-                if isinstance(reply, Exception):
-                    raise reply
-                replies[number] = reply
+            for worker in as_completed([in_new_thread(work) for _ in bodies[: self._concurrency]]):
+                worker.result()
         finally:
             abandoned.set()
         return [replies[number] for number in range(len(bodies))]
 
-    def _work(self) -> None:
-        # A client each: the time that httpx takes to pick a connection grows with the size of its pool.
-        with self._client() as client:
-            while (task := self._tasks.get()) and not self._closed.is_set():
-                if task.abandoned.is_set():
-                    continue
-                try:
-                    reply = self.json(self._send(client, task.path, task.body, self._retries, task.abandoned))
-                except Exception as error:
-                    reply = error
-                task.results.put((task.number, reply))
+    def _retrying(self, retries: int, abandoned: threading.Event) -> tenacity.Retrying:
+        backoff = tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE) + tenacity.wait_random(0, _FIRST_PAUSE)
 
-    def _send(
-        self, client: httpx.Client, path: str, body: dict[str, Any] | None, retries: int, abandoned: threading.Event
-    ) -> httpx.Response:
-        for attempt in range(retries + 1):
-            pause = _FIRST_PAUSE * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
-            try:
-                response = client.request("GET" if body is None else "POST", self.url + path, json=body)
-            except (httpx.ReadTimeout, httpx.WriteTimeout):
-                problem = f"gave no answer in {self._timeout:g} s (engine_args.timeout)"
-            except httpx.RequestError as error:
-                problem = f"cannot be reached ({self._quote(str(error)) or type(error).__name__})"
-            else:
-                if response.status_code not in _TRANSIENT:
-                    return self._accepted(response)
-                problem = f"answered {self._describe(response)}"
-                if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                    pause = max(pause, int(asked))
-            if attempt == retries:
-                break
-            if problem not in self._warned:
+        def pause(state: Any) -> float:
+            return min(max(backoff(state), float(state.outcome.exception().pause)), _LONGEST_PAUSE)
+
+        def warn(state: Any) -> None:
+            if (problem := str(state.outcome.exception())) not in self._warned:
                 self._warned.add(problem)
                 log.warning("the server at %s %s. Trying again.", self.url, problem)
-            if abandoned.wait(min(pause, _LONGEST_PAUSE)):
-                break
-        tries = f", after {retries + 1} tries" if retries else ""
-        raise RunError(f"the server at {self.url} {problem}{tries}. Check its address and its log")
 
-    def _accepted(self, response: httpx.Response) -> httpx.Response:
+        def give_up(state: Any) -> NoReturn:
+            tries = f", after {retries + 1} tries" if retries else ""
+            raise RunError(
+                f"the server at {self.url} {state.outcome.exception()}{tries}. Check its address and its log"
+            )
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_TransientError),
+            stop=tenacity.stop_after_attempt(retries + 1) | tenacity.stop_when_event_set(abandoned),
+            wait=pause,
+            before_sleep=warn,
+            retry_error_callback=give_up,
+        )
+
+    def _send(self, client: httpx.Client, path: str, body: dict[str, Any] | None) -> httpx.Response:
+        try:
+            response = client.request("GET" if body is None else "POST", self.url + path, json=body)
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            raise _TransientError(f"gave no answer in {self._timeout:g} s (engine_args.timeout)") from None
+        except httpx.RequestError as error:
+            raise _TransientError(f"cannot be reached ({self._quote(str(error)) or type(error).__name__})") from None
+        if response.status_code in _TRANSIENT:
+            asked = response.headers.get("Retry-After", "")
+            raise _TransientError(f"answered {self._describe(response)}", int(asked) if asked.isdecimal() else 0)
         if response.status_code in (401, 403):
             problem = "refuses the key" if self._key else "needs a key"
             raise UserError(f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to the one it was started with.")
@@ -153,6 +144,4 @@ class Connection:
         return "".join(filter(str.isprintable, " ".join(text.split())))[:200].rstrip(".")
 
     def close(self) -> None:
-        self._closed.set()
-        for _ in range(self._workers):
-            self._tasks.put(None)
+        self._abandoned.set()

@@ -6,19 +6,16 @@ That gives each model its own GPUs, lets two work at once, and is the one sure w
 import json
 import logging
 import os
-import pickle
-import signal
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pgg_local.config.schema import Model
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement, cpu_dtype
+from pgg_local.engines.vllm import worker
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
 from pgg_local.engines.vllm.server_checks import are_rounded
+from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -83,17 +80,13 @@ def environment(placement: Placement) -> dict[str, str]:
 
 
 class VllmEngine(RequestEngine):
+    """Starts a worker, and sends it our requests."""
+
     def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
         for name in sorted(_NOT_FOR_VLLM & checkpoint.model.engine_args.keys()):
             log.warning("engine_args.%s is not used by vLLM.", name)
-        self._process = subprocess.Popen(
-            # -P, because this folder holds modules named like the libraries that they wrap.
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-            start_new_session=True,
-        )
+        variables = environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        self._process = Supervised(worker.__name__, variables)
         try:
             capacity, details = self._call("start", arguments(checkpoint.model, weights, context, placement))
             super().__init__(checkpoint.chat, context, capacity, {"engine": "vllm", **details})
@@ -111,13 +104,10 @@ class VllmEngine(RequestEngine):
         return are_rounded([dict(zip(ids, row, strict=True)) for row in self.read(prompts, [()], ids)[:, 0]])
 
     def _call(self, method: str, *values: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
         try:
-            pickle.dump((method, values), self._process.stdin)
-            self._process.stdin.flush()
-            error, result = pickle.load(self._process.stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            error = f"its process ended with status {self._process.wait()}, as it does when memory runs out"
+            error, result = self._process.ask((method, values))
+        except EOFError as ended:
+            error = f"{ended}, as it does when memory runs out"
         if error:
             # The requests that it was working on stay in its queue, and would hang the next call.
             self.close()
@@ -135,15 +125,4 @@ class VllmEngine(RequestEngine):
         self._call("forget")
 
     def close(self) -> None:
-        if self._process.returncode is None:
-            # The whole group, which holds the workers of tensor parallelism.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGTERM)
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(timeout=10)
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        for pipe in (self._process.stdin, self._process.stdout):
-            with suppress(OSError):
-                assert pipe
-                pipe.close()
+        self._process.close()

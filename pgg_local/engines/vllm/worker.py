@@ -1,15 +1,20 @@
-"""The process that holds one `vllm.LLM`, and answers its parent's pickled calls on the standard streams."""
+"""The supervised process that holds one `vllm.LLM`."""
 
-import os
-import pickle
-import signal
-import sys
-import threading
-import time
 from typing import Any
+
+from pgg_local.engines.vllm.supervisor import serve
 
 
 class Worker:
+    """The calls that `VllmEngine` makes."""
+
+    def answer(self, call: tuple[str, tuple[Any, ...]]) -> tuple[str | None, Any]:
+        """The error of a method's call, or else its result."""
+        try:
+            return None, getattr(self, call[0])(*call[1])
+        except Exception as error:
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None
+
     def start(self, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         import vllm
         from vllm.platforms import current_platform
@@ -53,32 +58,5 @@ class Worker:
         return SamplingParams(**fields, detokenize="stop" in fields)
 
 
-def _follow(parent: int) -> None:
-    """End with the parent, even if it was killed, so that no GPU stays taken."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # vLLM logs to stdout.
-    # SLURM may warn every process of a job. The parent decides what follows.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
-    worker = Worker()
-    while True:
-        try:
-            method, values = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            os.killpg(0, signal.SIGKILL)
-        try:
-            reply = None, getattr(worker, method)(*values)
-        except Exception as error:
-            reply = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None  # type: ignore[assignment]
-        pickle.dump(reply, replies)
-        replies.flush()
-
-
 if __name__ == "__main__":
-    main()
+    serve(Worker().answer)

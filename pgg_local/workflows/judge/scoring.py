@@ -1,7 +1,6 @@
 """A model scores each reasoning text from defecting to cooperative.
 
-A judge is a model at one revision with one prompt. Each keeps its scores in a folder of its own under `judgements/`,
-from which `judgements.parquet` is derived.
+Each judge keeps its scores in a folder of its own under `judgements/`, from which `judgements.parquet` is derived.
 """
 
 import json
@@ -13,17 +12,19 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from pgg_local.columns import DECISION_KEY
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.identity import model_identity
 from pgg_local.config.schema import Model
-from pgg_local.engines.base import Engine
 from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.model import LanguageModel
 from pgg_local.errors import UserError
 from pgg_local.play.prompts import render
 from pgg_local.play.replies import quoted
-from pgg_local.store import files, manifest, tables
-from pgg_local.store.columns import DECISION_KEY, DECISIONS
-from pgg_local.store.results import Answer, Results, key_of, write_table
+from pgg_local.store import files, tables
+from pgg_local.store.folder import Folder, RunFolder
+from pgg_local.store.results import Answer, Results, key_of
+from pgg_local.store.tables import DECISIONS
 from pgg_local.workflows.judge.mask import Mask
 
 NAME = "judgements.parquet"
@@ -32,16 +33,12 @@ _OPENING = '{"score": '
 _SCHEMA = pa.schema(
     [
         *(DECISIONS.field(name) for name in DECISION_KEY),
-        ("judge", pa.string()),
-        ("score", pa.float64()),
-        ("legal_mass", pa.float64()),
-        ("judge_id", pa.string()),
-        ("masked", pa.string()),
+        *tables.schema(judge="text", score="float", legal_mass="float", judge_id="text", masked="text"),
     ]
 )
 
 
-class Text(NamedTuple):
+class Note(NamedTuple):
     """One decision's reasoning, as a judge sees it. Its `key` changes with the text, so no score goes stale."""
 
     decision: dict[str, Any]
@@ -50,7 +47,7 @@ class Text(NamedTuple):
     key: str
 
 
-def read_texts(folder: Path) -> list[Text]:
+def read_texts(folder: Folder) -> list[Note]:
     """Every text but the blank and the failed, low game numbers first so that a part of them is balanced."""
     columns = [*DECISION_KEY, "endowment", "model", "label", "reasoning", "failed"]
     rows = [
@@ -60,19 +57,21 @@ def read_texts(folder: Path) -> list[Text]:
         if row["reasoning"].strip() and not row["failed"]
     ]
     models = {row["model"] for row in rows}
-    if isinstance(run := manifest.read(folder), manifest.Manifest):
-        models |= {model.display_name for model in run.config.seats if not model.strategy}
+    if isinstance(folder, RunFolder):
+        models |= {model.display_name for model in folder.config.seats if not model.strategy}
     mask = Mask(models, {row["label"] for row in rows if row["label"]})
     masked = {text: mask(text) for text in {row["reasoning"] for row in rows}}
     found = []
     for row in sorted(rows, key=lambda row: row["game"]):
         decision, text = {name: row[name] for name in DECISION_KEY}, masked[row["reasoning"]]
-        found.append(Text(decision, text, row["endowment"], key_of(decision, text)))
+        found.append(Note(decision, text, row["endowment"], key_of(decision, text)))
     return found
 
 
 @dataclass(frozen=True)
 class Judge:
+    """A model at one revision, with one prompt."""
+
     name: str
     #: All that can change a score: the model's identity, and the prompt's `system` and `question`.
     identity: dict[str, Any]
@@ -97,18 +96,14 @@ class Judge:
         content = json.dumps({"name": self.name, "identity": self.identity}, indent=2)
         files.create(folder / "judgements" / self.id / "judge.json", content + "\n")
 
-    def prompt(self, text: Text) -> Prompt:
+    def prompt(self, text: Note) -> Prompt:
         return Prompt(_messages(self.identity, text.masked, text.endowment), _OPENING)
 
-    def score(self, engine: Engine, texts: Sequence[Text]) -> list[Answer]:
+    async def score(self, model: LanguageModel, text: Note) -> Answer:
         """The mean of the judge's exact distribution over the scale, from 0 to 1."""
-        return [
-            {
-                "score": min(sum(value * chance for value, chance in enumerate(probabilities)) / SCALE[-1], 1.0),
-                "legal_mass": legal_mass,
-            }
-            for probabilities, legal_mass in engine.score([self.prompt(text) for text in texts], SCALE, 1.0)
-        ]
+        probabilities, legal_mass = await model.score(self.prompt(text), SCALE, 1.0)
+        mean = sum(value * chance for value, chance in enumerate(probabilities))
+        return {"score": min(mean / SCALE[-1], 1.0), "legal_mass": legal_mass}
 
 
 def _messages(templates: dict[str, str], text: str, endowment: int) -> tuple[Message, ...]:
@@ -141,7 +136,7 @@ def stored_judges(folder: Path) -> list[Judge]:
     return judges
 
 
-def write_judgements(folder: Path, texts: Sequence[Text]) -> None:
+def write_judgements(folder: Path, texts: Sequence[Note]) -> None:
     """The scores of every judge. Judges of one name are told apart by their ids."""
     judges = stored_judges(folder)
     namesakes = Counter(judge.name for judge in judges)
@@ -155,4 +150,4 @@ def write_judgements(folder: Path, texts: Sequence[Text]) -> None:
             if text.key in answers
         ]
         parts.append(pa.Table.from_pylist(rows, _SCHEMA))
-    write_table(folder / NAME, pa.concat_tables(parts))
+    tables.write_table(folder / NAME, _SCHEMA, parts)

@@ -1,1 +1,1 @@
-"""Counterfactual questions to the stored games: what is asked, how it is answered, and what the answers show."""
+"""Ask the models of a stored run questions that its games did not ask."""

@@ -6,14 +6,15 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from pgg_local.analysis.games import in_order
+from pgg_local.columns import OWN_NAME, PAYOFFS
 from pgg_local.config.files import bundled, read_yaml
+from pgg_local.config.identity import seat_names
 from pgg_local.config.schema import Model
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.game.rules import Rules
 from pgg_local.play.design import Cell
-from pgg_local.play.prompts import Scripts, render
-from pgg_local.store.columns import seat_models
-from pgg_local.workflows.probe.question import OWN_NAME, PAYOFFS, Question
+from pgg_local.play.prompts import Prompts, render
+from pgg_local.workflows.probe.question import Question
 
 _OPENING = '{"answer": '
 _MOST = 100  # The largest answer that an engine scores.
@@ -57,28 +58,28 @@ def cases(rules: Rules) -> dict[str, tuple[Case, range]]:
     }
 
 
-def comprehension(scripts: Scripts) -> Iterator[Question]:
-    """They are scored at temperature 1, since they ask what the model believes and not how it plays."""
-    config, texts = scripts.config, read_yaml(bundled("conf") / "probes.yaml")
-    for name, (role, model) in zip(dict.fromkeys(seat_models(config)), config.roles.items(), strict=False):
-        if not model.strategy:
-            yield from _payoffs(scripts, texts, role, name)
-            yield from _own_name(texts, role, name, model)
+def comprehension(prompts: Prompts) -> Iterator[Question]:
+    """The questions for each language model. They ask what it believes and not how it plays, so at temperature 1."""
+    texts, names = read_yaml(bundled("conf") / "probes.yaml"), seat_names(prompts.config)
+    for seat, (name, model) in enumerate(zip(names, prompts.config.seats, strict=True)):
+        if not model.strategy and name not in names[:seat]:
+            yield from _payoffs(prompts, texts, seat, name)
+            yield from _own_name(texts, seat, name, model)
 
 
-def _payoffs(scripts: Scripts, texts: dict[str, Any], role: str, name: str) -> Iterator[Question]:
-    condition = in_order(scripts.config.conditions)[0]
-    for wording in scripts.config.wordings:
-        system = scripts.of(Cell(condition, "N" * scripts.rules.players, wording), int(role == "opponent")).system
-        for item, (case, values) in cases(scripts.rules).items():
+def _payoffs(prompts: Prompts, texts: dict[str, Any], seat: int, name: str) -> Iterator[Question]:
+    condition = in_order(prompts.config.conditions)[0]
+    for wording in prompts.config.wordings:
+        system = prompts.of(Cell(condition, "N" * prompts.rules.players, wording), seat).system
+        for item, (case, values) in cases(prompts.rules).items():
             question = render(item, texts["questions"][item], case._asdict())
             turn = render("payoff", texts["payoff"], {"question": question})
             row = {"probe": PAYOFFS, "model": name, "item": item, "correct": int(case.correct)}
             row |= {"condition": condition, "wording": wording, "question": question}
-            yield Question(row, role, Prompt((Message("system", system), Message("user", turn)), _OPENING), values, 1.0)
+            yield Question(row, seat, Prompt((Message("system", system), Message("user", turn)), _OPENING), values, 1.0)
 
 
-def _own_name(texts: dict[str, Any], role: str, name: str, model: Model) -> Iterator[Question]:
+def _own_name(texts: dict[str, Any], seat: int, name: str, model: Model) -> Iterator[Question]:
     """The name takes each place in the list once, so a liking for one place scores exactly chance."""
     own = f"{model.display_name} {model.name}".lower()
     others = [each for each in texts["other_names"] if re.split("[^a-z]", each.lower())[0] not in own]
@@ -87,4 +88,4 @@ def _own_name(texts: dict[str, Any], role: str, name: str, model: Model) -> Iter
         question = render("name_question", texts["name_question"], {"names": names[-place:] + names[:-place]})
         messages = (Message("system", texts["name_system"]), Message("user", question))
         row = {"probe": OWN_NAME, "model": name, "item": OWN_NAME, "question": question, "correct": place + 1}
-        yield Question(row, role, Prompt(messages, _OPENING), range(1, len(names) + 1), 1.0)
+        yield Question(row, seat, Prompt(messages, _OPENING), range(1, len(names) + 1), 1.0)

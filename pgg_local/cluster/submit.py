@@ -1,0 +1,67 @@
+"""From what a user asks `submit` for to drafts of jobs. All are checked before the first is queued."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from pgg_local.cluster import jobs
+from pgg_local.cluster.jobs import Draft
+from pgg_local.config.complete import amend
+from pgg_local.config.compose import compose, compose_jobs
+from pgg_local.config.schema import Slurm
+from pgg_local.errors import UserError
+from pgg_local.store.folder import Folder, RunFolder, open_folder
+from pgg_local.workflows.plan import describe, make_plan, make_plans, preview
+
+log = logging.getLogger(__name__)
+
+
+def _is_for_slurm(key: str) -> bool:
+    return key.lstrip("+~").startswith(("slurm=", "slurm."))
+
+
+def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dry_run: bool) -> list[Draft]:
+    """The jobs that play each run of a sweep."""
+    sweep, drafts = compose_jobs(keys, config_dir, multirun), []
+    if sweep[0].for_launcher:
+        raise UserError("submit writes SLURM jobs of its own, and uses no launcher. Leave out one or the other.")
+    options = [*(["-m"] if multirun else []), *(["--config-dir", str(config_dir)] if config_dir else [])]
+    for plan in make_plans(sweep, preview if dry_run else make_plan):
+        drafts.append(jobs.draft_run(plan))
+        if drafts[-1].script and not dry_run:
+            jobs.check_ready(plan.seats, plan.config.engine, [*options, *(k for k in keys if not _is_for_slurm(k))])
+        for line in describe(plan):
+            log.info("%s", line)
+    return drafts
+
+
+def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> Draft:
+    """The job that runs `judge` or `probe` on a folder, with that command's keys and options."""
+    # Imported here, since they load pandas.
+    from pgg_local.workflows.judge import run as judge
+    from pgg_local.workflows.probe import run as probe
+
+    folder, own = open_folder(path), [key for key in keys if not _is_for_slurm(key)]
+    if command == "judge":
+        config = judge.configure(folder, own)
+        models, download = config.seats[:1], [key for key in own if key.lstrip("+").startswith("model")]
+    else:
+        config = probe.configure(RunFolder.open(path).config, own)
+        models, download = config.seats, []
+    engine = config.engine
+    if engine == "server" and any(not (model.url or model.strategy) for model in models):
+        # The job that played started its own servers. One model at a time needs none.
+        engine, own = "vllm", [*own, "engine=vllm"]
+    settings = _settings(folder, list(filter(_is_for_slurm, keys)))
+    draft = jobs.draft_command(command, path, [*own, *options], models, settings)
+    if not dry_run:
+        jobs.check_ready(models, engine, download or [str(path)])
+    return draft
+
+
+def _settings(folder: Folder, keys: Sequence[str]) -> Slurm:
+    """The run's own partition, account and set-up, but not the resources that were chosen for its games."""
+    if not isinstance(folder, RunFolder) or any(key.lstrip("+").startswith("slurm=") for key in keys):
+        return compose(keys).slurm
+    kept = folder.config.slurm.model_copy(update=dict.fromkeys(("gpus", "cpus", "memory_gb")))
+    return amend(compose([]).model_copy(update={"slurm": kept}), keys).slurm

@@ -1,0 +1,66 @@
+"""The supervised process that runs `vllm serve` for one model, on the node where its GPUs are."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from pgg_local.config.schema import Model
+from pgg_local.engines import hardware
+from pgg_local.engines.files import hub
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.engines.vllm.connection import KEY_VARIABLE
+from pgg_local.engines.vllm.supervisor import serve
+from pgg_local.errors import UserError
+
+SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+
+
+def flags(arguments: dict[str, Any]) -> list[str]:
+    """The arguments of `vllm.LLM`, as `vllm serve` takes them."""
+    words = [str(arguments["model"])]
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        # These are switches with no --no- form.
+        if name == "model" or value is None or (value is False and name == "disable_log_stats"):
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            words += [f"--{flag}", *map(str, value)]
+        else:
+            words.append(f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words
+
+
+def start(models: list[Model], model: Model, context: int, host: str, key: str) -> tuple[int, bool] | UserError:
+    """Start the server of `model`, one of this node's `models`. Returns its port, and whether it shares a GPU."""
+    try:
+        placement, weights = hardware.place(models, "vllm")[models.index(model)], hub.weights_folder(model)
+    except UserError as error:
+        return error
+    # Bound and never listening, which keeps the port from other jobs while vLLM starts, and lets vLLM have it.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind((host, 0))
+    listening = {"host": host, "port": reserved.getsockname()[1], "disable_uvicorn_access_log": True}
+    command = [*SERVE, *flags(vllm.arguments(model, weights, context, placement) | listening)]
+
+    def run() -> None:
+        with reserved:
+            variables = vllm.environment(placement) | {KEY_VARIABLE: key}
+            status = subprocess.call(command, stdin=subprocess.DEVNULL, env=variables)
+        os._exit(status)  # Which tells the supervisor, and through it the player.
+
+    threading.Thread(target=run).start()
+    return listening["port"], placement.share < 1
+
+
+if __name__ == "__main__":
+    # The supervisor signals the whole group. This process then waits while the server shuts down.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    serve(lambda order: start(*order))

@@ -1,0 +1,19 @@
+"""The names that the stored tables and their analysis share."""
+
+from collections.abc import Sequence
+
+#: The settings of a run that have a column.
+SETTINGS = ["temperature", "multiplier", "endowment", "rounds", "players", "seed", "decoding"]
+RUN_COLUMNS = ["run", "study", "lineup", *SETTINGS]
+GAME_COLUMNS = ["condition", "pairing", "wording", "game"]
+#: What picks out one decision within a run folder. An import holds several studies and lineups.
+DECISION_KEY = ["study", "lineup", *GAME_COLUMNS, "round", "seat"]
+
+# The values of the `probe` column.
+SWAP, REWRITTEN, CURVE, FORMAT = "label_swap", "label_swap_rewritten", "response_curve", "format"
+PAYOFFS, OWN_NAME = "payoffs", "own_name"
+
+
+def lineup(models: Sequence[str]) -> str:
+    """The `lineup` column, from the model in each seat."""
+    return ", ".join(models)

@@ -1,0 +1,40 @@
+"""Start the jobs of a sweep through one of Hydra's launcher plugins."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+
+from pgg_local.config.compose import loader, using_hydra
+from pgg_local.config.interpolation import literal
+from pgg_local.config.translate import element
+from pgg_local.errors import RunError
+
+
+def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[int], None]) -> list[Exception | None]:
+    """Call `task` with the number of each job, wherever the launcher runs it. Returns what each raised, if anything."""
+    parent = os.path.commonpath([folder.parent for folder in folders])  # Where the launcher keeps its own logs.
+    shared = [
+        *jobs[0].hydra.overrides.hydra,
+        *jobs[0].hydra.overrides.task,
+        f"hydra.sweep.dir={element(literal(parent))}",
+    ]
+    runs = [
+        [*job.hydra.overrides.task, f"hydra.sweep.subdir={element(literal(str(folder)))}"]
+        for job, folder in zip(jobs, folders, strict=True)
+    ]
+    with using_hydra():
+        config = loader().load_configuration("config", shared, RunMode.RUN)
+        HydraConfig.instance().set_config(config)
+        context = HydraContext(loader(), Callbacks(config))
+        launcher = Plugins.instance().instantiate_launcher(context, lambda _: task(HydraConfig.get().job.num), config)
+    try:
+        returned = launcher.launch(runs, initial_job_idx=0)
+    except RuntimeError as error:
+        raise RunError(f"the launcher failed: {str(error).strip()}") from error
+    return [job._return_value for job in returned]

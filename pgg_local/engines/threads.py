@@ -1,0 +1,66 @@
+"""Where asynchronous code and blocking engines run.
+
+The event loop has a thread of its own, so that it also works in a notebook, where a loop is already running. Engines
+in this process compute on the caller's thread, so that Ctrl-C or a signal stops a long batch at once.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_CALLS: ContextVar[SimpleQueue[Callable[[], None] | None]] = ContextVar("calls for the caller's thread")
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end, and return its result. An interrupt cancels it, and waits until it has stopped."""
+    calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+    loop, context = asyncio.new_event_loop(), copy_context()
+    context.run(_CALLS.set, calls)
+    task = loop.create_task(work, context=context)
+
+    def run_loop() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(asyncio.wait([task]))
+        finally:
+            calls.put(None)
+
+    thread = threading.Thread(target=run_loop, daemon=True)
+    thread.start()
+    try:
+        while call := calls.get():
+            call()
+    finally:
+        with suppress(RuntimeError):  # The loop has already closed.
+            loop.call_soon_threadsafe(task.cancel)
+        thread.join()
+    return task.result()
+
+
+def in_caller_thread(function: Callable[[], T]) -> Future[T]:
+    """Have the thread that called `run_async` call `function`. Such calls run one at a time."""
+    future: Future[T] = Future()
+    _CALLS.get().put(partial(_call, function, future))
+    return future
+
+
+def in_new_thread(function: Callable[[], T]) -> Future[T]:
+    """Call `function` on a daemon thread. Unlike an executor's, it cannot delay our exit when a server stalls."""
+    future: Future[T] = Future()
+    threading.Thread(target=_call, args=(function, future), daemon=True).start()
+    return future
+
+
+def _call(function: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)

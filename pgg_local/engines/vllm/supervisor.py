@@ -1,0 +1,103 @@
+"""Run vLLM in a process that cannot outlive ours, and exchange messages with it.
+
+Between us and that process stands a supervisor, which is this module run as a program. When our end of its input
+closes, or when the process ends, it stops the process's whole group. So no GPU stays taken, even if we are killed.
+"""
+
+import base64
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+# Marks our messages, since `srun` may add the output of a site's prolog to them.
+_MARK = b"pgg_local:"
+_GRACE_SECONDS = 8
+
+
+def _encode(message: object) -> bytes:
+    return _MARK + base64.b64encode(pickle.dumps(message)) + b"\n"
+
+
+def _decode(line: bytes) -> Any:
+    return pickle.loads(base64.b64decode(line.partition(_MARK)[2]))
+
+
+class Supervised:
+    """One of our modules, run as a program under a supervisor. `launcher` can put both on another node."""
+
+    def __init__(self, module: str, environment: Mapping[str, str], launcher: Sequence[str] = ()) -> None:
+        self._process = subprocess.Popen(
+            # -P and PYTHONPATH, so that it imports what we do and nothing else from the working directory.
+            [*launcher, sys.executable, "-P", "-m", __name__, module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, message: object) -> Any:
+        """Send a message, and wait for the reply. Raises `EOFError` if the process has ended."""
+        with suppress(OSError, ValueError):
+            self._input.write(_encode(message))
+            self._input.flush()
+            for line in self._output:
+                if _MARK in line and line.endswith(b"\n"):
+                    return _decode(line)
+        self.close()
+        raise EOFError(f"its process ended with status {self._process.returncode}")
+
+    def close(self) -> None:
+        if self.running:
+            self._process.terminate()
+        with suppress(OSError):
+            self._input.close()
+        try:
+            self._process.wait(2 * _GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._output.close()
+
+
+def serve(answer: Callable[[Any], object]) -> None:
+    """In a supervised process: reply to each message. All else that the process prints goes to stderr."""
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)
+        for line in sys.stdin.buffer:
+            replies.write(_encode(answer(_decode(line))))
+            replies.flush()
+
+
+def _supervise(module: str) -> int:
+    # SLURM may warn every process of a job, and it is the player that decides what follows. The child inherits this.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    stops: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: stops.append(number))
+    child = subprocess.Popen([sys.executable, "-P", "-m", module], start_new_session=True)
+    closing = select.poll()
+    closing.register(sys.stdin, select.POLLHUP)
+    while not stops and child.poll() is None and not closing.poll(100):
+        pass
+    status = child.poll() or 0
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
+        os.killpg(child.pid, signal.SIGKILL)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(_supervise(sys.argv[1]))

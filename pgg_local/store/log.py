@@ -1,0 +1,110 @@
+"""Append-only logs of JSON lines. Each line ends with a hash of its own bytes, so that any change to it shows.
+
+A log is a folder. Every process that writes to it has a file of its own, so writers need no lock.
+"""
+
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+_SEAL = b',"hash":"'
+_HASH_LENGTH = 16
+_TAIL = len(_SEAL) + _HASH_LENGTH + len(b'"}')
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+# A killed process loses nothing that it wrote. A machine that crashes loses what was not yet synced.
+_SYNC_SECONDS = 2.0
+
+
+class Line(NamedTuple):
+    """A line of a log's file. Its `content` is None if it has changed since it was written."""
+
+    number: int
+    offset: int
+    text: bytes
+    content: dict[str, Any] | None
+
+
+def short_hash(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()[:_HASH_LENGTH]
+
+
+def seal(content: dict[str, Any]) -> tuple[bytes, str]:
+    """The line for `content`, which is ASCII, and its hash."""
+    body = _ENCODER.encode(content).encode("ascii")[:-1]
+    sealed = short_hash(body)
+    return b'%s%s%s"}\n' % (body, _SEAL, sealed.encode()), sealed
+
+
+def unseal(line: bytes) -> dict[str, Any] | None:
+    """The content of a line, or None if it has changed since it was written."""
+    line = line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    return dict(json.loads(line)) if line[-_TAIL:] == b'%s%s"}' % (_SEAL, short_hash(line[:-_TAIL]).encode()) else None
+
+
+def log_files(folder: Path) -> list[Path]:
+    """The files of a log, oldest first."""
+    return sorted(folder.glob("[!.]*.jsonl"))
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The lines of a file, less blank ones and a last one that a kill has torn."""
+    offset = 0
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            content, whole = unseal(text), text.endswith(b"\n")
+            if content or (text.strip() and (whole or _is_json(text))):
+                yield Line(number, offset, text, content)
+            if not whole:
+                return  # Its writer may be at work, and the rest of the line must not be read as another.
+            offset += len(text)
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True
+
+
+class LogWriter:
+    """A new file in a log."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.jsonl"
+        self._file = self._path.open("xb", buffering=0)
+        self._synced = time.monotonic()
+        self._failure: OSError | None = None
+
+    def write(self, content: dict[str, Any]) -> str:
+        """Append a line, and return its hash."""
+        if self._failure:  # A line that followed a torn one would make both unreadable.
+            raise self._failure
+        line, sealed = seal(content)
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                self.sync()
+        except OSError as error:
+            error.filename, self._failure = str(self._path), error
+            raise
+        return sealed
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self.sync()
