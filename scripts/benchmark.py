@@ -89,9 +89,7 @@ def least_work(folder: Path) -> Result:
     for key in run.journal:
         game = Game(run.prompts, key)
         for _ in game.replay(run.journal.rounds(key)):
-            prompts |= {
-                packed(checkpoint.chat.tokens(Prompt(turn.messages, opening), answers)) for turn in game.turns()
-            }
+            prompts |= {packed(chat.tokens(Prompt(turn.messages, opening), answers)) for turn in game.turns()}
     ordered = sorted(prompts)
     spans = [(common_length(*pair), len(pair[1]) // 4) for pair in zip([b"", *ordered], ordered, strict=False)]
     tokens = sum(end - start for start, end in spans)

@@ -40,3 +40,10 @@ def test_it_reports(cli, run):
     assert cli("report", run).status == 0
     assert pd.read_csv(run / "effects.csv")["n"].tolist() == [2, 2]
     assert "SmolLM2-360M" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_half_played_run_opens_and_says_what_is_missing(cli):
+    folder = FIXTURE.with_name("half-played")
+    assert len(pgg_local.load(folder)) == 24
+    assert "3 of 8 games are done" in cli("status", folder).out
+    assert cli("replay", folder).status == 0

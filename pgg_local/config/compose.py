@@ -14,7 +14,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -27,7 +27,7 @@ from pgg_local.config.interpolation import varies_by_run
 from pgg_local.config.options import HYDRA_GROUPS
 from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.config.translate import translate
-from pgg_local.errors import UserError
+from pgg_local.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def show(
     texts = []
     with using_hydra():
         for composed, _ in _compose_each(dict(map(overrides.pair, arguments)), config_dir, multirun):
-            node = composed.hydra if part == "hydra" and not package else _part(composed, part)
+            node = _part(composed, part)
             if package and (node := OmegaConf.select(node, package)) is None:
                 raise UserError(f"--cfg {part} has no {package}. Leave out --package to see what it has.")
             texts.append(OmegaConf.to_yaml(node, resolve=resolve) if OmegaConf.is_config(node) else f"{node}\n")
@@ -97,6 +97,9 @@ def using_hydra() -> Iterator[None]:
     outer = HydraConfig.instance().cfg
     try:
         yield
+    except MissingConfigException as error:
+        name = str(error.missing_cfg_file)
+        raise UserError(f"there is no {name}. {suggest(Path(name).name, error.options or [])}") from None
     except (HydraException, OmegaConfBaseException, TypeError) as error:
         where = f" for {key}" if (key := getattr(error, "full_key", "")) else ""
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
@@ -146,7 +149,8 @@ def _resize_pairings(composed: DictConfig) -> None:
 
 
 def _part(composed: DictConfig, part: str) -> DictConfig:
-    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra" or part != "job"])
+    keys = [str(key) for key in composed if part == "all" or (key == "hydra") == (part == "hydra")]
+    return OmegaConf.masked_copy(composed, keys)
 
 
 def _folder(composed: DictConfig, typed: Mapping[str, str], multirun: bool) -> tuple[Any, bool]:
@@ -164,7 +168,7 @@ def _folder(composed: DictConfig, typed: Mapping[str, str], multirun: bool) -> t
 
 
 def _refuse_shared_games(jobs: Sequence[Job]) -> None:
-    """Runs may share a folder only if they add cells to it. Otherwise the first would play for them all."""
+    """Refuse runs that share a folder, unless they only add cells to it. The first would play for them all."""
     adds = {"games", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
     first: dict[tuple[str | None, ...], Config] = {}
     for config, in_sweep, _ in jobs:

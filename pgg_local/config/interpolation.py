@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _OPENING = re.compile(r"(\\*)\$\{(?=\s*([\w.-]*)(:?))")
 _LITERAL_KEYS = re.compile(r"study|labels\..*|slurm\.(setup|extra)|\w+\.(display_name|chat_template|time)")
 # OmegaConf passes over a value of ??? when it merges, and has no escape for it.
-_QUESTION_MARKS = "??${oc.select:_none_,'?'}"
+_QUESTION_MARKS = "??${oc.select:_none_,?}"
 
 
 def escape(settings: Any, key: str = "") -> Any:

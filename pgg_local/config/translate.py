@@ -54,7 +54,10 @@ def _override(key: str, values: list[Any], config_dir: Path | None, chosen: dict
 
 def element(value: Any) -> str:
     """A value in Hydra's grammar."""
-    quoted = overrides.map_text(
-        value, lambda _, text: text if _PLAIN_TEXT.fullmatch(text) else QuotedString(text, Quote.single)
-    )
+    quoted = overrides.map_text(value, lambda _, text: text if _PLAIN_TEXT.fullmatch(text) else _quoted(text))
     return Override(OverrideType.CHANGE, "", ValueType.ELEMENT, quoted).get_value_element_as_str()
+
+
+def _quoted(text: str) -> QuotedString:
+    # OmegaConf also parses the override itself, and takes no escaped quote inside an interpolation.
+    return QuotedString(text, Quote.double if "'" in text else Quote.single)

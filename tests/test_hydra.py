@@ -1,0 +1,159 @@
+"""Hydra's own flags, folders and launchers, and what interpolation may touch."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pgg_local
+from pgg_local.config.compose import compose, compose_jobs
+from pgg_local.config.files import builtin_names
+from pgg_local.errors import UserError
+from pgg_local.store.folder import RunFolder
+from tests.cluster import local_cluster, slurm
+
+SMALL = ["model=random", "games=1", "game.rounds=2", "pairings=NNNN"]
+
+
+def sweep(*keys, config_dir=None):
+    return [job.config for job in compose_jobs(keys, config_dir, multirun=True)]
+
+
+def test_cfg_prints_the_composed_config_and_plays_nothing(cli):
+    keys = ["+study=3", "model=llama4", "games=${game.rounds}"]
+    job = yaml.safe_load(cli(*keys, "--cfg", "job").out)
+    assert (job["games"], job["model"]["gpus"], "hydra" in job) == ("${game.rounds}", 8, False)
+    assert yaml.safe_load(cli(*keys, "--cfg", "job", "--resolve").out) == job | {"games": 20}
+    assert yaml.safe_load(cli(*keys, "-c", "job", "-p", "game").out) == job["game"]
+    assert yaml.safe_load(cli("--cfg", "all", "hydra.run.dir=x").out)["hydra"]["run"] == {"dir": "x"}
+    assert yaml.safe_load(cli("--cfg", "hydra", "hydra.run.dir=x").out)["hydra"]["run"] == {"dir": "x"}
+    assert not list(Path().iterdir())
+
+
+def test_what_cfg_prints_can_be_played_as_a_study(cli):
+    keys = ["+study=1", "model=matcher", "opponent=random", "game.multiplier=1.5", "slurm.time=12:00:00"]
+    Path("saved.yaml").write_text(cli(*keys, "--cfg", "job", "--resolve").out, encoding="utf-8")
+    assert compose(["study=saved.yaml"]) == compose(keys)
+
+
+def test_a_tilde_removes_a_key():
+    assert compose(["model=llama4", "~model.engine_args.language_model_only"]).opponent.engine_args == {}
+    assert "human" not in compose(["~labels.human"]).labels
+    with pytest.raises(UserError, match="games is missing"):
+        compose(["~games"])
+
+
+def test_glob_sweeps_a_group_with_the_users_files(tmp_path):
+    assert len(sweep("model=glob(*)")) == len(builtin_names("model"))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "smollm2-ours.yaml").write_text("id: acme/ours", encoding="utf-8")
+    names = [each.model.display_name for each in sweep("model=glob(smol*,exclude=*1.7b)", config_dir=tmp_path)]
+    assert sorted(names) == ["SmolLM2", "SmolLM2 360M", "ours"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "folders"),
+    [
+        ("seed=3 hydra.run.dir=a/${seed}", ["a/3"]),
+        ("seed=3 out=a/${seed}", ["a/3"]),
+        ("seed=3 out=${oc.env:NO_SUCH_PLACE,'a'}/${seed}", ["a/3"]),
+        ("-m seed=3,4 out=a/${seed}", ["a/3", "a/4"]),
+        ("-m seed=3,4 hydra.sweep.dir=a", ["a/0", "a/1"]),
+        ("-m seed=3,4 hydra.sweep.dir=a hydra.sweep.subdir=seed${seed}", ["a/seed3", "a/seed4"]),
+        ("-m seed=3,4 out=${oc.env:PLACE} hydra.sweep.subdir=${hydra.job.num}", ["scratch/0", "scratch/1"]),
+    ],
+)
+def test_folders(cli, no_report, monkeypatch, keys, folders):
+    monkeypatch.setenv("PLACE", "scratch")
+    assert cli(*SMALL, *keys.split()).status == 0
+    assert sorted(str(path.parent) for path in Path().rglob("run.json")) == folders
+    assert [RunFolder.open(Path(folder)).config.seed for folder in folders] == [3, 4][: len(folders)]
+    written = {path.name for path in Path(folders[0]).iterdir()}
+    assert written == {"run.json", "requests", "journal", "decisions.parquet"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("out=a hydra.run.dir=b", "both name the folder"),
+        ("-m seed=1,2 temperature=1,0.5 out=a/${seed}", "varies temperature"),
+        ("hydra.job.chdir=true", "has no effect here"),
+        ("games=${games}", "Recursive interpolation"),
+        ("games=${game.runds}", "games=${game.runds}"),
+        ("out=${oc.env:NO_SUCH_PLACE}", "NO_SUCH_PLACE"),
+        ("-m hydra/launcher=nope", "Choose from: basic, joblib"),
+        ("model=glob(*)", "Add -m"),
+        ("--resolve", "Add --cfg job"),
+    ],
+)
+def test_mistakes(cli, keys, message):
+    result = cli(*SMALL, *keys.split())
+    assert (result.status, list(Path().iterdir())) == (2, []) and message in result.err
+
+
+def test_a_study_builds_on_another_of_the_users(tmp_path):
+    (tmp_path / "base.yaml").write_text("defaults: ['2']\nmodel: matcher\ngames: 7\nseed: 1\n", encoding="utf-8")
+    (tmp_path / "top.yaml").write_text("defaults: [base]\nseed: ${games}\nopponent: random\n", encoding="utf-8")
+    config = compose([f"study={tmp_path / 'top'}", "games=9"])
+    assert config == compose(["study=2", "model=matcher", "opponent=random", "games=9", "seed=9"]).model_copy(
+        update={"study": "top"}
+    )
+    (tmp_path / "base.yaml").write_text("defaults: [top]\n", encoding="utf-8")
+    with pytest.raises(UserError, match="builds on itself"):
+        compose([f"study={tmp_path / 'top'}"])
+
+
+def test_text_for_a_prompt_or_a_shell_stays_as_typed_with_a_warning(cli):
+    keys = ["model=random", "model.display_name=R${seed}", "slurm.setup=echo ${games} ${HOME}"]
+    result = cli("submit", *keys, "--dry-run")
+    assert "\necho ${games} ${HOME}\n" in result.out and 'calls "R${seed}"' in result.err
+    assert result.err.count("stays as typed") == 2 and "HOME" not in result.err
+
+
+pieces = st.sampled_from(["${", "}", "${seed}", "${oc.env:HOME}", "\\", "'", '"', ",", "???", "[", " ", "null", "1.10"])
+texts = st.lists(pieces | st.text(st.characters(categories=["L", "N", "P", "S"])), min_size=1).map("".join)
+
+
+@given(texts.filter(lambda text: text == text.strip() not in ("", "null") and text[0] not in "'\""))
+def test_any_text_passes_through_hydra_unchanged(tmp_path_factory, text):
+    study = tmp_path_factory.mktemp("study") / "mine.yaml"
+    study.write_text(yaml.safe_dump({"labels": {"no_name": text}}, allow_unicode=True), encoding="utf-8")
+    config = compose([f"study={study}", f"labels.name={text}", f"model.display_name={text}"])
+    assert {config.labels["no_name"], config.labels["name"], config.opponent.display_name} == {text}
+
+
+def launched(cli, *keys):
+    """Sweep through a launcher, and check the runs against those of a sweep in this process."""
+    swept = ["-m", *SMALL, "seed=1,2", "model.display_name=Zoë's ${x}"]
+    result = cli(*swept, "out=launched, b", *keys)
+    assert result.status == 0 and result.out.count("report.html") == 2, result.err
+    assert cli(*swept, "out=here").status == 0
+    for folder in Path("here").iterdir():
+        assert pgg_local.load(Path("launched, b", folder.name)).equals(pgg_local.load(folder))
+        assert Path("launched, b", folder.name, "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_sweep_through_joblib(cli, no_report):
+    launched(cli, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+
+
+@pytest.mark.slow
+def test_a_launched_sweep_is_checked_first_and_a_job_that_fails_spares_the_others(cli, small_model):
+    assert cli("-m", *SMALL, "seed=1,-2", "hydra/launcher=joblib").status == 2 and not list(Path().iterdir())
+    result = cli("-m", *SMALL, f"{small_model[0]},random", small_model[1], "hydra/launcher=joblib")
+    assert result.status == 2 and "weights" in result.err.splitlines()[-1]
+    assert [
+        json.loads(path.with_name("run.json").read_bytes())["config"]["model"]["id"]
+        for path in Path().glob("runs/*/report.html")
+    ] == ["random"]
+
+
+@pytest.mark.slurm
+def test_a_sweep_through_submitit_on_slurm(cli, no_report):
+    with local_cluster():
+        launched(cli, "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=7", "hydra.launcher.mem_gb=2")
+        assert slurm("scontrol", "show", "job").count("TimeLimit=00:07:00") == 2
