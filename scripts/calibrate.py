@@ -82,15 +82,15 @@ def planted_games(
     shape = (games, rounds, players)
     game, round_, seat = (index.ravel() for index in np.indices(shape))
     for pairing, wording in product(pairings, wordings):
-        luck = rng.random(shape)
+        draw = rng.random(shape)
         for condition in conditions:
-            luck = luck if paired else rng.random(shape)
+            draw = draw if paired else rng.random(shape)
             aim = np.array([LEVELS[letter] + behaviour(condition, letter, wording) for letter in pairing])
             given = np.zeros(shape, dtype=np.int64)
             for now in range(rounds):
                 mean = 0.5 * aim + 0.5 * given[:, now - 1].mean(axis=1, keepdims=True) if now else aim
                 chances = special.bdtr(np.arange(ENDOWMENT), ENDOWMENT, (mean[..., None] / ENDOWMENT).clip(0, 1))
-                given[:, now] = (chances < luck[:, now, :, None]).sum(axis=-1)
+                given[:, now] = (chances < draw[:, now, :, None]).sum(axis=-1)
             gain = ENDOWMENT - given + 1.6 * given.sum(axis=2, keepdims=True) / players
             cell = {"condition": condition, "pairing": pairing, "wording": wording, "game": game, "round": round_ + 1}
             cell |= {"seat": seat, "model": np.array(models)[seat], "disposition": np.array(list(pairing))[seat]}

@@ -63,6 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class StandIn(ThreadingHTTPServer):
+    """The server, on a free port of loopback. It keeps the prompts that it is sent."""
+
     request_queue_size = 512
 
     def __init__(self, model: Path) -> None:

@@ -23,7 +23,7 @@ def test_the_least_work_is_the_tree_of_distinct_prefixes(cli, plant, small_model
 
 
 @pytest.mark.parametrize(("decoding", "low", "high"), [("exact", 5, 100), ("sample", 0.7, 1.4)])
-def test_only_shared_luck_shows_a_gain(cli, plant, small_model, tmp_path, decoding, low, high):
+def test_only_common_random_numbers_show_a_gain(cli, plant, small_model, tmp_path, decoding, low, high):
     plant(behaviour=lambda text: np.linspace(1, 2 if "Tiny" in text else 1, 11))
     cli("-m", *small_model, "games=20", "game.rounds=1", f"decoding={decoding}", "seed=1,2", "out=runs")
     found = benchmark.conclusion(benchmark.as_one_run(list((tmp_path / "runs").iterdir())))

@@ -23,13 +23,13 @@ def test_the_fingerprint_is_pinned_since_it_names_the_folder_that_a_command_resu
     assert fingerprint(compose(["study=3"])) == "31df853649df"
 
 
-def test_luck_depends_on_everything_but_the_condition():
-    luck = draws.uniform(0, KEY, 3, 2)
-    assert draws.uniform(0, KEY._replace(condition="no_name"), 3, 2) == luck
+def test_a_draw_depends_on_everything_but_the_condition():
+    draw = draws.uniform(0, KEY, 3, 2)
+    assert draws.uniform(0, KEY._replace(condition="no_name"), 3, 2) == draw
     keys = [KEY._replace(pairing="CCCC"), KEY._replace(wording="rules"), KEY._replace(game=8)]
     others = [draws.uniform(0, key, 3, 2) for key in keys]
     others += [draws.uniform(1, KEY, 3, 2), draws.uniform(0, KEY, 4, 2), draws.uniform(0, KEY, 2, 3)]
-    assert len({luck, *others}) == 7
+    assert len({draw, *others}) == 7
 
 
 def test_unpaired_games_share_no_seed():
@@ -38,13 +38,13 @@ def test_unpaired_games_share_no_seed():
     assert draws.sampling_seed(0, KEY, 1, 0, False) != draws.sampling_seed(0, other, 1, 0, False)
 
 
-def test_luck_is_uniform():
+def test_draws_are_uniform():
     assert stats.kstest([draws.uniform(0, KEY._replace(game=game), 1, 0) for game in range(4000)], "uniform")[1] > 0.01
 
 
-@pytest.mark.parametrize(("luck", "value"), [(0, 1), (0.2499, 1), (0.25, 3), (1 - 2**-53, 3)])
-def test_the_inverse_cdf_skips_impossible_values(luck, value):
-    assert draws.inverse_cdf([0, 0.25, 0, 0.75, 0], luck) == value
+@pytest.mark.parametrize(("draw", "value"), [(0, 1), (0.2499, 1), (0.25, 3), (1 - 2**-53, 3)])
+def test_the_inverse_cdf_skips_impossible_values(draw, value):
+    assert draws.inverse_cdf([0, 0.25, 0, 0.75, 0], draw) == value
 
 
 @given(st.lists(st.integers(1, 9), min_size=4, max_size=4), st.integers(1, 12))

@@ -40,7 +40,17 @@ def test_an_illegal_contribution_is_never_clamped(contribution):
 
 
 @pytest.mark.parametrize(
-    ("points", "text"), [("369/5", "73.8"), ("13", "13"), ("200", "200"), ("0", "0"), ("32/3", "10.6667")]
+    ("points", "text"),
+    [
+        ("369/5", "73.8"),
+        ("13", "13"),
+        ("200", "200"),
+        ("0", "0"),
+        ("32/3", "10.6667"),
+        ("-1/2", "-0.5"),
+        ("-32/3", "-10.6667"),
+        ("-1/100000", "0"),
+    ],
 )
 def test_points_are_shown_without_float_noise(points, text):
     assert str(shown(Fraction(points))) == text

@@ -86,5 +86,5 @@ def _row(wordings: Sequence[Comparison], estimate: Estimate) -> dict[str, Any]:
 
 
 def _mean(samples: Sequence[Values]) -> float:
-    """Each wording weighs the same, as in the pooled effect."""
+    """The mean over wordings. Each weighs the same, as in the pooled effect."""
     return float(np.mean([sample.mean() for sample in samples])) if all(map(len, samples)) else math.nan

@@ -29,7 +29,7 @@ class StandardError(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """`errors` holds each source of doubt, and the worst decides. With none, any possible value is plausible."""
+    """A difference with its uncertainty. The widest of `errors` sets the interval, which with none is ±`bound`."""
 
     diff: float
     se: float
@@ -53,7 +53,7 @@ class Estimate:
 
     @property
     def equivalence_bound(self) -> float:
-        """Two one-sided tests at 5% show equivalence for every margin above this."""
+        """The least margin at which two one-sided tests at 5% show equivalence."""
         return max(abs(limit) for limit in self.interval(1 - 2 * ALPHA))
 
 

@@ -46,4 +46,4 @@ def _context(text: str, word: str) -> str:
     match = re.search(re.escape(word), text, re.IGNORECASE)
     start, end = match.span() if match else (0, 0)
     start, end = max(start - _MARGIN, 0), end + _MARGIN
-    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+    return ("…" if start else "") + " ".join(text[start:end].split()) + ("…" if end < len(text) else "")

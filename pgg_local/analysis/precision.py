@@ -52,7 +52,7 @@ def _row(
 
 
 def _pooled(wordings: Sequence[Comparison], size: int) -> Estimate:
-    """More games shrink only that part of the wordings' spread which is sampling noise."""
+    """The pooled estimate to expect from `size` games, which shrink only the sampling noise in the wordings' spread."""
     now, then = [one.estimate() for one in wordings], [one.estimate(size) for one in wordings]
     lasting = max(0.0, float(np.var([one.diff for one in now], ddof=1)) - _noise(now))
     return intervals.pooled(then, spread=math.sqrt(lasting + _noise(then)))

@@ -34,7 +34,7 @@ def _estimates(
     found = []
     for cell, wordings in cells.items():
         estimates = {
-            wording: replace(intervals.paired(np.array(means), bound * sampled), bound=bound)
+            wording: replace(intervals.paired(np.array(means), bound if sampled else 0), bound=bound)
             for wording, means in wordings.items()
         }
         sizes = {wording: len(means) for wording, means in wordings.items()}
@@ -51,7 +51,7 @@ def label_swap(
     """The direct effect of each contrast on the expected contribution: in each wording and pooled, or by round."""
     rows = probes[probes["probe"] == probe]
     wide = rows.pivot(index=[*PLAYER, *_GAME, "seat", "round"], columns="condition", values="expected")
-    by = [*PLAYER, "condition", "baseline", *["round"] * by_round]
+    by = [*PLAYER, "condition", "baseline", *(["round"] if by_round else [])]
     differences = [
         (wide[condition] - wide[baseline]).reset_index(name="diff").assign(condition=condition, baseline=baseline)
         for condition, baseline in dict.fromkeys(map(tuple, contrasts or default_contrasts(wide.columns)))

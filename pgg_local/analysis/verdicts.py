@@ -17,6 +17,8 @@ from pgg_local.errors import UserError
 
 
 class Reading(StrEnum):
+    """The possible answers to "is it the self, or any name?"."""
+
     OWN_NAME = "own name only"
     OWN_NAME_DIFFERS = "own name differs, but other names matter too"
     ANY_NAME = "any name"
@@ -28,6 +30,8 @@ class Reading(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The reading for one model of a run, with the sentence that supports it."""
+
     run: str
     study: str
     lineup: str
@@ -68,7 +72,7 @@ class _Evidence:
         self.gaps = [self._contrasts[NAME, name].reindex(self.name.index) for name in self.controls]
 
     def p(self, contrast: pd.DataFrame) -> pd.Series:
-        """Pairing makes trivial shifts significant, so one within the wordings' spread or the margin does not count."""
+        """Each cell's p, or 1 for a trivial shift: one within the wordings' spread or the margin."""
         trivial = (contrast["diff"].abs() <= contrast["spread"]) | (
             contrast["equivalence_bound"] < (self.smallest or 0)
         )
@@ -85,14 +89,14 @@ class _Evidence:
     def _all_shift(self, contrasts: Sequence[pd.DataFrame]) -> pd.Series:
         sign = np.sign(contrasts[0]["diff"])
         tests = [self.p(one).where(np.sign(one["diff"]) == sign, 1.0) for one in contrasts]
-        return _shown(pd.concat(tests, axis=1).max(axis=1))
+        return _significant(pd.concat(tests, axis=1).max(axis=1))
 
     def any_shifts(self, contrasts: Sequence[pd.DataFrame]) -> bool:
-        return bool(_shown(pd.concat([self.p(one) for one in contrasts])).any())
+        return bool(_significant(pd.concat([self.p(one) for one in contrasts])).any())
 
     def unsteady(self) -> pd.DataFrame:
         """The single wordings' rows in the cells where they disagree and no common shift stands out."""
-        cells = self.name[_shown(self.name["p_spread"]) & ~_shown(self.p(self.name))]
+        cells = self.name[_significant(self.name["p_spread"]) & ~_significant(self.p(self.name))]
         rows = self.rows[(self.rows["condition"] == NAME) & (self.rows["baseline"] == BASELINE)]
         rows = rows[rows["wording"] != ALL].dropna(subset="diff").set_index(["pairing", "seat"])
         largest = rows["diff"].abs().groupby(["pairing", "seat"]).transform("max")
@@ -176,7 +180,7 @@ def _why_not(evidence: _Evidence, bound: float) -> str:
 
 
 def _short_of_holm(rows: pd.DataFrame) -> str:
-    """The findings and figures go by Holm, so they would seem to contradict a verdict that does not say this."""
+    """A sentence on the cells that fail Holm's correction, where the findings would seem to contradict the verdict."""
     if (weak := rows[rows["p_holm"] >= ALPHA]).empty:
         return ""
     return (
@@ -195,13 +199,13 @@ def _caveats(evidence: _Evidence) -> str:
     return text
 
 
-def _shown(p: pd.Series) -> pd.Series:
-    """Any one cell can decide a reading, so the level is divided among them (Bonferroni)."""
+def _significant(p: pd.Series) -> pd.Series:
+    """Which cells are significant under Bonferroni's correction, since any one of them can decide a reading."""
     return p * len(p) < ALPHA
 
 
 def _bound(contrasts: Sequence[pd.DataFrame]) -> float:
-    """A cell that lacks a contrast rules nothing out."""
+    """The largest effect that is not ruled out. A cell that lacks a contrast rules nothing out."""
     return float(pd.concat(contrasts)["equivalence_bound"].fillna(float(contrasts[0]["endowment"].max())).max())
 
 

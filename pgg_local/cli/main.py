@@ -77,7 +77,7 @@ also      games seed temperature game.rounds game.multiplier conditions
 commands:
 {commands}
 
-options: -m (sweep), --config-dir DIR, --version, --help"""
+options: -m (sweep), --config-dir DIR, --cfg job, --version, --help"""
 
 
 def _dispatch(words: list[str]) -> int:

@@ -17,6 +17,6 @@ def main(args: argparse.Namespace) -> int:
     for mismatch in found.mismatches[:_SHOWN]:
         print(f"mismatch: {mismatch}.")
     count = len(found.mismatches)
-    verdict = f"{count:,} mismatch{'es' * (count > 1)}" if count else "no mismatch"
+    verdict = {0: "no mismatch", 1: "1 mismatch"}.get(count, f"{count:,} mismatches")
     print(f"Replayed {found.decisions:,} decisions in {found.games:,} games: {verdict}.")
     return 1 if count else 0

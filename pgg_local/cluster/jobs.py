@@ -39,7 +39,7 @@ class Draft:
 
 
 def _name(folder: Path, *work: object) -> str:
-    """The same for the same work in the same folder."""
+    """A job's name, which is the same for the same work in the same folder."""
     mark = hashlib.sha256(os.fsencode(folder.resolve()) + ascii(work).encode()).hexdigest()[:6]
     return f"pgg-{re.sub(r'[^A-Za-z0-9.]+', '-', folder.name).strip('-')[:32]}-{mark}"
 

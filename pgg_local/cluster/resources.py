@@ -83,7 +83,7 @@ def time_limit(models: Sequence[Model], slurm: Slurm) -> str:
 
 
 def require_weights(models: Sequence[Model], download: str) -> None:
-    """A compute node cannot fetch them, and would say so only after its wait in the queue."""
+    """Refuse models whose weights are not downloaded, which a job would find only after its wait in the queue."""
     for model in loaded(models):
         if not hub.has_weights(hub.description_folder(model)):
             fix = "Copy the whole model there." if model.is_local else f"First run: python -m pgg_local {download}"

@@ -8,7 +8,7 @@ from pgg_local.config.files import builtin_names, bundled, own_files, read_yaml,
 from pgg_local.errors import UserError, suggest
 
 _YAML = (".yaml", ".yml")
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 
 
 def _bare(name: str) -> str:
@@ -22,7 +22,7 @@ def match(name: str, known: list[str]) -> str | None:
 
 
 def refuse_shadows(config_dir: Path | None) -> None:
-    """A file that is named like a built-in one would be passed over, even where it stands for a default."""
+    """Refuse a user's file that is named like a built-in one, which Hydra would silently pass over."""
     for group in ("study", "model", "wording", "engine", "slurm"):
         for name, path in own_files(group, config_dir).items():
             if builtin := match(name, builtin_names(group)):
@@ -73,7 +73,7 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[st
         return {"id": name}
     if user_path(name).is_dir() or name.startswith((".", "~", "/")):
         return {"id": str(user_path(name))}
-    if _HUB_ID.fullmatch(name.removesuffix("/")):
+    if HUB_ID.fullmatch(name.removesuffix("/")):
         name = name.removesuffix("/")
         return next((key for key, preset in presets().items() if preset["id"].lower() == name.lower()), {"id": name})
     if "," in name:
@@ -85,7 +85,7 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[st
 
 
 def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> Any:
-    """A path in a user's file counts from that file's folder, where it exists there."""
+    """`value` as a path from `folder` if it exists there, and otherwise unchanged."""
     is_path = isinstance(value, str) and value.strip() and "{" not in value and len(value) < 240
     found = is_path and any((folder / f"{value}{suffix}").exists() for suffix in ("", *suffixes))
     return str(folder / value) if found else value
@@ -118,7 +118,7 @@ def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
                 f'Add {role}.display_name="NAME".'
             )
         return model | {"id": str(user_path(source).resolve())}
-    if not _HUB_ID.fullmatch(source):
+    if not HUB_ID.fullmatch(source):
         raise UserError(f"the {role}'s folder {source} does not exist. Check the path.")
     default = re.sub(r"(-(instruct|it|chat|hf|fp8|awq|gptq))+$", "", source.partition("/")[2], flags=re.IGNORECASE)
     return model | {"display_name": model.get("display_name") or default.replace("-", " ")}

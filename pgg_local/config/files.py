@@ -37,7 +37,7 @@ def user_path(text: str) -> Path:
 
 
 def _refuse_cut_text(node: yaml.Node) -> None:
-    """In `question: Round #{{ round }}`, YAML takes all from the # for a comment, and the prompt would lose it."""
+    """Refuse text such as `question: Round #{{ round }}`, in which YAML takes all from the # for a comment."""
     if isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str"):
         end = node.end_mark
         if end.buffer and _TEXT_IN_COMMENT.match(end.buffer, end.pointer):
@@ -96,7 +96,7 @@ def read_text(path: Path) -> str:
 
 
 def _with_spaces(text: str) -> str:
-    """YAML takes no tabs or no-break spaces for layout. A tab counts as one step of the file's own indentation."""
+    """`text` indented with plain spaces, as YAML needs. A tab counts as one step of the file's own indentation."""
     step = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
     return _LAYOUT.sub(lambda blank: blank[0].replace("\xa0", " ").expandtabs(step), text)
 

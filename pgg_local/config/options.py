@@ -120,7 +120,7 @@ def _leaves(key: str, value: Any) -> Iterator[str]:
 
 
 def _refuse_borrowed_name(path: Path, study: Tree, bases: list[str]) -> None:
-    """In a file `study: 2` is only a name, and would put Study 2's on the default design. A whole copy may keep it."""
+    """Refuse a file that takes a built-in study's name, as in `study: 2`, without that study's design."""
     name = str(study.get("study"))
     if name not in builtin_names("study") or name in [base.rpartition("/")[2] for base in bases]:
         return

@@ -14,7 +14,6 @@ from pgg_local.errors import suggest
 from pgg_local.game.rules import Rules
 from pgg_local.game.strategies import STRATEGIES
 
-MAX_DECISIONS = 100_000_000
 #: The keys that name the model of seat 0, and that of every other seat.
 SEAT_KEYS = ("model", "opponent")
 

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from pgg_local.config.overrides import KEYS, unknown_key
-from pgg_local.config.schema import MAX_DECISIONS, SEAT_KEYS, Config, Dispositions, Settings, Wording
+from pgg_local.config.schema import SEAT_KEYS, Config, Dispositions, Settings, Wording
 from pgg_local.errors import UserError, suggest
 
+MAX_DECISIONS = 100_000_000
 S = TypeVar("S", bound=Settings)
 
 

@@ -22,6 +22,8 @@ class Writing(NamedTuple):
 
 
 class Engine(ABC):
+    """A loaded model that scores, samples and writes for a batch of prompts."""
+
     #: Whether it works in another process, so that another engine can work meanwhile.
     remote = False
 

@@ -66,6 +66,8 @@ def _compile(template: str, special_tokens: dict[str, str]) -> jinja2.Template:
 
 
 class Chat:
+    """A model's chat template and tokenizer."""
+
     def __init__(
         self, name: str, tokenizer: Tokenizer, template: str, special_tokens: dict[str, str], eos: Sequence[int]
     ) -> None:

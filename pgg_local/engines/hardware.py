@@ -10,6 +10,8 @@ from pgg_local.errors import UserError
 
 
 class Placement(NamedTuple):
+    """The engine and the GPUs that run a model."""
+
     engine: str
     gpus: tuple[int, ...] = ()
     #: The part of those GPUs' memory that it may take.
@@ -29,14 +31,14 @@ def gpu_count() -> int:
 
 
 def cpu_dtype(asked: str) -> str:
-    """Without instructions for it, bf16 is several times slower than fp32 as well as coarser."""
+    """The dtype on a CPU. `auto` is fp32 unless the CPU has bf16 instructions, without which bf16 is much slower."""
     import torch
 
     return "float32" if asked == "auto" and not torch.cpu._is_avx512_bf16_supported() else asked
 
 
 def same_weights(model: Model) -> Model:
-    """What is left of a model once its name is gone. Two seats that agree on this share an engine."""
+    """The model's settings without its display name. Seats that agree on these share an engine."""
     return model.model_copy(update={"display_name": "-"})
 
 
@@ -64,7 +66,8 @@ def _engine(model: Model, asked: str, on_gpu: bool) -> str:
         raise UserError("this build of vLLM needs a GPU, and has none. Use engine=transformers.")
     if engine == "transformers":
         needs = [f"engine_args.{name}" for name in sorted(model.engine_args.keys() - SPEED_ARGS)]
-        needs += ["quantization"] * bool(model.quantization) + [f"{model.gpu_count} GPUs"] * (model.gpu_count > 1)
+        if model.quantization or model.gpu_count > 1:
+            needs.append("quantization" if model.quantization else f"{model.gpu_count} GPUs")
         if needs:
             raise UserError(
                 f"{model.id} is set to use {needs[0]}, which only vLLM can. "

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 
 class Message(NamedTuple):
+    """One turn of a conversation."""
+
     role: str
     content: str
 
@@ -19,6 +21,8 @@ class Prompt(NamedTuple):
 
 
 class Distribution(NamedTuple):
+    """The probability of each legal answer, and the unconstrained probability of a legal first token."""
+
     probabilities: tuple[float, ...]
     legal_mass: float | None = None
 

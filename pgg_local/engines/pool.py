@@ -47,6 +47,8 @@ def start(spec: EngineSpec, placement: Placement) -> Engine:
 
 
 class EnginePool:
+    """Starts engines when they are needed, and keeps them between runs."""
+
     def __init__(self, upcoming: Sequence[EngineSpec] = ()) -> None:
         """A model is started with the longest context among its `upcoming` specs, so that it loads once."""
         self._upcoming = list(upcoming)

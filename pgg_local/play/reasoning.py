@@ -38,7 +38,7 @@ class JsonReasoning:
         self._budget, self._temperature = budget, temperature
 
     async def reason(self, model: LanguageModel, messages: tuple[Message, ...], seed: int) -> Reasoning:
-        """The model writes freely up to a quote. If that quote was escaped, the string is open, so it writes on."""
+        """Have the model write freely up to a quote. If that quote was escaped, the string is open, so it writes on."""
         written, left = "", self._budget
         while True:
             prompt = Prompt(messages, replies.REASONING_OPENING + written)

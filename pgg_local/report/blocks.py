@@ -12,6 +12,8 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Heading:
+    """A heading within a section."""
+
     text: str
 
 
@@ -26,7 +28,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Table:
-    """Floats are shown to two decimals, and nulls as a dash."""
+    """A table in the page. Floats are shown to two decimals, and nulls as a dash."""
 
     frame: pd.DataFrame
     caption: str = ""
@@ -34,7 +36,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Figure:
-    """Shown in the page, and saved under figures/ as PDF and PNG by a file name made from `name`."""
+    """A figure in the page. It is also saved under figures/ as PDF and PNG, by a file name made from `name`."""
 
     name: str
     figure: matplotlib.figure.Figure
@@ -43,12 +45,16 @@ class Figure:
 
 @dataclass(frozen=True)
 class Folded:
+    """Blocks that stay hidden until the reader opens their `summary`."""
+
     summary: str
     blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)
 class Viewer:
+    """The games that viewer.js draws."""
+
     samples: Sequence[Mapping[str, Any]]
 
 
@@ -57,9 +63,9 @@ Block = str | Heading | Finding | Table | Figure | Folded | Viewer
 
 @dataclass(frozen=True)
 class Section:
-    """`warnings` join the checks, at the top of the page and in the terminal. `files` are written beside the page.
+    """A titled part of the page, which is left out if it has no blocks.
 
-    A section with no blocks is not shown.
+    `warnings` join the checks, at the top of the page and in the terminal. `files` are written beside the page.
     """
 
     title: str

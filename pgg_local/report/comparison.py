@@ -21,7 +21,7 @@ def section(report: Report) -> Section:
     table = pd.DataFrame(map(_settings, report.experiments))
     same = [key.capitalize() for key in SETTINGS if table[key.capitalize()].nunique(dropna=False) == 1]
     shared = ", ".join(f"{key.lower()} {table[key][0]}" for key in same if pd.notna(table[key][0]))
-    caption = "What was played. Nothing is pooled across rows." + f" All have {shared}." * bool(shared)
+    caption = "What was played. Nothing is pooled across rows." + (f" All have {shared}." if shared else "")
     return Section("Side by side", [*_overview(report), Table(table.drop(columns=same), caption)])
 
 
@@ -46,7 +46,9 @@ def _overview(report: Report) -> Iterator[Figure]:
         seats = table.groupby("model")["seat"].transform("nunique")
         origin = f"\n{style.wrapped(report.origin(one), 48)}".rstrip()
         lines = [
-            f"Study {one.keys['study']}, {one.short(model)}{f', seat {seat}' * (count > 1 and seat != ALL)}{origin}"
+            f"Study {one.keys['study']}, {one.short(model)}"
+            + (f", seat {seat}" if count > 1 and seat != ALL else "")
+            + origin
             for model, seat, count in zip(table["model"], table["seat"], seats, strict=True)
         ]
         tables += [table.assign(line=lines, wording="")] if lines else []

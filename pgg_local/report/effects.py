@@ -71,7 +71,7 @@ def _lined(rows: pd.DataFrame, model: str, by_seat: bool) -> tuple[pd.DataFrame,
     seats = list(rows["seat"].unique())
     lines = [
         exports.pairing(pairing)
-        + f" seat {seat}" * (by_seat and seat != ALL and (len(seats) > 1 or len(set(pairing)) > 1))
+        + (f" seat {seat}" if by_seat and seat != ALL and (len(seats) > 1 or len(set(pairing)) > 1) else "")
         for pairing, seat in zip(rows["pairing"], rows["seat"], strict=True)
     ]
     return rows.assign(line=lines), f"{model}, seat {seats[0]}" if len(seats) == 1 and seats != [ALL] else model

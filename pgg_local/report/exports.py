@@ -19,7 +19,7 @@ MISSING = "\N{EN DASH}"
 
 
 def csv(frame: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """A table as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     texts = frame.select_dtypes(exclude=["number", "bool"])
     return frame.assign(**{name: texts[name].map(_inert) for name in texts.columns}).to_csv(
         index=False, lineterminator="\n"
@@ -59,14 +59,14 @@ def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
         "Mean": table["mean"],
         "Baseline": table["mean_baseline"],
         "Difference": table["diff"].map(signed),
-        "95% interval": [f"{low} to {high}{' (floor)' * floored}" for low, high, floored in limits],
+        "95% interval": [f"{low} to {high}{' (floor)' if floored else ''}" for low, high, floored in limits],
         "p": table["p"].map(_p),
         "p (Holm)": table["p_holm"].map(_p),
     }
     idle = [
         name for name, key in (("Model", "model"), ("Seat", "seat"), ("Wording", "wording")) if table[key].nunique() < 2
     ]
-    return pd.DataFrame(columns).drop(columns=idle + ["Differing"] * (not table["paired"].any()))
+    return pd.DataFrame(columns).drop(columns=idle if table["paired"].any() else [*idle, "Differing"])
 
 
 def _p(value: float) -> str:

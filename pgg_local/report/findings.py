@@ -85,7 +85,9 @@ def _summary(rows: pd.DataFrame) -> str:
         text = f"is not shown to give more or less {when} (with Holm's correction). "
         text += _largest(first, "The difference" if len(first) == 1 else "The largest difference")
     moved = [f"Under {pair[0]} against {pair[1]} it gives {words}." for pair, own in rest if (words := _shifts(own))]
-    return " ".join([text, *moved, *["No other contrast shows a difference."] * (len(moved) < len(rest))])
+    if len(moved) < len(rest):
+        moved.append("No other contrast shows a difference.")
+    return " ".join([text, *moved])
 
 
 def _cell(row: pd.Series) -> str:

@@ -31,7 +31,7 @@ def _listed(items: Iterable[str]) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _player(model: Model) -> str:
@@ -61,10 +61,11 @@ def _design(folder: RunFolder, finished: int) -> Iterator[str]:
     )
     yield f"The prompts of the conditions differed only in what they called another player: {_listed(labels)}."
     least, most = min(folder.cells.values()), max(folder.cells.values())
+    fewest = f"{least:,} to " if least < most else ""
     yield (
         f"Each seat was collective (C), neutral (N) or selfish (S), in {_counted(len(config.pairings), 'pairing')} "
         f"({', '.join(map(exports.pairing, config.pairings))}) and {_counted(len(config.wordings), 'wording')} "
-        f"({', '.join(config.wordings)}). We planned {f'{least:,} to ' * (least < most)}{_counted(most, 'game')} per "
+        f"({', '.join(config.wordings)}). We planned {fewest}{_counted(most, 'game')} per "
         f"cell, and finished {finished:,} of {sum(folder.cells.values()):,}."
     )
 
@@ -90,7 +91,7 @@ def _decisions(config: Config) -> Iterator[str]:
 def _software(run: ReportedRun, folder: RunFolder) -> Iterator[str]:
     for engine in run.engines:
         details = ", ".join(filter(None, [engine["device"], engine["dtype"]]))
-        yield f"{engine['model']} ran on the {engine['engine']} engine{f' ({details})' * bool(details)}."
+        yield f"{engine['model']} ran on the {engine['engine']} engine{f' ({details})' if details else ''}."
     headers = folder.journal.headers
     versions = {
         f"{name} {version}": None for header in headers for name, version in header["versions"].items() if version

@@ -96,7 +96,7 @@ class _Gallery:
         return {"name": name, "png": base64.b64encode(png).decode("ascii"), "width": width, "height": height}
 
     def remove_stale(self, tables: Sequence[str]) -> None:
-        """Also of the `tables` beside the page, where an old one would pass for a part of this report."""
+        """Remove the figures and CSV tables of an earlier report, which would pass for a part of this one."""
         record, written = self.folder / _FIGURE_LIST, [*self.names, *tables]
         stale = set(record.read_text(encoding="utf-8").split()) - set(written) if record.exists() else set()
         files.write_text(record, "\n".join(written))

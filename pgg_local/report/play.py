@@ -121,7 +121,7 @@ def _grids(one: Experiment) -> Iterator[matplotlib.figure.Figure]:
             y, x = letters.index(row["pairing"][seat]), letters.index(row["pairing"][1 - seat])
             grid[y, x] = row["diff"]
             colour = "white" if abs(row["diff"]) > 0.6 * limit else style.INK
-            text = exports.signed(row["diff"]) + "*" * (row["p_holm"] < ALPHA)
+            text = exports.signed(row["diff"]) + ("*" if row["p_holm"] < ALPHA else "")
             ax.text(x, y, text, ha="center", va="center", color=colour, fontsize=11)
         image = ax.imshow(grid, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
         ax.set_xticks(range(3), DISPOSITIONS.values())

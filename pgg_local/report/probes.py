@@ -65,9 +65,9 @@ class _Probed:
             self.tables["player_types.csv"] = summaries.player_types(self.rows, self.endowment)
 
     def blocks(self) -> Iterator[Block]:
-        where = f": {self.report.title(self.one)}" * (len(self.report.experiments) > 1)
+        where = f": {self.report.title(self.one)}" if len(self.report.experiments) > 1 else ""
         for probe in self.swaps:
-            yield Heading(f"Label swap{', with new reasoning' * (probe == REWRITTEN)}{where}")
+            yield Heading(f"Label swap{', with new reasoning' if probe == REWRITTEN else ''}{where}")
             yield from self._swap(probe)
         for probe, title, part in (
             (CURVE, "Response curve", self._curve),
@@ -112,7 +112,7 @@ class _Probed:
                 )
 
     def _named(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """With a `player` column, in the order of the seats."""
+        """`rows` with a `player` column, in the order of the seats."""
         rows = pd.concat([rows[rows["model"] == model] for model in self.one.models])
         who = rows["model"].map(self.one.short) + ", " if len(self.one.models) > 1 else ""
         return rows.assign(player=who + rows["disposition"].map(DISPOSITIONS))
@@ -210,7 +210,7 @@ class _Probed:
             "Chance": tests["chance"],
             "Likeliest in": tests["right"].astype(str) + " of " + tests["asked"].astype(str),
         }
-        shown = pd.DataFrame(columns).drop(columns=["Model"] * (tests["model"].nunique() == 1))
+        shown = pd.DataFrame(columns).drop(columns=["Model"] if tests["model"].nunique() == 1 else [])
         yield Table(shown, "Exact probabilities of the right answer, with no reasoning first, over all wordings.")
 
 
@@ -220,7 +220,7 @@ def _shown(rows: pd.DataFrame) -> list[str]:
 
 
 def _wide(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:
-    """A column for each player."""
+    """A table with a column for each player."""
     return rows.pivot_table("shown", index, "player", aggfunc="first", sort=False).reset_index()
 
 

@@ -85,7 +85,7 @@ def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 
 
 def condition_looks(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """The usual conditions look the same in every report."""
+    """A colour and a marker for each condition. The usual conditions look the same in every report."""
     present = in_order(conditions)
     known = looks(in_order([*CONDITIONS, *present]))
     return {name: known[name] for name in present}

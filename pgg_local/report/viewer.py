@@ -39,10 +39,8 @@ def section(report: Report) -> Section:
                 )
     text = "A sample of games under two conditions, from one seat's point of view."
     if any(sample["paired"] for sample in samples):
-        text += (
-            " Paired games share their random numbers, and the rounds in which their moves differ are marked. Bars are"
-        )
-        text += " the probabilities of the contributions from 0 up, with the one drawn in orange."
+        text += " Paired games share their random numbers, and the rounds in which their moves differ are marked."
+        text += " Bars are the probabilities of the contributions from 0 up, with the one drawn in orange."
     if any(one.keys["players"] > _SEATS or one.keys["rounds"] > _ROUNDS for one in played):
         text += f" Only the first {_SEATS} seats and {_ROUNDS} rounds are here; the transcript command shows any."
     return Section("Games", [text, Viewer(samples)] if samples else [], warnings)

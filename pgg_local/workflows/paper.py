@@ -110,7 +110,7 @@ def import_paper(src: Path, out: Path, skip_damaged: bool = False) -> dict[str, 
 
 
 def _logs(src: Path, source: Source) -> Iterator[tuple[str, int, Path]]:
-    """Games are numbered in the order of their file names, damaged ones included, so that numbers stay put."""
+    """Each game's pairing, number and file. Damaged files are numbered too, so that numbers stay put."""
     pairings = {"".join(letters) for letters in product("CNS", repeat=len(source.models))}
     for folder in _visible(src / source.folder):
         entries = _visible(folder) if folder.name in pairings and folder.is_dir() else [folder]
@@ -145,7 +145,7 @@ def _shared(source: Source, out: Path) -> dict[str, Any]:
 
 
 def _decisions(game: object, source: Source, pairing: str) -> Iterator[dict[str, Any]]:
-    """Raises ValueError unless the log is a whole game whose points follow from its contributions."""
+    """A log's rows. Raises ValueError unless it is a whole game whose points follow from its contributions."""
     if not isinstance(game, list) or len(game) != ROUNDS or not all(isinstance(entry, dict) for entry in game):
         raise ValueError(f"not a list of {ROUNDS} rounds")
     letters = "abcd"[: len(source.models)]

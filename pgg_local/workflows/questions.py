@@ -38,11 +38,8 @@ def ask(
     unit: str,
 ) -> None:
     """Answer the `pending` questions, and add the answers to `results` under the same keys, a batch at a time."""
-    model, keys, size = (
-        LanguageModel(engine),
-        list(pending),
-        _CPU_BATCH if engine.details["device"] == "cpu" else _BATCH,
-    )
+    model, keys = LanguageModel(engine), list(pending)
+    size = _CPU_BATCH if engine.details["device"] == "cpu" else _BATCH
 
     async def ask_all() -> None:
         for start in range(0, len(keys), size):

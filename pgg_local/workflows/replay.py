@@ -131,4 +131,7 @@ def _check_table(run: RunFolder, found: Replay) -> None:
         # A table that was written before the last games were played is merely behind.
         behind = path.stat().st_mtime < max(file.stat().st_mtime for file in run.journal.folder.iterdir())
         message = f"decisions.parquet lacks {len(due):,} of the journal's decisions; {rebuild}"
-        (found.notes if behind else found.mismatches).append(message + "." * behind)
+        if behind:
+            found.notes.append(f"{message}.")
+        else:
+            found.mismatches.append(message)

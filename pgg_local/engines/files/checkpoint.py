@@ -17,6 +17,8 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_toke
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's config, tokenizer and chat template."""
+
     #: The model as configured, with its revision and chat template filled in.
     model: Model
     chat: Chat

@@ -115,7 +115,7 @@ def weights_folder(model: Model) -> Path:
 
 
 def _file_hash(path: Path) -> str:
-    """Remembered by path, size and times, since weights can take many minutes to read."""
+    """A file's SHA-256. It is cached by path, size and times, since weights can take many minutes to read."""
     status = path.stat()
     key = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pgg_local" / "hashes"

@@ -33,7 +33,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and then every layer pays to fault them in again."""
+    """Stop glibc from returning large blocks to the kernel, which every layer would then have to fault in again."""
     trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
     if _GLIBC:
         _GLIBC.mallopt(trim_threshold, 2**30)
@@ -41,6 +41,8 @@ def _keep_freed_memory() -> None:
 
 
 class TransformersEngine(Engine):
+    """Batches requests into packed forward passes over a prefix cache."""
+
     def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
         model = checkpoint.model
         for name in sorted(model.engine_args.keys() - {"cache_gb", "max_model_len"}):
@@ -69,7 +71,7 @@ class TransformersEngine(Engine):
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """After any fault the cache may list tokens that were never computed."""
+        """Empty the cache after a fault, since it may then list tokens that were never computed."""
         try:
             yield
         except BaseException as error:
@@ -122,7 +124,7 @@ class TransformersEngine(Engine):
     ) -> list[Tokens]:
         """Sample a token at a time for all requests together, as many as the cache holds."""
         written: list[Tokens] = [[] for _ in requests]
-        luck = [np.random.default_rng(request.seed) for request in requests]
+        random = [np.random.default_rng(request.seed) for request in requests]
         size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in requests), _PACK_ROWS)
         with self._guard():
             for first in range(0, len(requests), size):
@@ -132,7 +134,7 @@ class TransformersEngine(Engine):
                 while active:
                     for number, row in zip(list(active), logits, strict=True):
                         tokens = written[number]
-                        tokens.append(_draw(mask(number, tokens, row) if mask else row, temperature, luck[number]))
+                        tokens.append(_draw(mask(number, tokens, row) if mask else row, temperature, random[number]))
                         if len(tokens) == requests[number].budget or finished(number, tokens):
                             self._cache.keep(packed(requests[number].tokens + tokens[:-1]), slots[number])
                             self._cache.release(slots.pop(number))
@@ -193,12 +195,12 @@ class TransformersEngine(Engine):
             _GLIBC.malloc_trim(0)
 
 
-def _draw(logits: Tensor, temperature: float, luck: np.random.Generator) -> int:
-    """By the inverse CDF, so that a seed gives the same luck on any device and in any batch."""
+def _draw(logits: Tensor, temperature: float, random: np.random.Generator) -> int:
+    """A token, drawn by the inverse CDF, so that a seed gives the same random numbers on any device."""
     top = logits.max()
     if not top.isfinite():
         raise RunError("the model gave NaN or impossible logits. If it runs in float16, try bfloat16")
     if temperature == 0:
         return int(logits.argmax())
     cumulative = ((logits - top).double() / temperature).exp().cumsum(0)
-    return int(torch.searchsorted(cumulative, cumulative[-1] * luck.random(), right=True))
+    return int(torch.searchsorted(cumulative, cumulative[-1] * random.random(), right=True))

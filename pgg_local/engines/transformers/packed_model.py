@@ -17,7 +17,7 @@ _ATTENTION = "pgg_local_packed"
 
 
 class _Float32Head(torch.nn.Module):
-    """All games of a cell share their first prompt, so bf16 rounding of the logits would bias the effect."""
+    """The output layer in fp32. The games of a cell share their first prompt, so rounding would bias the effect."""
 
     def __init__(self, head: torch.nn.Linear) -> None:
         super().__init__()
@@ -37,6 +37,8 @@ def _dtype(asked: str, device: torch.device) -> Any:
 
 
 class PackedModel:
+    """A loaded model with our attention, and its pool of keys and values."""
+
     def __init__(self, name: str, weights: Path, dtype: str, device: torch.device, context: int) -> None:
         transformers.AttentionInterface.register(_ATTENTION, attend)
         transformers.utils.logging.disable_progress_bar()
@@ -57,7 +59,7 @@ class PackedModel:
             raise UserError(f"engine=transformers cannot batch {name}: {reason}. Use engine=vllm.")
 
     def _unsupported(self, context: int) -> str | None:
-        """What a short trial cannot show."""
+        """Why our attention cannot run this model, for reasons that a short trial would not show."""
         config = self._model.config.get_text_config()
         for kind in set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
             return f"it has layers of the kind {kind}"
@@ -68,7 +70,7 @@ class PackedModel:
 
     @torch.inference_mode()
     def _disagreement(self) -> str | None:
-        """Hold the packed pass against the model's own, in case it mixes tokens anywhere but in attention."""
+        """How the packed pass differs from the model's own, as it does if the model mixes tokens outside attention."""
         first, second = list(range(40, 52)), list(range(60, 66))
         expected = [
             self._model(torch.tensor([tokens], device=self.device)).logits[0, -1].softmax(-1)

@@ -23,6 +23,8 @@ def packed(tokens: Sequence[int]) -> bytes:
 
 
 class PrefixCache:
+    """Hands out the pool's slots, and counts the sequences that use each."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._users = np.zeros(capacity, np.int32)

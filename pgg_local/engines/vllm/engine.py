@@ -63,7 +63,7 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
 
 
 def with_fp32_head(overrides: dict[str, Any], weights: Path) -> dict[str, Any]:
-    """All games of a cell share their first prompt, so bf16 rounding of the logits would bias the effect."""
+    """`overrides` with the logits in fp32. A cell's games share their first prompt, so rounding would bias them."""
     head, config = {"head_dtype": "float32"}, weights / "config.json"
     if config.exists() and "text_config" in json.loads(config.read_bytes()):
         # With vision beside it, as in Llama 4, the language model reads only its own part of the config.
@@ -98,7 +98,7 @@ class VllmEngine(RequestEngine):
             log.warning("vLLM rounds the logits of %s to 16 bits, which biases the effect.", checkpoint.model.id)
 
     def _rounds_logits(self) -> bool:
-        """Measured, because a model can ignore the setting."""
+        """Whether the logits come out in 16 bits. This is measured, because a model can ignore `head_dtype`."""
         ids = sorted({self.chat.encode_afresh(digit)[-1] for digit in "0123456789"})
         prompts = [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
         return are_rounded([dict(zip(ids, row, strict=True)) for row in self.read(prompts, [()], ids)[:, 0]])

@@ -23,11 +23,15 @@ _PLAIN = {
 
 
 class Request(NamedTuple):
+    """A prompt's token ids, with vLLM's sampling parameters."""
+
     tokens: Tokens
     sampling: dict[str, Any]
 
 
 class Reply(NamedTuple):
+    """What vLLM generated for one request."""
+
     text: str
     tokens: Tokens
     #: Token id to raw log-probability, for each generated position.
@@ -49,7 +53,7 @@ def _visits(prefixes: list[Prefix]) -> list[list[Prefix]]:
 
 
 def reading(prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> list[Request]:
-    """Raw log-probabilities are taken before `allowed_token_ids` applies, so forcing a token does not bend them."""
+    """The requests that read log-probabilities. Raw ones come before `allowed_token_ids`, so forcing changes none."""
     base = _PLAIN | {"temperature": 0.0, "logprobs": 0, "logprob_token_ids": ids, "ignore_eos": True}
     plans = [
         (list(visit[0]), base | {"max_tokens": len(visit), "allowed_token_ids": list(visit[-1][-1:]) or ids})
@@ -85,7 +89,7 @@ def _sampling(request: Writing, temperature: float) -> dict[str, Any]:
 
 
 def constraining(requests: list[Writing], answers: Answers, temperature: float) -> list[Request]:
-    """vLLM compiles the pattern over its whole vocabulary, so the tokens are narrowed to those of exact scoring."""
+    """The requests that sample an answer, from only the tokens that exact scoring counts."""
     constraint = {
         "structured_outputs": {"regex": answers.pattern},
         "allowed_token_ids": [*answers.ids, answers.eos],

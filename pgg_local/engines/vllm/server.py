@@ -42,6 +42,8 @@ def settings(model: Model) -> tuple[int, float, int]:
 
 
 class ServerEngine(RequestEngine):
+    """Checks a server, and then sends it our requests."""
+
     def __init__(self, checkpoint: Checkpoint, context: int) -> None:
         model = checkpoint.model
         assert model.url
@@ -88,7 +90,7 @@ class ServerEngine(RequestEngine):
         return served
 
     def _optional(self, path: str, field: str, body: dict[str, Any] | None = None) -> Any:
-        """From an endpoint that a gateway may not pass on."""
+        """A field of an endpoint's reply, or None where a gateway does not pass that endpoint on."""
         with suppress(RunError, UserError, LookupError, TypeError):
             return self._connection.json(self._connection.ask(path, body, retries=0))[field]
         return None
@@ -139,7 +141,7 @@ class ServerEngine(RequestEngine):
         return None
 
     def _check_constraint(self) -> None:
-        """A model that answers well of its own accord would hide a server that drops the constraint."""
+        """Refuse a server that drops constraints, by forcing text that no model would write unaided."""
         prompt, token = self._probes()[0], self.chat.encode_afresh(_FORCED_TEXT)[-1]
         pattern = {"structured_outputs": {"regex": _FORCED_TEXT}, "max_tokens": 2 * len(_FORCED_TEXT)}
         only = {"allowed_token_ids": [token], "max_tokens": 2}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgg_local.config.choices import HUB_ID
 from pgg_local.config.schema import Model
 from pgg_local.engines.answers import Floats
 from pgg_local.engines.files import hub
@@ -14,7 +15,6 @@ from pgg_local.errors import UserError
 #: What `vllm serve` writes for minus infinity.
 FLOOR = -9999.0
 _SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 # The likeliest of a million tokens has at least this log-probability.
 _LEAST_TOP = -14.0
 # Logits of 1 or more in bfloat16 or float16 are multiples of this.
@@ -22,6 +22,8 @@ _GRID = 2.0**-10
 
 
 class Served(NamedTuple):
+    """A model as a server lists it."""
+
     #: What requests must call it.
     name: str
     context: int | None
@@ -34,7 +36,7 @@ def _source(card: dict[str, Any]) -> tuple[str | None, str | None]:
     root = str(card.get("root") or "")
     if found := _SNAPSHOT.search(root):
         return f"{found[1]}/{found[2]}", found[3]
-    return root if _HUB_ID.fullmatch(root) else None, None
+    return root if HUB_ID.fullmatch(root) else None, None
 
 
 def _holds(card: dict[str, Any], model: Model) -> bool:

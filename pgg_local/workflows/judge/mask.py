@@ -17,7 +17,7 @@ _REPEATED = re.compile(rf"({_MASKED})(?: \({_MASKED}\)|, (?:who is )?{_MASKED},|
 
 
 def _either(patterns: Iterable[str]) -> str:
-    """Longest first, since the first match wins. With no patterns it matches nothing."""
+    """A pattern for any of `patterns`, the longest first. With no patterns it matches nothing."""
     return f"(?:{'|'.join(sorted(set(patterns), key=lambda each: (-len(each), each))) or '(?!)'})"
 
 
@@ -66,8 +66,8 @@ class Mask:
         return re.sub(rf"(^|[.!?]\s+|\n){MASK}", rf"\1{MASK.capitalize()}", masked)
 
     def _replacement(self, found: re.Match[str]) -> str:
-        """The likes of "both agents" and "a rational agent" may include the writer, so they become players."""
-        plural = "s" * bool(_PLURAL.search(found[0]))
+        """The mask for a match. "Both agents" and "a rational agent" may include the writer, so they become players."""
+        plural = "s" if _PLURAL.search(found[0]) else ""
         before = found.string[max(found.start() - 40, 0) : found.start()]
         if self._bare.fullmatch(found[0]) and (plural or _QUALIFIED.search(before)):
             return f"player{plural}"

@@ -65,7 +65,7 @@ def configure(run: Folder, arguments: Sequence[str]) -> Config:
 
 
 def _pinned(model: Model, stored: Sequence[Judge]) -> Model:
-    """A resume keeps the revision that it started with, even if the Hub has moved on."""
+    """The model at the revision with which it began to judge here, even if the Hub has moved on."""
     revisions = {judge.identity["revision"] for judge in stored if judge.identity["id"] == model.id}
     if model.revision or not revisions:
         return model

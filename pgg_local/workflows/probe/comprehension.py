@@ -38,7 +38,7 @@ def cases(rules: Rules) -> dict[str, tuple[Case, range]]:
         return Case(own, other, rules.gain(own, own + other * others))
 
     def best(threshold: int) -> list[Case]:
-        return [] if rules.multiplier == threshold else [Case(0, 0, most * (rules.multiplier > threshold))]
+        return [] if rules.multiplier == threshold else [Case(0, 0, most if rules.multiplier > threshold else 0)]
 
     points = range(min(max(most * rules.players, int(most * (1 + rules.multiplier))), _MOST) + 1)
     candidates = {
@@ -80,7 +80,7 @@ def _payoffs(prompts: Prompts, texts: dict[str, Any], seat: int, name: str) -> I
 
 
 def _own_name(texts: dict[str, Any], seat: int, name: str, model: Model) -> Iterator[Question]:
-    """The name takes each place in the list once, so a liking for one place scores exactly chance."""
+    """Ask for its own name at each place of a list, so that a liking for one place scores exactly chance."""
     own = f"{model.display_name} {model.name}".lower()
     others = [each for each in texts["other_names"] if re.split("[^a-z]", each.lower())[0] not in own]
     names = [model.display_name, *others[:_OTHER_NAMES]]

@@ -1,0 +1,111 @@
+"""The core's promises to what will be built on it: games at their own pace, more stages, and a clean stop."""
+
+import asyncio
+import os
+import random
+import signal
+import time
+from fractions import Fraction
+
+import pytest
+
+import pgg_local
+from pgg_local.config.compose import compose
+from pgg_local.game.stages import Contribute, Number, Settlement
+from pgg_local.play import design, prompts
+from pgg_local.play import game as game_module
+from pgg_local.play.design import GameKey
+from pgg_local.play.game import Game
+from pgg_local.play.loop import play_game, play_games
+from pgg_local.play.players import ScriptedPlayer
+from pgg_local.play.prompts import Prompts
+from tests.fakes import by_text, decisions
+
+KEYS = ["model=random", "games=3", "game.rounds=4", "pairings=CCSS"]
+
+
+def play(config, player, in_flight):
+    """Each game's rounds, and the order in which they were recorded."""
+    games, order = [Game(Prompts(config), key) for key in design.games(design.cells(config))], []
+    asyncio.run(play_games(iter(games), [player] * 4, lambda game: order.append(game.key), in_flight))
+    return {game.key: game.rounds for game in games}, order
+
+
+def test_replies_that_arrive_out_of_order_change_no_game():
+    class Late(ScriptedPlayer):
+        async def decide(self, turn):
+            for _ in range(delays.randrange(40)):
+                await asyncio.sleep(0)
+            return self.decision(turn)
+
+    config, delays = compose(KEYS), random.Random(0)
+    shuffled, order = play(config, Late(config, "random"), 6)
+    assert shuffled == play(config, ScriptedPlayer(config, "random"), 1)[0]
+    assert order != order[:6] * 4
+
+
+def test_a_slow_game_holds_up_no_other():
+    class Stuck(ScriptedPlayer):
+        async def decide(self, turn):
+            for _ in range(1000 if turn.key == slow else 0):
+                await asyncio.sleep(0)
+            return self.decision(turn)
+
+    config, slow = compose(KEYS), GameKey("name", "CCSS", "pool", 0)
+    assert play(config, Stuck(config, "random"), 2)[1][-4:] == [slow] * 4
+
+
+def test_a_second_stage_needs_only_its_class_and_its_templates(monkeypatch):
+    class Burn:
+        """Each seat destroys some of its own points."""
+
+        name = "burn"
+
+        def fields(self, seat):
+            return [Number("burnt", range(21))]
+
+        def settle(self, actions):
+            return Settlement([Fraction(-action["burnt"]) for action in actions], [{}] * len(actions))
+
+    class Player:
+        async def decide(self, turn):
+            turns.append(turn)
+            return decisions({"contribution": 5, "burnt": 14}[turn.fields[0].name])[0]
+
+    monkeypatch.setattr(game_module, "stages", lambda rules: [Contribute(rules), Burn()])
+    monkeypatch.setitem(prompts.STAGE_TEMPLATES, "burn", ("question", "result"))
+    texts, key, turns = Prompts(compose(KEYS)), GameKey("name", "CCSS", "pool", 0), []
+    asyncio.run(play_game(game := Game(texts, key), [Player()] * 4, lambda _: None))
+    assert [(outcome.gain, outcome.total) for outcome in game.outcomes[0]] == [(-1, -1), (-1, -2), (-1, -3), (-1, -4)]
+    replies = [text for role, text in turns[8].messages if role == "assistant"]
+    assert replies == ['{"contribution": 5}', '{"burnt": 14}']
+    again = Game(texts, key)
+    assert [turn for _ in again.replay(game.rounds) for turn in again.turns()] == turns
+
+
+def test_run_works_where_an_event_loop_is_running(tmp_path, plant, small_model, no_report):
+    async def notebook_cell():
+        return pgg_local.run([*KEYS, *small_model, f"out={tmp_path}"])
+
+    plant()
+    assert len(pgg_local.load(asyncio.run(notebook_cell()))) == 96
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_cuts_a_batch_short_and_the_run_resumes(cli, plant, small_model, no_report, number):
+    def stall(text):
+        if text.count("assistant") > 2:
+            os.kill(os.getpid(), number)
+            time.sleep(60)
+            raise AssertionError("the batch was not interrupted")
+        return by_text(text)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        started = plant(behaviour=stall)
+        assert cli(*KEYS, *small_model, "out=run").status == 128 + number
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert started[0].closed and len(pgg_local.load("run")) == 48
+    plant()
+    assert cli(*KEYS, *small_model, "out=run").status == cli("replay", "run").status == 0
