@@ -26,9 +26,13 @@ KEYS = ["model=random", "games=3", "game.rounds=4", "pairings=CCSS"]
 
 def play(config, player, in_flight):
     """Each game's rounds, and the order in which they were recorded."""
-    games, order = [Game(Prompts(config), key) for key in design.games(design.cells(config))], []
-    asyncio.run(play_games(iter(games), [player] * 4, lambda game: order.append(game.key), in_flight))
-    return {game.key: game.rounds for game in games}, order
+    games, rounds = (Game(Prompts(config), key) for key in design.games(design.cells(config))), {}
+
+    def record(game):
+        rounds[game.key, game.round] = game.last_round
+
+    asyncio.run(play_games(games, [player] * 4, record, in_flight))
+    return rounds, [key for key, _ in rounds]
 
 
 def test_replies_that_arrive_out_of_order_change_no_game():
@@ -75,12 +79,13 @@ def test_a_second_stage_needs_only_its_class_and_its_templates(monkeypatch):
     monkeypatch.setattr(game_module, "stages", lambda rules: [Contribute(rules), Burn()])
     monkeypatch.setitem(prompts.STAGE_TEMPLATES, "burn", ("question", "result"))
     texts, key, turns = Prompts(compose(KEYS)), GameKey("name", "CCSS", "pool", 0), []
-    asyncio.run(play_game(game := Game(texts, key), [Player()] * 4, lambda _: None))
+    game, rounds = Game(texts, key), []
+    asyncio.run(play_game(game, [Player()] * 4, lambda game: rounds.append(game.last_round)))
     assert [(outcome.gain, outcome.total) for outcome in game.outcomes[0]] == [(-1, -1), (-1, -2), (-1, -3), (-1, -4)]
     replies = [text for role, text in turns[8].messages if role == "assistant"]
     assert replies == ['{"contribution": 5}', '{"burnt": 14}']
     again = Game(texts, key)
-    assert [turn for _ in again.replay(game.rounds) for turn in again.turns()] == turns
+    assert [turn for _ in again.replay(rounds) for turn in again.turns()] == turns
 
 
 def test_run_works_where_an_event_loop_is_running(tmp_path, plant, small_model, no_report):

@@ -5,6 +5,7 @@ in this process compute on the caller's thread, so that Ctrl-C or a signal stops
 """
 
 import asyncio
+import gc
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -34,10 +35,14 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
 
     thread = threading.Thread(target=run_loop, daemon=True)
     thread.start()
+    # Thousands of waiting tasks make the collector's frequent passes a fifth of our own time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
     try:
         while call := calls.get():
             call()
     finally:
+        gc.set_threshold(*thresholds)
         with suppress(RuntimeError):  # The loop has already closed.
             loop.call_soon_threadsafe(task.cancel)
         thread.join()

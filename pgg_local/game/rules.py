@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 DECIMALS = 4
@@ -45,5 +46,10 @@ class Outcome(NamedTuple):
 
 def shown(points: Fraction) -> Decimal:
     """Points as a prompt shows them: `13`, `-73.8`, or rounded to four decimals where they do not end."""
-    scaled = Decimal(round(points * 10**DECIMALS)).scaleb(-DECIMALS, _EXACT)
+    return _shown(points.numerator, points.denominator)
+
+
+@lru_cache(maxsize=8192)  # By whole numbers, since a fraction is slow to hash.
+def _shown(numerator: int, denominator: int) -> Decimal:
+    scaled = Decimal(round(Fraction(numerator * 10**DECIMALS, denominator))).scaleb(-DECIMALS, _EXACT)
     return Decimal(f"{scaled:f}".rstrip("0").rstrip("."))

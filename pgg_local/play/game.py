@@ -56,8 +56,10 @@ class Game:
         self.key, self.rules, self.stages = key, prompts.rules, stages(prompts.rules)
         seats = range(self.rules.players)
         self.conversations = [Conversation(prompts.of(key.cell, seat)) for seat in seats]
-        #: The finished rounds, and for each seat what it learnt from them.
-        self.rounds: list[Round] = []
+        #: The round being played, from 1, and the decisions of the one before.
+        self.round = 1
+        self.last_round: Round = {}
+        #: For each seat, what it learnt from each finished round.
         self.outcomes: list[list[Outcome]] = [[] for _ in seats]
         self._decided: dict[str, Sequence[Decision]] = {}
         # What each seat has been told in this round, with its gain in the round and its total in the game.
@@ -72,18 +74,13 @@ class Game:
         return game
 
     @property
-    def round(self) -> int:
-        """The round being played, from 1."""
-        return len(self.rounds) + 1
-
-    @property
     def stage(self) -> Stage:
         """The stage being played."""
         return self.stages[len(self._decided)]
 
     @property
     def finished(self) -> bool:
-        return self.rules.ends_after(len(self.rounds))
+        return self.rules.ends_after(self.round - 1)
 
     def turns(self) -> list[Turn]:
         """The turn of each seat in this stage."""
@@ -123,5 +120,5 @@ class Game:
     def _end_round(self) -> None:
         for outcomes, told in zip(self.outcomes, self._told, strict=True):
             outcomes.append(Outcome(**told))
-        self.rounds.append(self._decided)
+        self.round, self.last_round = self.round + 1, self._decided
         self._decided, self._told = {}, [{"total": told["total"]} for told in self._told]

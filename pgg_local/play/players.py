@@ -52,7 +52,8 @@ class ModelPlayer:
         self._config, self._model, self._reasoner = config, model, reasoner(config)
 
     async def decide(self, turn: Turn) -> Decision:
-        config, (field,), seed = self._config, turn.fields, _sampling_seed(self._config, turn)
+        config, (field,) = self._config, turn.fields
+        seed = _sampling_seed(config, turn) if config.reasoning or config.decoding == "sample" else 0
         reasoning = await self._reasoner.reason(self._model, turn.messages, seed)
         prompt = Prompt(turn.messages, replies.opening(reasoning.text, field.name))
         if config.decoding == "exact":

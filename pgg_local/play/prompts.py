@@ -26,7 +26,9 @@ _TRAILING_SPACE = re.compile(r"[ \t]+$", re.MULTILINE)
 
 @lru_cache(maxsize=256)
 def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
-    return _ENVIRONMENT.from_string(source), jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
+    template = _ENVIRONMENT.from_string(source)
+    template.globals = dict(template.globals)  # Jinja copies them at each call, which is slow from its own ChainMap.
+    return template, jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
 
 
 def render(where: str, source: str, values: dict[str, Any]) -> str:

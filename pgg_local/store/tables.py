@@ -12,6 +12,7 @@ from pgg_local.columns import lineup
 from pgg_local.config.identity import seat_names
 from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
+from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
 from pgg_local.store import files
 from pgg_local.store.folder import Folder, RunFolder, open_folders, run_name
@@ -42,10 +43,11 @@ DECISIONS = pa.unify_schemas(
 )
 
 
-def _rows(game: Game, models: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     """A game's rows, with the columns after `RUN_COLUMNS`."""
-    condition, pairing, wording, number = game.key
-    for index, played in enumerate(game.rounds):
+    (condition, pairing, wording, number), rounds = key, run.journal.rounds(key)
+    game = Game.after(run.prompts, key, rounds)
+    for index, played in enumerate(rounds):
         for seat, decision in enumerate(played[Contribute.name]):
             outcome, (choice,) = game.outcomes[seat][index], decision.choices
             yield (
@@ -72,7 +74,7 @@ def _played(run: RunFolder) -> Iterator[pa.Table]:
 
     rows: list[tuple[Any, ...]] = []
     for key in sorted(run.journal):
-        rows += _rows(run.game(key), models)
+        rows += _rows(run, key, models)
         if len(rows) >= _BATCH_ROWS:
             yield batch(rows)
             rows = []

@@ -113,7 +113,7 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
     with JournalWriter(run.journal, header) as journal, progress(total, done, "decisions") as bar:
 
         def record(game: Game) -> None:
-            journal.append(game.key, len(game.rounds), game.rounds[-1])
+            journal.append(game.key, game.round - 1, game.last_round)
             bar.update(players)
 
         games = map(run.game, run.unfinished(config.shard, config.shards))
