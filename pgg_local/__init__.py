@@ -5,13 +5,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pgg_local.errors import UserError as _UserError
 from pgg_local.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    import os
     from collections.abc import Sequence
 
     import pandas as pd
@@ -32,16 +34,24 @@ def run(overrides: Sequence[str] | str = ()) -> Path:
     from pgg_local.terminal import show_messages
     from pgg_local.workflows.run import run_sweep
 
+    given = shlex.split(overrides) if isinstance(overrides, str) else overrides
+    words = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(word, str) for word in words):
+        raise _UserError(f"run takes a list of keys, as in ['study=3', 'games=5'], not {overrides!r:.80}.")
     show_messages()
-    (played,) = run_sweep(compose_jobs(shlex.split(overrides) if isinstance(overrides, str) else list(overrides)))
+    (played,) = run_sweep(compose_jobs(words))
     return played.folder
 
 
 def load(*dirs: str | os.PathLike[str]) -> pd.DataFrame:
     """The decisions of one or more run folders, a row per seat and round."""
+    from pgg_local.config.files import user_path
     from pgg_local.store.tables import load_decisions
 
-    return load_decisions([Path(folder).expanduser() for folder in dirs])
+    for folder in dirs:
+        if not isinstance(folder, str | os.PathLike):
+            raise _UserError(f"load takes paths, as in load(a, b) or load(*folders), not {folder!r:.80}.")
+    return load_decisions([user_path(os.fsdecode(folder)) for folder in dirs])
 
 
 def effects(

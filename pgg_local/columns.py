@@ -1,5 +1,6 @@
 """The names that the stored tables and their analysis share."""
 
+import hashlib
 from collections.abc import Sequence
 
 #: The settings of a run that have a column.
@@ -12,6 +13,11 @@ DECISION_KEY = ["study", "lineup", *GAME_COLUMNS, "round", "seat"]
 # The values of the `probe` column.
 SWAP, REWRITTEN, CURVE, FORMAT = "label_swap", "label_swap_rewritten", "response_curve", "format"
 PAYOFFS, OWN_NAME = "payoffs", "own_name"
+
+
+def text_hash(text: str) -> str:
+    """The `reasoning_hash` column, which ties a judge's score to the text that it was given for."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def lineup(models: Sequence[str]) -> str:

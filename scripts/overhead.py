@@ -63,7 +63,7 @@ class InstantPool(EnginePool):
         super().__init__()
         self._engine = engine
 
-    def acquire(self, specs: Sequence[EngineSpec], engine: str) -> list[Engine]:
+    def acquire(self, specs: Sequence[EngineSpec], engine: str, sampler: str = "") -> list[Engine]:
         return [self._engine] * len(specs)
 
 

@@ -31,4 +31,6 @@ if [[ $extras != vllm* && $(uname) == Linux ]] && ! .venv/bin/python -m pip show
     echo "No CPU build of torch is within reach, so the general one is installed." >&2
 fi
 "${pip[@]}" --editable ".${extras:+[$extras]}"
+# The tests read its chat templates, and never import it.
+[[ $extras != *test* ]] || "${pip[@]}" --no-deps trl==1.20.0
 touch "$stamp"

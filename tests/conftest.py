@@ -6,8 +6,8 @@ from hypothesis import settings
 
 from pgg_local.cli import main
 from pgg_local.engines import hardware, pool
+from pgg_local.store.derived import write_decisions
 from pgg_local.store.folder import open_folder
-from pgg_local.store.tables import write_decisions
 from pgg_local.workflows import report
 from tests.fakes import PlantedEngine, write_model
 

@@ -39,7 +39,7 @@ def write_model(folder, template=CHATML, **config):
     """A model folder with everything but weights."""
     folder.mkdir(parents=True, exist_ok=True)
     small_tokenizer().save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": "<|im_end|>", "chat_template": template}
+    settings = {"eos_token": "<|im_end|>", "chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     shapes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
     shapes |= {"intermediate_size": 64, "vocab_size": 900}

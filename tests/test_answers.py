@@ -8,6 +8,7 @@ import pytest
 from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.template import ChatTemplate
 from pgg_local.play import preflight, replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
@@ -19,7 +20,7 @@ ASK = (Message("system", "Play."), Message("user", "How much?"))
 
 
 def small(template=CHATML):
-    return Chat("small", small_tokenizer(), template, {}, [1])
+    return Chat(ChatTemplate("small", template, {}, {}), small_tokenizer(), [1])
 
 
 @pytest.fixture(params=["small", *(pytest.param(name, marks=pytest.mark.weights) for name in FAMILIES)])

@@ -21,7 +21,7 @@ def random_model(folder, kind, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, vocab_size=small_tokenizer().get_vocab_size(), **SHAPES | settings)
+    config = AutoConfig.for_model(kind, **{"vocab_size": small_tokenizer().get_vocab_size()} | SHAPES | settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     model.save_pretrained(write_model(folder))
     return model

@@ -78,6 +78,7 @@ def test_the_closing_table_leaves_out_unfinished_games(cli, no_report, tmp_path)
     cli(*keys, "games=2")
     (journal,) = tmp_path.glob("run/journal/*")
     journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
+    (tmp_path / "run" / "decisions.parquet").unlink()
     assert re.search(r"matcher +2\.50\n", cli(*keys, "games=1").out)
 
 

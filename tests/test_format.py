@@ -1,4 +1,4 @@
-"""Every release must open the run in fixtures/format-1, which is never written again."""
+"""Every release must open the run of each format in fixtures/, which is never written again."""
 
 import json
 import shutil
@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 
 import pgg_local
+from pgg_local.store.formats import FORMAT
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 
 
-@pytest.fixture
-def run(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / FIXTURE.name)
+@pytest.fixture(params=[f"format-{number}" for number in range(1, FORMAT + 1)])
+def run(request, tmp_path):
+    return shutil.copytree(FIXTURE.with_name(request.param), tmp_path / request.param)
 
 
 def test_it_loads_as_the_table_that_it_was_stored_with(run):

@@ -137,7 +137,7 @@ def test_the_record_carries_its_provenance(tmp_path, plant, small_model, no_repo
     plant()
     folder = pgg_local.run([*small_model, "games=1", "game.rounds=1", f"out={tmp_path / 'run'}"])
     stored = json.loads((folder / "run.json").read_bytes())
-    assert stored["format"] == 1
+    assert stored["format"] == 2
     assert stored["config"]["model"]["revision"].startswith("sha256:")
     assert "<|im_start|>" in stored["config"]["model"]["chat_template"]
     assert "{{ label }}" in stored["config"]["templates"]["pool"]["system"]

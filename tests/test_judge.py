@@ -60,6 +60,14 @@ def test_the_rest_of_a_text_is_kept(text, masked):
     assert MASK(text) == masked
 
 
+def test_a_word_in_a_models_name_is_masked_only_as_a_name():
+    mask = Mask(["Qwen/Qwen3-4B-Thinking-2507", "Command Math Zephyr"], ["Command Math Zephyr"])
+    kept = "Thinking it over, I keep thinking that the math is at my command."
+    assert mask(kept) == kept
+    for name in ("qwen3-4b-thinking-2507", "Qwen3 Thinking", "Zephyr", "Command", "command math zephyr"):
+        assert mask(f"I trust {name} now.") == "I trust the other player now."
+
+
 def by_number(text):
     """As a judge, it gives the number in the note. As a player, it gives about 5."""
     note = re.search(r"The note: .*?give (\d+)", text)
@@ -73,7 +81,7 @@ def writer(text, seed):
 
 @pytest.fixture
 def without_page(monkeypatch, no_report):
-    monkeypatch.setattr(build, "build_report", lambda *_: [])
+    monkeypatch.setattr(build, "build_report", lambda *_, **__: [])
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ DECISION = ["condition", "pairing", "wording", "game", "round", "seat"]
 @pytest.fixture
 def probed(cli, no_report, monkeypatch, tmp_path):
     """Play these keys, if any, then probe, and give the table. No page is drawn."""
-    monkeypatch.setattr(build, "build_report", lambda *_: [])
+    monkeypatch.setattr(build, "build_report", lambda *_, **__: [])
 
     def run(*keys, probing=()):
         for arguments in [[*SMALL, *keys]] * bool(keys) + [[*PROBE, *probing]]:
@@ -245,7 +245,7 @@ def test_another_dtype_is_asked_afresh_and_a_moved_model_is_not(probed, plant, t
 def test_bad_input_is_refused_before_anything_is_written(cli, plant, no_report, tmp_path):
     plant()
     cli(*SMALL, f"model={write_model(tmp_path / 'model')}", "model.display_name=Tiny")
-    shutil.copytree("run", "empty", ignore=shutil.ignore_patterns("journal"))
+    shutil.copytree("run", "empty", ignore=shutil.ignore_patterns("journal", "*.parquet"))
     write_model(tmp_path / "model", hidden_size=64)
     for arguments, message in [
         (["run"], "does not hold revision"),

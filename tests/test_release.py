@@ -14,6 +14,7 @@ from scripts.stand_in import StandIn, write_model
 from tests.release import FORMATS, Release
 from tests.test_bad_input import BAD_KEYS
 from tests.test_config import STUDY, WORDING
+from tests.test_templates import turns
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
@@ -140,3 +141,40 @@ def test_the_half_played_fixture_is_finished_as_the_release_finishes_it(cli, rel
     exact = now.columns.drop(["probabilities", "legal_mass"])
     pd.testing.assert_frame_equal(now[exact], then[exact])
     assert len(now) == 48 and np.stack(now.probabilities) == pytest.approx(np.stack(then.probabilities), abs=1e-4)
+    assert (
+        "Reasoning that agrees, after the same history: 12 of 12"
+        in cli("rerun", theirs, "--out", "again", "games=1").out
+    )
+
+
+def test_a_released_run_whose_answers_started_elsewhere_opens_but_cannot_grow(cli, release):
+    model = write_model(Path("model").absolute())
+    Path("marked.jinja").write_text(turns("[to user] "), encoding="utf-8")
+    with StandIn(model) as server:
+        words = [
+            f"model={model}",
+            "model.display_name=Tiny",
+            f"model.url={server.url}",
+            "model.chat_template=marked.jinja",
+        ]
+        words += ["game.rounds=2", "pairings=NNNN", "games=1"]
+        assert release([*words, "out=old"])[0][0] == 0
+        assert cli(*words, "out=old").status == cli("replay", "old").status == 0
+        for command in ([*words, "out=old", "games=2"], ["resume", "old", "games=2"], ["probe", "old"]):
+            result = cli(*command)
+            assert result.status == 2 and "elsewhere than its replies start" in result.err
+        assert cli("status", "old").status == 0 and "Misplaced answers" in cli("report", "old").err
+        assert "may disagree" in cli("rerun", "old", "--out", "new").err
+    shutil.copytree("old/journal", "new/journal", dirs_exist_ok=True)
+    assert "sent this model other tokens" in cli("status", "new").err
+
+
+def test_released_runs_with_random_text_open_and_with_mixed_text_do_not(cli, release):
+    keys = ["model=random", "game.rounds=2", "pairings=NNNN", "conditions=no_name,x"]
+    Path("chance.yaml").write_text(WORDING.replace("玩游戏", "{{ [1, 2] | random }}"), encoding="utf-8")
+    shards = [[*keys, f"labels.x=Label {n}", f"shard={n}", "shards=2", f"out={n}"] for n in (0, 1)]
+    played = release([*keys, "labels.x={{ [3, 4] | random }}", "wordings=chance", "out=chance"], *shards)
+    assert [status for status, _, _ in played] == [0, 0, 0]
+    assert len(pgg_local.load("chance")) == 32 and "Prompts not shown" in cli("report", "chance").err
+    shutil.copytree("1/journal", "0/journal", dirs_exist_ok=True)
+    assert "game 1 of x/NNNN/pool was sent other text" in cli("status", "0").err

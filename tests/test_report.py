@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 import warnings
 
 import matplotlib
@@ -15,6 +17,7 @@ from pgg_local.errors import UserError
 from pgg_local.report import build, exports
 from pgg_local.report.blocks import Section, Table
 from pgg_local.report.data import gather
+from pgg_local.report.latex import latex
 from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import import_paper
 from pgg_local.workflows.report import write_report
@@ -60,8 +63,8 @@ def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
     rows = list(csv.reader(io.StringIO(exports.csv(pd.DataFrame({"text": texts, "diff": -1.5})))))
     assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "plain")]
     table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
-    latex = exports.latex([("#1", table)])
-    assert r"\emph{{[}a\_b{]} \& 5\%}" in latex and r"\$\textbackslash{}frac\{}" in latex and r"{\#1:" in latex
+    tex = latex([("#1", table)])
+    assert r"\emph{{[}a\_b{]} \& 5\%}" in tex and r"\$\textbackslash{}frac\{}" in tex and r"{\#1:" in tex
 
 
 def test_bad_requests_are_refused_before_anything_is_written(tmp_path):
@@ -122,25 +125,27 @@ def test_unfinished_and_damaged_games_are_counted_and_old_figures_go(tmp_path):
     (journal,) = (run / "journal").iterdir()
     lines = journal.read_bytes().splitlines(keepends=True)
     journal.write_bytes(b"".join([*lines[:-1], b"nonsense\n"]))
+    (run / "decisions.parquet").unlink()
     write_report([run], run)
     assert "Unfinished games: 1 of 12" in page(run) and "Damaged journal" in page(run)
     assert sorted(pd.read_csv(run / "effects.csv").n_unfinished) == [0, 0, 1]
     for kept, expected in ((lines[:3], "No game has finished"), (lines[:1], "no games yet")):
         journal.write_bytes(b"".join(kept))
+        (run / "decisions.parquet").unlink()
         write_report([run], run)
         assert expected in page(run) and figures(run) == {"mine.png"}
         assert pd.read_csv(run / "effects.csv")["diff"].isna().all()
 
 
 @slow
-def test_prompts_that_no_longer_match_the_journal_are_not_shown(tmp_path):
+def test_no_report_is_made_from_a_wording_that_was_not_played(tmp_path):
     run = play(tmp_path / "run")
     shutil.rmtree(run / "requests")
     content = json.loads((run / "run.json").read_bytes())
     content["config"]["templates"]["pool"]["system"] += " Edited."
     (run / "run.json").write_text(json.dumps(content), encoding="utf-8")
-    write_report([run], run)
-    assert "Prompts not shown" in page(run) and "Edited." not in page(run)
+    with pytest.raises(UserError, match="wording pool has other text"):
+        write_report([run], run)
 
 
 @slow
@@ -238,3 +243,21 @@ def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypa
     write_report([run], run)
     assert all(text in page(run) for text in ("<p>a &lt; b</p>", ">144<", "<li>Look out.</li>"))
     assert "Look out." in caplog.text and (run / "mine.txt").exists()
+
+
+def test_the_latex_table_sets_greek_and_says_what_other_scripts_need():
+    def table(name):
+        return latex([("Title", pd.DataFrame({"Contrast": [name], "Games": ["3"]}))])
+
+    assert r"$\beta$ $\Lambda$ café" in table("β Λ café") and "XeLaTeX" not in table("β Λ café")
+    assert "needs XeLaTeX or LuaLaTeX" in table("对手").splitlines()[1]
+
+
+@slow
+def test_a_disk_that_fills_while_a_figure_is_saved(tmp_path):
+    run = play(tmp_path / "run")
+    program = "import resource as r, pgg_local.cli as c; r.setrlimit(r.RLIMIT_FSIZE, (12000,) * 2); exit(c.main())"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "report", run, "--out", tmp_path / "out"], capture_output=True
+    )
+    assert done.returncode == 1 and b"Free some space" in done.stderr and b"Traceback" not in done.stderr

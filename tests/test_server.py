@@ -165,7 +165,9 @@ def test_an_ignored_constraint_is_caught_even_if_the_answers_are_legal(play, ser
     ],
 )
 def test_a_wrong_reply_stops_the_run(play, server, change, message):
-    server.fault = altered(server, change)
+    wrong = altered(server, change)
+    # The checks at the start send short prompts, and pass.
+    server.fault = lambda body: wrong(body) if len(body["prompt"]) > 200 else server.complete(body)
     result = play()
     assert result.status == 1 and message in result.err
 
@@ -209,3 +211,10 @@ def test_the_model_is_known_by_what_was_loaded(card, verified):
 def test_an_alias_cannot_pass_off_another_model(card, message):
     with pytest.raises(UserError, match=message):
         identify([card], OURS, "URL")
+
+
+@pytest.mark.parametrize("reply", [(200, {"choices": [{"text": "5"}]}), (404, {"error": {"message": "no such path"}})])
+def test_a_server_that_is_not_vllm_is_told_what_is_supported(play, server, reply):
+    server.fault = lambda body: reply
+    result = play()
+    assert result.status == 2 and "only server that is supported" in result.err

@@ -9,9 +9,11 @@ import pytest
 
 from pgg_local.cluster import resources, scripts, servers, slurm, vllm_serve
 from pgg_local.config.compose import compose
-from pgg_local.config.files import bundled, read_yaml
+from pgg_local.config.files import bundled
+from pgg_local.config.saved import read_block
 from pgg_local.config.schema import Slurm
-from pgg_local.engines.files import hub
+from pgg_local.engines.files import hub, weights
+from pgg_local.play import design
 from pgg_local.store import manifest
 from pgg_local.workflows.plan import make_plan
 
@@ -168,7 +170,7 @@ def test_only_shards_with_games_left_are_queued(cli, queue):
 
 
 def test_jobs_of_two_nodes_are_throttled_by_waiting_for_each_other(cli, queue, small_model, monkeypatch):
-    monkeypatch.setattr(hub, "has_weights", lambda folder: True)
+    monkeypatch.setattr(weights, "are_present", lambda folder: True)
     monkeypatch.setattr("pgg_local.engines.hardware.installed", lambda package: True)
     keys = [*small_model, "opponent.dtype=float32", "slurm.gpus_per_node=1", "shards=3", "slurm.throttle=2"]
     assert cli("submit", *keys).status == 0
@@ -217,7 +219,7 @@ def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, small_model, tmp_pa
         def close(self):
             steps.append("close")
 
-    monkeypatch.setattr(hub, "has_weights", lambda folder: True)
+    monkeypatch.setattr(weights, "are_present", lambda folder: True)
     monkeypatch.setattr(servers, "Supervised", Supervised)
     monkeypatch.setattr(servers.Connection, "ask", lambda *_: steps.append("ready") or True)
     with servers.served(make_plan(compose([*small_model, "opponent.dtype=float32", f"out={tmp_path}"]))):
@@ -226,7 +228,7 @@ def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, small_model, tmp_pa
 
 
 def test_the_default_file_lists_every_key_with_its_default():
-    assert read_yaml(bundled("conf") / "slurm" / "default.yaml") == Slurm().model_dump()
+    assert read_block(bundled("conf") / "slurm" / "default.yaml", "slurm") == Slurm().model_dump()
     assert compose(["slurm=preemptible"]).slurm.requeues == 100
 
 
@@ -234,3 +236,10 @@ def test_the_default_file_lists_every_key_with_its_default():
 def test_the_scripts_pass_shellcheck():
     filled = scripts.play("job", Path("/a b"), ["resume", "/a b"], Slurm(), [resources.Node(1, 4, 8)], "60", array=[0])
     subprocess.run(["shellcheck", "-", *bundled("slurm").iterdir()], input=filled, encoding="utf-8", check=True)
+
+
+def test_ten_thousand_shards_walk_the_games_once(cli, monkeypatch):
+    walks, paired = [], design.paired_games
+    monkeypatch.setattr(design, "paired_games", lambda cells: walks.append(1) or paired(cells))
+    assert "--array=0-9999" in cli("submit", "model=matcher", "games=10000", "shards=10000", "--dry-run").out
+    assert len(walks) == 1

@@ -69,3 +69,11 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
     pd.testing.assert_frame_equal(parts[columns], whole[columns])
     assert np.stack(parts.probabilities) == pytest.approx(np.stack(whole.probabilities), abs=1e-4)
     assert whole.reasoning.str.len().max() > 10
+
+
+def test_sharding_changes_no_game_with_reasoning(cli, no_report):
+    keys = ["+study=1", "opponent=random", "model.dtype=float32", "game.rounds=2", "pairings=SC", "reasoning_tokens=16"]
+    for more in (["out=whole"], ["out=parts", "shard=0", "shards=2"], ["out=parts"]):
+        assert cli(*keys, "games=2", *more).status == 0
+    columns = ["contribution", "reasoning"]
+    pd.testing.assert_frame_equal(pgg_local.load("parts")[columns], pgg_local.load("whole")[columns])

@@ -93,3 +93,9 @@ def test_weakening_is_seen_though_a_collective_player_follows_its_selfish_partne
 
 def test_each_model_has_its_own_verdict():
     assert [found.model for found in verdicts(effects(one_cell(OWN, models=["x", "y"])))] == ["x", "y"]
+
+
+def test_a_comma_in_a_name_is_not_taken_for_a_second_model():
+    frame = one_cell(OWN).assign(model="Ours, v2", lineup="Ours, v2, Ours, v2")
+    assert "other model" not in verdict(frame).sentence
+    assert "other model" in verdict(frame.assign(lineup="Ours, v2, Theirs")).sentence

@@ -16,6 +16,7 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.base import Writing
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.hardware import Placement
+from pgg_local.engines.template import ChatTemplate
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.engines.vllm import requests
 from tests.fakes import CHATML, small_tokenizer
@@ -62,7 +63,9 @@ def test_every_engine_argument_exists(preset):
 
 @official
 def test_every_sampling_parameter_exists():
-    answers = Chat("small", small_tokenizer(), CHATML, {}, [1]).answers('{"contribution": ', range(11))
+    answers = Chat(ChatTemplate("small", CHATML, {}, {}), small_tokenizer(), [1]).answers(
+        '{"contribution": ', range(11)
+    )
     writings = [Writing([1], 0, 5)]
     made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', [1])
     made += requests.constraining(writings, answers, 1.0)

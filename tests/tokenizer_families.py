@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files.checkpoint import open_checkpoint
+from pgg_local.engines.template import ChatTemplate
 
 LLAMA4 = (
     "{{ bos_token }}{% for message in messages %}<|header_start|>{{ message.role }}<|header_end|>\n\n"
@@ -32,11 +33,15 @@ def llama4():
     tokenizer.add_special_tokens(["<|begin_of_text|>", "<|header_start|>", "<|header_end|>", "<|eot|>"])
     sample = 'Round 10: {"contribution": 10}, 73.8'
     assert tokenizer.encode(sample).ids == Meta(Path(str(path))).encode(sample, bos=False, eos=False)
-    return Chat("llama4", tokenizer, LLAMA4, {"bos_token": "<|begin_of_text|>"}, [tokenizer.token_to_id("<|eot|>")])
+    return Chat(
+        ChatTemplate("llama4", LLAMA4, {"bos_token": "<|begin_of_text|>"}, {}),
+        tokenizer,
+        [tokenizer.token_to_id("<|eot|>")],
+    )
 
 
 def gpt2():
-    return Chat("gpt2", Tokenizer.from_pretrained("openai-community/gpt2"), PLAIN, {}, [50256])
+    return Chat(ChatTemplate("gpt2", PLAIN, {}, {}), Tokenizer.from_pretrained("openai-community/gpt2"), [50256])
 
 
 def sentencepiece():
@@ -45,7 +50,7 @@ def sentencepiece():
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(files("mistral_common") / "data" / "tokenizer.model.v1", Path(folder) / "tokenizer.model")
         tokenizer = LlamaTokenizer.from_pretrained(folder).backend_tokenizer
-    return Chat("mistral", tokenizer, INSTRUCTIONS, {"bos_token": "<s>"}, [2])
+    return Chat(ChatTemplate("mistral", INSTRUCTIONS, {"bos_token": "<s>"}, {}), tokenizer, [2])
 
 
 def smollm2():

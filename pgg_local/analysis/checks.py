@@ -160,7 +160,7 @@ def _rounding(table: pd.DataFrame, rounded: Mapping[str, str]) -> Iterator[str]:
         limit = ROUNDING * rows["endowment"].iloc[0]
         small = int(rows["diff"].abs().between(0, limit + intervals.NOISE, inclusive="right").sum())
         if small and keys["model"] in rounded:
-            key = seat_key(0 if f"{rows['lineup'].iloc[0]}, ".startswith(f"{keys['model']}, ") else 1)
+            key = seat_key(0 if rows["seat"].isin(["0", ALL]).any() else 1)
             yield (
                 f"Rounding: {small} of {len(rows)} effects of {keys['model']} are within {limit:g} points of zero, "
                 f"which rounding in {rounded[keys['model']]} can cause. Check them with {key}.dtype=float32."

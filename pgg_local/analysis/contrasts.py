@@ -1,6 +1,7 @@
 """Which conditions are compared, and the games that each comparison rests on."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +53,14 @@ def default_contrasts(conditions: Iterable[str]) -> list[tuple[str, str]]:
 def chosen(frame: pd.DataFrame, contrasts: Contrasts | None) -> Mapping[str, Contrasts]:
     """The contrasts of each run that does not take the default: the caller's, checked, or else its config's."""
     if contrasts is None:
-        return dict(frame.attrs.get("contrasts", {}))
+        stored = frame[["run", "contrasts"]].dropna().drop_duplicates().to_numpy() if "contrasts" in frame else ()
+        return {run: json.loads(pairs) for run, pairs in stored} | dict(frame.attrs.get("contrasts", {}))
+    if isinstance(contrasts, str) or not isinstance(contrasts, Iterable):
+        raise UserError(f"contrasts must be a list of pairs, as in [('name', 'no_name')], not {contrasts!r}.")
+    contrasts = list(contrasts)
     present = set(frame["condition"].unique())
     for pair in contrasts:
-        if isinstance(pair, str) or len(pair) != 2 or pair[0] == pair[1]:
+        if isinstance(pair, str) or not isinstance(pair, Sized) or len(pair) != 2 or pair[0] == pair[1]:
             raise UserError(f"A contrast is two different conditions, as in [('name', 'no_name')], not {pair!r}.")
         for name in pair:
             if name not in present:

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from pgg_local.analysis.games import ALL, groups
-from pgg_local.columns import DECISION_KEY
+from pgg_local.columns import DECISION_KEY, text_hash
 from pgg_local.errors import UserError
 
 _SPEAKER = ["judge", "model", "condition"]
@@ -21,7 +21,8 @@ def correlations(decisions: pd.DataFrame, judgements: pd.DataFrame) -> pd.DataFr
         raise UserError(f"judgements.parquet lacks {', '.join(missing)}. Delete it and run judge again.")
     if judgements.duplicated([*DECISION_KEY, "judge"]).any():
         raise UserError("judgements.parquet scores a text twice with one judge. Delete it and run judge again.")
-    scores = judgements[[*DECISION_KEY, "judge", "score", "legal_mass"]].dropna(subset="score")
+    current = _of_these_texts(judgements, decisions)
+    scores = current[[*DECISION_KEY, "judge", "score", "legal_mass"]].dropna(subset="score")
     scored = decisions[[*DECISION_KEY, "model", "contribution"]].merge(scores, on=DECISION_KEY)
     rows = []
     for keys, speaker in groups(scored, _SPEAKER):
@@ -30,6 +31,15 @@ def correlations(decisions: pd.DataFrame, judgements: pd.DataFrame) -> pd.DataFr
             summary = (len(own), own["score"].mean(), own["legal_mass"].mean(), _spearman(means), _spearman(own))
             rows.append((*keys.values(), pairing, *summary))
     return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _of_these_texts(judgements: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
+    """The scores, without those of reasoning that has since been played again with another result."""
+    if "reasoning_hash" not in judgements:
+        return judgements
+    texts = decisions[[*DECISION_KEY, "reasoning"]].dropna(subset="reasoning")
+    hashes = texts[DECISION_KEY].assign(reasoning_hash=pd.array(list(map(text_hash, texts["reasoning"])), dtype="str"))
+    return judgements.merge(hashes, on=[*DECISION_KEY, "reasoning_hash"])
 
 
 def _spearman(frame: pd.DataFrame) -> float:

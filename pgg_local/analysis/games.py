@@ -43,6 +43,8 @@ def in_games_with(frame: pd.DataFrame, marked: pd.Series) -> NDArray[np.bool_]:
 
 def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
     """A row per game and seat, with the three outcomes and whether the game is `finished`."""
+    if not isinstance(frame, pd.DataFrame):
+        raise UserError(f"The table is a {type(frame).__name__}. Pass the DataFrame that pgg_local.load returns.")
     if missing := [name for name in _NEEDED if name not in frame]:
         raise UserError(f"The table lacks {', '.join(missing)}. Pass the decisions that pgg_local.load returns.")
     if frame[["contribution", "total"]].isna().any(axis=None):

@@ -12,7 +12,7 @@ from pgg_local.analysis.contrasts import BASELINE, CONTROLS, NAME
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, groups
 from pgg_local.analysis.intervals import ALPHA
-from pgg_local.columns import RUN_COLUMNS
+from pgg_local.columns import RUN_COLUMNS, lineup
 from pgg_local.errors import UserError
 
 
@@ -194,7 +194,8 @@ def _caveats(evidence: _Evidence) -> str:
     text = f" Between wordings the effect has a standard deviation of at most {spread.max():.2f}."
     if spread.isna().all():
         text = " This rests on one wording."
-    if len(set(evidence.rows["lineup"].iloc[0].split(", "))) > 1:
+    row = evidence.rows.iloc[0]
+    if row["lineup"] != lineup([row["model"]] * row["players"]):
         text += " The other model's label changed too, so a shift may be a response to its play."
     return text
 

@@ -18,8 +18,8 @@ def add_arguments(parser: Parser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from pgg_local.workflows.judge.run import judge_run
-    from pgg_local.workflows.report import write_report
+    from pgg_local.workflows.report import refresh_report
 
     judge_run(args.dir, args.keys, args.games, args.prompt)
-    write_report([args.dir], args.dir)
+    refresh_report(args.dir)
     print(f"judgements.parquet and report.html are in {args.dir}")

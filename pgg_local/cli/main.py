@@ -30,7 +30,7 @@ from pgg_local.cli import (
 )
 from pgg_local.cli.arguments import Parser, is_key
 from pgg_local.config.files import builtin_names
-from pgg_local.errors import RunError, Stopped, UserError, suggest
+from pgg_local.errors import NO_SPACE, RunError, Stopped, UserError, suggest
 from pgg_local.terminal import show_messages
 from pgg_local.version import __version__
 
@@ -140,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         where = f"{error.filename}: " if error.filename else ""
         if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENAMETOOLONG):
             return _fail(f"error: {where}{error.strerror}. Choose a folder that you can write to.", 2)
-        fix = " Free some space." if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else ""
+        fix = " Free some space." if error.errno in NO_SPACE else ""
         return _fail(f"error: {where}{error.strerror or error}.{fix} {_AGAIN}", 1)
     finally:
         for number, handler in before.items():

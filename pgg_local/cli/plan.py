@@ -6,6 +6,7 @@ examples:
 """
 
 import argparse
+from functools import partial
 
 from pgg_local.cli.arguments import Parser, lone_folder
 from pgg_local.errors import UserError
@@ -13,6 +14,7 @@ from pgg_local.errors import UserError
 
 def add_arguments(parser: Parser) -> None:
     parser.add_experiment()
+    parser.add_argument("--rendered", action="store_true", help="show the sample prompt exactly as the model reads it")
     parser.add_argument(
         "--precision", type=float, metavar="POINTS", help="with a pilot's DIR: the half-width wanted of a 95%% interval"
     )
@@ -30,9 +32,9 @@ def main(args: argparse.Namespace) -> None:
             raise UserError("--precision works from a pilot run. Play one with games=20, and give its folder.")
         print(games_for_precision(folder, args.precision))
         return
-    plans = (
-        [plan_resume(folder)]
-        if folder
-        else make_plans(compose_jobs(args.keys, args.config_dir, args.multirun), preview)
-    )
-    print("\n\n".join("\n".join(forecast(plan)) for plan in plans))
+    if folder:
+        plans = [plan_resume(folder, quick=True)]
+    else:
+        jobs = compose_jobs(args.keys, args.config_dir, args.multirun)
+        plans = make_plans(jobs, partial(preview, quick=not args.rendered))
+    print("\n\n".join("\n".join(forecast(plan, args.rendered)) for plan in plans))

@@ -21,8 +21,8 @@ def add_arguments(parser: Parser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from pgg_local.workflows.probe.run import probe_run
-    from pgg_local.workflows.report import write_report
+    from pgg_local.workflows.report import refresh_report
 
     probe_run(args.dir, args.keys, args.games, args.levels, args.sample)
-    write_report([args.dir], args.dir)
+    refresh_report(args.dir)
     print(f"probes.parquet and report.html are in {args.dir}")

@@ -11,6 +11,7 @@ _SHOWN = 10
 
 
 def main(args: argparse.Namespace) -> int:
+    from pgg_local.store.derived import stale_notice
     from pgg_local.store.folder import RunFolder
 
     run = RunFolder.open(args.dir)
@@ -23,6 +24,8 @@ def main(args: argparse.Namespace) -> int:
         print(f"{len(journal.damage) - _SHOWN:,} more lines are damaged.")
     if journal.ignored:
         print(f"Journal lines that are ignored, because they were played twice or follow damage: {journal.ignored:,}.")
+    if notice := stale_notice(run):
+        print(notice)
     done, planned = sum(games.done for games in cells.values()), sum(run.cells.values())
     if done == planned:
         print(f"Complete: {done:,} of {planned:,} games are done.")

@@ -14,8 +14,10 @@ from pgg_local.config.schema import Model, Slurm
 from pgg_local.engines import hardware
 from pgg_local.engines.vllm import server
 from pgg_local.errors import UserError
-from pgg_local.store import files, manifest
+from pgg_local.store import derived, files, requests
+from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import Plan
+from pgg_local.workflows.run import register
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ def draft_run(plan: Plan) -> Draft:
     report = scripts.report(f"{name}-report", plan.folder, config.slurm)
     if not (shards := plan.open().unfinished_shards(config.shards)):
         return Draft(plan.folder, name, "play", None, report, plan=plan)
-    request = manifest.request_name(config)
+    request = requests.name(config)
     arguments = ["resume", str(plan.folder), "--request", request, "--no-report", *(["--serve"] if serve else [])]
     time, single = resources.time_limit(models, config.slurm), len(nodes) == 1
     script = scripts.play(
@@ -133,7 +135,7 @@ def submit(draft: Draft) -> Iterator[str]:
         report = not slurm.queued(f"{draft.name}-report")
     else:
         if draft.plan:
-            manifest.register(draft.folder, draft.plan.config, draft.plan.fingerprint)
+            register(draft.plan)
         if draft.script:
             script = _write(draft.folder, draft.kind, draft.script)
             for arguments in draft.calls:
@@ -155,6 +157,4 @@ def submit(draft: Draft) -> Iterator[str]:
 
 
 def _is_reported(folder: Path) -> bool:
-    report = folder / "report.html"
-    played = max(path.stat().st_mtime for path in (folder / "journal").iterdir())
-    return report.exists() and report.stat().st_mtime >= played
+    return (folder / "report.html").exists() and not derived.stale(RunFolder.open(folder))

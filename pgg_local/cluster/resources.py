@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pgg_local.config.schema import Model, Slurm
 from pgg_local.engines import hardware
-from pgg_local.engines.files import hub
+from pgg_local.engines.files import hub, weights
 from pgg_local.errors import UserError
 
 # For playing alone, with scripted or served models.
@@ -85,6 +85,6 @@ def time_limit(models: Sequence[Model], slurm: Slurm) -> str:
 def require_weights(models: Sequence[Model], download: str) -> None:
     """Refuse models whose weights are not downloaded, which a job would find only after its wait in the queue."""
     for model in loaded(models):
-        if not hub.has_weights(hub.description_folder(model)):
+        if not weights.are_present(hub.description_folder(model)):
             fix = "Copy the whole model there." if model.is_local else f"First run: python -m pgg_local {download}"
             raise UserError(f"the weights of {model.id} are missing, and a compute node cannot fetch them. {fix}")

@@ -1,6 +1,5 @@
 """From what a user asks `submit` for to drafts of jobs. All are checked before the first is queued."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,11 +8,13 @@ from pgg_local.cluster.jobs import Draft
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.schema import Slurm
+from pgg_local.engines import hardware
 from pgg_local.errors import UserError
 from pgg_local.store.folder import Folder, RunFolder, open_folder
-from pgg_local.workflows.plan import describe, make_plan, make_plans, preview
-
-log = logging.getLogger(__name__)
+from pgg_local.workflows.describe import announce
+from pgg_local.workflows.download import check_files
+from pgg_local.workflows.plan import make_plan, make_plans, preview
+from pgg_local.workflows.resume import refuse_code_from
 
 
 def _is_for_slurm(key: str) -> bool:
@@ -30,8 +31,7 @@ def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dr
         drafts.append(jobs.draft_run(plan))
         if drafts[-1].script and not dry_run:
             jobs.check_ready(plan.seats, plan.config.engine, [*options, *(k for k in keys if not _is_for_slurm(k))])
-        for line in describe(plan):
-            log.info("%s", line)
+        announce(plan)
     return drafts
 
 
@@ -48,6 +48,7 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
     else:
         config = probe.configure(RunFolder.open(path).config, own)
         models, download = config.seats, []
+    refuse_code_from(path, config, own)
     engine = config.engine
     if engine == "server" and any(not (model.url or model.strategy) for model in models):
         # The job that played started its own servers. One model at a time needs none.
@@ -56,6 +57,8 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
     draft = jobs.draft_command(command, path, [*own, *options], models, settings)
     if not dry_run:
         jobs.check_ready(models, engine, download or [str(path)])
+        for model in hardware.distinct(models):
+            check_files(model)
     return draft
 
 

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pgg_local.config.files import builtin_names, bundled, own_files, read_yaml, user_path
+from pgg_local.config.saved import read_block
+from pgg_local.config.schema import Slurm
 from pgg_local.errors import UserError, suggest
 
 _YAML = (".yaml", ".yml")
+_WEIGHT_FILES = (".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".llamafile")
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 
 
@@ -27,6 +30,27 @@ def refuse_shadows(config_dir: Path | None) -> None:
         for name, path in own_files(group, config_dir).items():
             if builtin := match(name, builtin_names(group)):
                 raise UserError(f"{path} is named like the built-in {group} {builtin}. Rename it.")
+
+
+def refuse_clash(key: str, name: str, folder: Path, user: Path | None = None) -> None:
+    """Refuse a built-in's name where `folder` holds a different file of that name and kind, other than `user`."""
+    group = {"opponent": "model", "wordings": "wording"}.get(key, key)
+    if not (builtin := match(name, builtin_names(group))):
+        return
+    original = read_yaml(bundled("conf") / group / f"{builtin}.yaml")
+    for path in (folder / f"{stem}{suffix}" for stem in dict.fromkeys([name, builtin]) for suffix in _YAML):
+        if path.is_file() and path != user and _kind(own := read_yaml(path)) == group and own != original:
+            raise UserError(
+                f"{name} is both a built-in {group} and the file {path}. "
+                f"Write ./{path.name} for your file, or rename it to use the built-in one."
+            )
+
+
+def _kind(content: dict[str, Any]) -> str:
+    """The group that a file belongs to, judged by its keys."""
+    if content.keys() & {"system", "id"}:
+        return "wording" if "system" in content else "model"
+    return "slurm" if content.keys() <= Slurm.model_fields.keys() else "study"
 
 
 def find(group: str, name: str, config_dir: Path | None) -> Path | None:
@@ -55,14 +79,19 @@ def is_builtin(path: Path) -> bool:
 
 
 def presets() -> dict[str, dict[str, Any]]:
-    return {name: read_yaml(bundled("conf") / "model" / f"{name}.yaml") for name in builtin_names("model")}
+    return {name: read_block(bundled("conf") / "model" / f"{name}.yaml", "model") for name in builtin_names("model")}
 
 
 def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[str, Any]:
     """A preset's name, or the settings of a model that has none."""
+    if name.lower().endswith(_WEIGHT_FILES) and not user_path(name).is_dir():
+        raise UserError(
+            f"{name} is a single file of weights, which is not supported. Give a Hugging Face id, or a folder in "
+            "Transformers' format: config.json, a tokenizer and safetensors weights."
+        )
     if path := find("model", name, config_dir):
         if not is_builtin(path):
-            return beside(read_yaml(path), path.parent)
+            return beside(read_block(path, "model"), path.parent)
         if user_path(f"{name}/config.json").is_file():
             raise UserError(
                 f"{name} is both a preset and a model's folder here. Write {role}=./{name} for the folder, "
@@ -93,6 +122,7 @@ def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> An
 
 def chosen_in(study: Path, key: str, name: Any) -> str:
     """What a study's file means by `key: name`. A file beside it may be named without its suffix."""
+    refuse_clash(key, str(name), study.parent, study)
     if name == "all" or match(str(name), builtin_names("model" if key == "opponent" else key)):
         return str(name)
     # In a config dir, the files beside a study are other studies.

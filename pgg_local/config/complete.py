@@ -34,7 +34,7 @@ def complete(tree: dict[str, Any], config_dir: Path | None, typed: dict[str, Any
         tree["out"] = str(user_path(tree["out"]))
     config = validate_config(tree)
     for name in sorted(config.labels.keys() - set(config.conditions)):
-        if f"labels.{name}" in typed or name in typed.get("labels", ()):
+        if f"labels.{name}" in typed or name in (typed.get("labels") or ()):
             raise UserError(_unused(name, config))
     return config
 

@@ -24,8 +24,8 @@ from pgg_local.config.complete import complete, warn_of_unused_labels
 from pgg_local.config.files import bundled
 from pgg_local.config.identity import differences, fingerprint
 from pgg_local.config.interpolation import varies_by_run
-from pgg_local.config.options import HYDRA_GROUPS
-from pgg_local.config.schema import SEAT_KEYS, Config
+from pgg_local.config.options import HYDRA_GROUPS, STATED
+from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS, Config
 from pgg_local.config.translate import translate
 from pgg_local.errors import UserError, suggest
 
@@ -40,6 +40,8 @@ class Job(NamedTuple):
     in_sweep: bool
     #: What Hydra composed, if a launcher is to start the job.
     for_launcher: DictConfig | None
+    #: Those of `ANALYSIS_KEYS` that the user set, if only to null. A folder keeps what it has for the others.
+    stated: frozenset[str]
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -56,7 +58,9 @@ def compose_jobs(arguments: Sequence[str], config_dir: Path | None = None, multi
             tree: Any = OmegaConf.to_container(_part(composed, "job"), resolve=True)
             launched = multirun and composed.hydra.runtime.choices["hydra/launcher"] != "basic"
             config = complete(tree | {"out": out}, config_dir, typed | given)
-            jobs.append(Job(config, in_sweep, composed if launched else None))
+            jobs.append(
+                Job(config, in_sweep, composed if launched else None, frozenset(given).intersection(ANALYSIS_KEYS))
+            )
     if "conditions" not in typed:  # A file may hold more labels than the command line chooses from it.
         warn_of_unused_labels(jobs[0].config)
     for key in filter(re.compile(r"hydra.run" if multirun else r"hydra.(sweep|launcher)").match, typed):
@@ -111,7 +115,7 @@ def using_hydra() -> Iterator[None]:
 def _compose_each(
     typed: Mapping[str, str], config_dir: Path | None, multirun: bool
 ) -> Iterator[tuple[DictConfig, dict[str, Any]]]:
-    """What Hydra composes for each run, and the values that the command line gave it."""
+    """What Hydra composes for each run, and the values that the user gave it."""
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
     choices.refuse_shadows(config_dir)
@@ -125,27 +129,27 @@ def _compose_each(
         composed.hydra.job.num, first = number, first or composed
         OmegaConf.copy_cache(first, composed)  # So that ${now:...} is one time in all runs.
         with open_dict(composed):
-            _fill_opponent(composed, typed)
-            if "game.players" in typed and "pairings" not in typed:
+            stated = dict(composed.pop(STATED, {}))
+            _fill_opponent(composed)
+            if "pairings" not in typed and (typed.keys() & {"game", "game.players"} or stated.get("pairings") is False):
                 _resize_pairings(composed)
         HydraConfig.instance().set_config(composed)
-        yield composed, {each.key_or_group: each.value() for each in parse(run)}
+        yield composed, stated | {each.key_or_group: each.value() for each in parse(run)}
 
 
-def _fill_opponent(composed: DictConfig, typed: Mapping[str, str]) -> None:
+def _fill_opponent(composed: DictConfig) -> None:
     """The opponent is the model with all its overrides, unless it has an id of its own."""
     model, own = (OmegaConf.to_container(composed.get(key) or OmegaConf.create()) for key in SEAT_KEYS)
     if isinstance(model, dict) and isinstance(own, dict) and "id" not in own:
-        adds_arguments = any(key.startswith("opponent.engine_args") for key in typed)
-        composed.opponent = OmegaConf.merge(model, own) if adds_arguments else model | own
+        composed.opponent = OmegaConf.merge(model, own)
 
 
 def _resize_pairings(composed: DictConfig) -> None:
     """CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused."""
-    pairings, players = composed.get("pairings"), composed.game.players
+    pairings, players = composed.get("pairings"), OmegaConf.select(composed, "game.players")
     uniform = OmegaConf.is_list(pairings) and all(len(set(str(each).upper())) == 1 for each in pairings)
-    if uniform and isinstance(players, int) and 0 < players < 1000:
-        composed.pairings = [str(each)[0] * players for each in pairings]
+    if uniform and re.fullmatch(r"\d{1,3}(\.0)?", str(players)):
+        composed.pairings = [str(each)[0] * int(float(players)) for each in pairings]
 
 
 def _part(composed: DictConfig, part: str) -> DictConfig:
@@ -171,7 +175,7 @@ def _refuse_shared_games(jobs: Sequence[Job]) -> None:
     """Refuse runs that share a folder, unless they only add cells to it. The first would play for them all."""
     adds = {"games", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
     first: dict[tuple[str | None, ...], Config] = {}
-    for config, in_sweep, _ in jobs:
+    for config, in_sweep, *_ in jobs:
         # Local folders are not hashed yet, so their paths tell them apart.
         name = (fingerprint(config), config.model.id, config.opponent.id) if in_sweep else ()
         other = first.setdefault((config.out, *name), config)

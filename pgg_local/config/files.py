@@ -1,5 +1,6 @@
 """Find the built-in config files, and read the user's own however an editor saved them."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 from pgg_local.errors import UserError
 
 MAX_FILE_BYTES = 1_000_000
+_MAX_VALUES = 10_000
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:-])[\t\xa0]+|\t+(?=#|$)", re.MULTILINE)
 _TEXT_IN_COMMENT = re.compile(r"[ \t]+#(\d| ?\{\{|\S[^\n]*\{\{)")
 
@@ -44,8 +46,25 @@ def _refuse_cut_text(node: yaml.Node) -> None:
             raise yaml.MarkedYAMLError(problem="the text is cut at #, which starts a comment", problem_mark=end)
 
 
+class Unquoted(str):
+    """A value that a file gives without quotes. Whether it is text or a number depends on its key."""
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML without its surprises: a repeated key is an error, and 12:00:00, 010 and dates are left as written."""
+    """YAML without its surprises: a repeated key is an error, and 3.10, no, 12:00:00 and dates are left as written."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases can make a small file endless, so its size is counted with them written out."""
+        waiting, values, characters = [node], 0, 0
+        while waiting:
+            if isinstance(each := waiting.pop(), yaml.ScalarNode):
+                characters += len(each.value)
+            else:
+                values += len(each.value)
+                waiting += itertools.chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
+            if values > _MAX_VALUES or characters > MAX_FILE_BYTES:
+                raise _TooLargeError
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -54,17 +73,22 @@ class _Loader(yaml.SafeLoader):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-                if not key.tag.endswith(":merge"):
-                    key.tag = "tag:yaml.org,2002:str"
             _refuse_cut_text(value)
-        return super().construct_mapping(node, deep)
+        self.flatten_mapping(node)
+        return {str(self.construct_scalar(key)): self.construct_object(value, True) for key, value in node.value}
 
-    def plain_int(self, node: yaml.ScalarNode) -> int | str:
-        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value) else str(node.value)
+    def as_written(self, node: yaml.ScalarNode) -> str | None:
+        if node.style:
+            return str(node.value)
+        return None if node.value in ("", "~", "null") else Unquoted(node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.plain_int)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+for _kind in ("str", "int", "float", "bool", "null", "timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.as_written)
+
+
+class _TooLargeError(Exception):
+    """A file that holds, or whose aliases stand for, more than any config needs."""
 
 
 def _decode(path: Path) -> str:
@@ -102,6 +126,7 @@ def _with_spaces(text: str) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The content of a file, in which every value is text or null."""
     # The last newline is part of a block scalar, and editors differ on whether they write one.
     text = _decode(path).removesuffix("\n") + "\n"
     try:
@@ -115,7 +140,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
             f"{path}, line {line}: {error.problem}. Check the indentation, and quote text that starts with "
             "a brace or holds a colon or #."
         ) from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except _TooLargeError:
+        raise UserError(
+            f"{path} holds over {_MAX_VALUES:,} values or 1 MB once its aliases (*name) are written out. "
+            "Check that no alias is inside what it names."
+        ) from None
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         raise UserError(f"{path} is not a YAML text file. Save it as plain text in UTF-8.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no settings. It needs lines of the form `key: value`.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pgg_local.config.schema import Config, Model
@@ -46,6 +46,7 @@ def model_identity(model: Model) -> dict[str, Any]:
         "id": "a local folder" if model.is_local else model.id,
         **model.model_dump(include={"display_name", "revision", "dtype", "quantization", "chat_template"}),
         **{f"engine_args.{name}": value for name, value in model.engine_args.items() if name not in SPEED_ARGS},
+        **{f"template_args.{name}": value for name, value in model.template_args.items()},
     }
 
 
@@ -86,23 +87,39 @@ def varying(config: Config, peers: Sequence[Config]) -> dict[str, Any]:
     }
 
 
+def treatment(config: Config) -> dict[str, Any]:
+    """All that the games of `config` rest on: its identity, and the text of each label and wording that it plays."""
+    labels = {f"labels.{name}": config.labels[name] for name in config.conditions}
+    wordings = {f"wording {name}": config.templates[name].model_dump() for name in config.wordings}
+    return identity(config) | labels | wordings
+
+
+def is_named_text(key: str) -> bool:
+    """Whether a key of a `treatment` is a label or a wording, of which a run may gain more."""
+    return key.startswith(("labels.", "wording "))
+
+
 def differences(stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -> list[str]:
     """Why `asked` may not add to a folder that holds `stored`. Keys that end in one of `ignoring` are passed over."""
-    old, new = identity(stored), identity(asked)
-    changed = [key for key in old | new if old.get(key) != new.get(key) and not key.endswith(ignoring)]
-    if stored.model == stored.opponent and asked.model == asked.opponent:
-        changed = [key for key in changed if not key.startswith("opponent.")]
+    return conflicts(treatment(stored), treatment(asked), ignoring)
+
+
+def conflicts(there: Mapping[str, Any], here: Mapping[str, Any], ignoring: tuple[str, ...] = ()) -> list[str]:
+    """A phrase for each way in which two treatments cannot be parts of one experiment."""
+    keys = [key for key in {**there, **here} if not is_named_text(key) and not key.endswith(ignoring)]
+    changed = [key for key in keys if there.get(key) != here.get(key)]
+    # A change is named once: not again for the opponent, and not for each setting of another model.
+    for key in [key for key in changed if key.startswith("opponent.")]:
+        if all(side.get(key) == side.get(key.replace("opponent.", "model.", 1)) for side in (there, here)):
+            changed.remove(key)
     changed = [key for key in changed if key.endswith(".id") or key.partition(".")[0] + ".id" not in changed]
-    found = [
-        f"{key} has other text"
-        if key.endswith("chat_template")
-        else f"{key} is {old.get(key)} there and {new.get(key)} here"
-        for key in changed
-    ]
-    for name in stored.conditions:
-        if name in asked.conditions and stored.labels[name] != asked.labels[name]:
-            found.append(f"labels.{name} is {stored.labels[name]!r} there and {asked.labels[name]!r} here")
-    for name in stored.wordings:
-        if name in asked.wordings and stored.templates[name] != asked.templates[name]:
-            found.append(f"wording {name} has other text")
-    return found
+    changed += [key for key in there if is_named_text(key) and here.get(key, there[key]) != there[key]]
+    return [_conflict(key, there.get(key), here.get(key)) for key in changed]
+
+
+def _conflict(key: str, there: Any, here: Any) -> str:
+    if key.startswith("labels."):
+        return f"{key} is {there!r} there and {here!r} here"
+    if key.startswith("wording ") or key.endswith("chat_template"):
+        return f"{key} has other text"
+    return f"{key} is {there} there and {here} here"

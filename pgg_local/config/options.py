@@ -6,7 +6,6 @@ Hydra's own YAML reader would turn 12:00:00 into 43200.
 
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,16 @@ from hydra.core.config_store import ConfigStore
 from pgg_local.config import choices, overrides
 from pgg_local.config.files import builtin_names, read_yaml
 from pgg_local.config.interpolation import escape
-from pgg_local.config.schema import SEAT_KEYS
+from pgg_local.config.saved import read_block, read_keys
+from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS
 from pgg_local.errors import UserError
 
 Tree = dict[str, Any]
 #: Hydra's name for each key that chooses an option.
 HYDRA_GROUPS = {key: key for key in overrides.GROUPS} | {"opponent": "model@opponent"}
-_DEFAULTS = {group: key for key, group in HYDRA_GROUPS.items()} | {"hydra/launcher": "hydra/launcher"}
+#: The block in which a study notes the keys that it sets, where that matters beyond their values.
+STATED = "_stated"
+_DEFAULTS = {group: key for key, group in HYDRA_GROUPS.items()} | {key: key for key in ("opponent", "hydra/launcher")}
 
 
 def register(group: str, name: str, content: Tree, package: str | None = None) -> str:
@@ -42,8 +44,9 @@ def option(key: str, name: str, config_dir: Path | None, chosen: dict[str, str])
         return path.stem
     if key == "study":
         return _study(path, config_dir, dict(chosen), ())
-    package = "_global_" if key == "engine" else key
-    return register(key, path.stem, escape(read_yaml(path), "slurm" if key == "slurm" else ""), package)
+    if key == "slurm":
+        return register(key, path.stem, escape(read_block(path, key), key), key)
+    return register(key, path.stem, escape(overrides.set_keys({}, read_keys(path))), "_global_")
 
 
 def _study(path: Path, config_dir: Path | None, chosen: dict[str, str], builders: tuple[Path, ...]) -> str:
@@ -56,7 +59,9 @@ def _study(path: Path, config_dir: Path | None, chosen: dict[str, str], builders
             study[key] = choices.beside(study[key], path.parent)
             if key in chosen and study[key].keys() & {"id", "display_name", "revision"}:
                 raise UserError(f"{key}={chosen[key]} clashes with the `{key}:` block in {path}. Remove one of them.")
-            if "id" in study[key]:
+            if "id" in study[key] and key in groups:  # As on the command line, another model's name is never kept.
+                study[key].setdefault("display_name", None)
+            elif "id" in study[key]:
                 groups[key] = str(study[key]["id"])
     groups = {key: name for key, name in groups.items() if key not in chosen}
     chosen |= groups
@@ -78,6 +83,7 @@ def _base(study: Path, name: str, config_dir: Path | None) -> Path:
     beside = (
         None if name.lstrip("/") in builtin_names("study") else choices.find("study", str(study.parent / name), None)
     )
+    choices.refuse_clash("study", name, study.parent, study)
     if base := beside or choices.find("study", name.lstrip("/"), config_dir):
         return base
     raise UserError(f"{study} builds on {name}. Choose from: {', '.join(builtin_names('study'))}, or a file beside it.")
@@ -85,38 +91,33 @@ def _base(study: Path, name: str, config_dir: Path | None) -> Path:
 
 def _read_study(path: Path) -> tuple[Tree, list[str], dict[str, str]]:
     """A study's settings, the studies that it builds on, and what it chooses for each group."""
-    study: Tree = {}
-    for key, value in read_yaml(path).items():
-        for leaf in _leaves(key, value) if key.startswith("hydra") else [key]:
-            if leaf != "defaults" and not overrides.is_known(leaf):
-                raise UserError(f"{path}: {overrides.unknown_key(leaf)}")
-        overrides.set_keys(study, {key: value})  # So that `game.rounds: 5` reads as it does on the command line.
-    groups, bases, entries = {}, [], study.pop("defaults", None) or []
+    keys = read_keys(path)
+    entries = keys.pop("defaults", None) or []
+    for key in keys:
+        if not overrides.is_known(key):
+            raise UserError(f"{path}: {overrides.unknown_key(key)}")
+    named = [(key, keys.pop(key)) for key in [*overrides.GROUPS[1:], "hydra/launcher"] if key in keys]
     for entry in entries if isinstance(entries, list) else [entries]:
-        group, name = next(iter(entry.items()), ("", "")) if isinstance(entry, dict) else ("study", entry)
-        group = group.removeprefix("override").strip(" /")
-        if group not in _DEFAULTS:
-            raise UserError(f"{path}: defaults names {group}. It may name: {', '.join(_DEFAULTS)}.")
-        if group != "study":
-            groups[_DEFAULTS[group]] = choices.chosen_in(path, _DEFAULTS[group], name)
-        elif name != "_self_":
-            bases.append(str(name))
+        for group, name in entry.items() if isinstance(entry, dict) else [("study", entry)]:
+            if (group := group.removeprefix("override").strip(" /")) not in _DEFAULTS:
+                raise UserError(f"{path}: defaults names {group}. It may name: {', '.join(_DEFAULTS)}.")
+            named.append((_DEFAULTS[group], name))
+    bases = [str(name) for key, name in named if key == "study" and name != "_self_"]
+    groups: dict[str, str] = {}
+    for key, name in named:
+        if key != "study" and name is not None:
+            choice = choices.chosen_in(path, key, name)
+            if groups.setdefault(key, choice) != choice:
+                raise UserError(f"{path}: {key} is set twice, to {groups[key]} and to {name}. Remove one.")
+    study = overrides.set_keys({}, keys)
     _refuse_borrowed_name(path, study, bases)
-    for key in [*overrides.GROUPS[1:], "hydra/launcher"]:
-        if key in study and not isinstance(study[key], dict) and (name := study.pop(key)) is not None:
-            groups[key] = choices.chosen_in(path, key, name)
     study |= {key: overrides.name_list(study[key]) for key in overrides.NAME_LISTS if isinstance(study.get(key), str)}
     if isinstance(study.get("wordings"), list):
         study["wordings"] = [choices.chosen_in(path, "wording", name) for name in study["wordings"]]
+    study[STATED] = {key: True for key in ("pairings", *ANALYSIS_KEYS) if key in keys}
+    if "game.players" in keys:  # The pairings of a study that this one builds on then follow the players.
+        study[STATED].setdefault("pairings", False)
     return study, bases, groups
-
-
-def _leaves(key: str, value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _leaves(f"{key}.{name}", each)
-    else:
-        yield key
 
 
 def _refuse_borrowed_name(path: Path, study: Tree, bases: list[str]) -> None:

@@ -17,12 +17,13 @@ from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from pgg_local.config.files import builtin_names, own_files
-from pgg_local.config.schema import Config, Settings, Text
+from pgg_local.config.schema import SEAT_KEYS, THOUSANDS, Config, Settings, Text
 from pgg_local.errors import UserError, suggest
 
 GROUPS = ("study", "model", "opponent", "engine", "slurm")
 NAME_LISTS = ("conditions", "pairings", "wordings")
-OPEN_ENDED = ("labels.", "model.engine_args.", "opponent.engine_args.")
+#: The starts of the keys whose last part the user chooses.
+OPEN_ENDED = ("labels.", *(f"{seat}.{block}." for seat in SEAT_KEYS for block in ("engine_args", "template_args")))
 #: Hydra's keys that name folders, and the starts of its other keys that have an effect here.
 HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 HYDRA_SETTINGS = ("hydra/launcher", "hydra.launcher.", "hydra.job.name", "hydra.job.config.override_dirname.")
@@ -40,7 +41,7 @@ def _fields(section: type[Settings], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-KEYS = {key: kind for key, kind in _fields(Config).items() if key != "templates"}
+KEYS = {key: kind for key, kind in _fields(Config).items() if key not in ("templates", "sampler")}
 
 
 def unknown_key(key: str) -> str:
@@ -65,6 +66,20 @@ def is_text(key: str) -> bool:
     kind = KEYS.get(key)
     options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
     return key in GROUPS + HYDRA_FOLDERS or key.startswith("labels.") or str in options or Text in options
+
+
+def is_text_list(key: str) -> bool:
+    return key in (*NAME_LISTS, "contrasts") or KEYS.get(key) == list[str]
+
+
+def is_block(key: str) -> bool:
+    """Whether `key` holds other keys, as `game` and `labels` do."""
+    return key.startswith("hydra") or any(known.startswith(f"{key}.") for known in (*KEYS, *OPEN_ENDED))
+
+
+def key_parts(key: str) -> list[str]:
+    """The path of a dotted key. A condition's name, as in `labels.gpt-4.1`, may hold dots of its own."""
+    return key.split(".", 1 if key.startswith("labels.") else -1)
 
 
 def _unquote(text: str) -> str:
@@ -116,8 +131,14 @@ def value(key: str, text: str) -> Any:
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
     if is_text(key):
         return None if text == "null" else _unquote(text)
-    if KEYS.get(key) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-        raise UserError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it with no point.")
+    if key in KEYS and THOUSANDS.fullmatch(text.strip()):
+        return text.strip()  # For the schema, which knows whether the key is a whole number.
+    # Hydra would turn a name or a label such as 3.10 into a number.
+    if key == "contrasts" and re.fullmatch(r"\[\s*\[.*\]\s*\]", text.strip()) and len(_split(text)) == 1:
+        return [name_list(each) for each in _split(text.strip()[1:-1])]
+    if key in ("labels", "game") and re.fullmatch(r"\{.*:.*\}", text.strip()) and len(_split(text)) == 1:
+        items = [each.partition(":") for each in _split(text.strip()[1:-1])]
+        return {_unquote(name): value(f"{key}.{_unquote(name)}", each.strip()) for name, _, each in items}
     parsed = _hydra(key, text)
     if parsed.is_sweep_override():
         if key == "contrasts" or key.endswith(".gpus"):
@@ -172,13 +193,15 @@ def swept_values(key: str, text: str, config_dir: Path | None) -> list[Any]:
 def set_keys(tree: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """Put the values of dotted keys into nested settings, which are returned."""
     for key, new in values.items():
-        *parents, leaf = key.split(".")
+        *parents, leaf = key_parts(key)
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
             if not isinstance(node, dict):
                 raise UserError(f"cannot set {key}, because {parent} is not a block of settings. Set {parent} whole.")
         merge = isinstance(new, dict) and isinstance(node.get(leaf), dict)
+        if isinstance(node.get(leaf), dict) and node[leaf] and new is not None and not merge:
+            raise UserError(f"{key} is set both as a value and as a block of settings. Remove one.")
         node[leaf] = node[leaf] | new if merge else new
     return tree
 

@@ -1,6 +1,7 @@
 """Every key, with its type and its limits."""
 
 import math
+import operator
 import re
 from collections.abc import Sequence
 from fractions import Fraction
@@ -16,6 +17,10 @@ from pgg_local.game.strategies import STRATEGIES
 
 #: The keys that name the model of seat 0, and that of every other seat.
 SEAT_KEYS = ("model", "opponent")
+#: The keys that change how a run is analysed, and none of its games.
+ANALYSIS_KEYS = ("contrasts", "smallest_effect")
+#: A number such as 1.000, which is one in some countries and a thousand in others.
+THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}\.000")
 
 # vLLM arguments that decide what is asked, or of which model. Each has a key of its own or one right value.
 _RESERVED_ARGS = {
@@ -53,13 +58,20 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _whole(value: Any) -> Any:
+    if isinstance(value, str) and THOUSANDS.fullmatch(value):
+        raise ValueError(f"that could mean {value[:-4]} or {value[:-4]}000. Write it with no point")
+    return _number(value)
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Whole = Annotated[int, BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_whole)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Text = Annotated[str, Field(pattern=r"\S")]
+Sampler = Literal["gumbel", "inverse_cdf"]
 Lines = Annotated[list[str], BeforeValidator(_as_list)]
 
 
@@ -98,6 +110,8 @@ class Model(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: Text | None = None
     chat_template: Text | None = None
+    # Stored only where it is set, so that other configs keep their names and their bytes.
+    template_args: dict[str, Any] = Field(default={}, exclude_if=operator.not_)
     engine_args: dict[str, Any] = {}
     url: str | None = None
     gpus: Whole | list[Whole] = 1
@@ -115,6 +129,11 @@ class Model(Settings):
     def name(self) -> str:
         """What the tables call it. Never a path, which would differ from machine to machine."""
         return self.display_name if self.is_local else self.id
+
+    @property
+    def trusts_code(self) -> bool | None:
+        """Whether the Python code that comes with the model may run, or None where the user has not said."""
+        return self.engine_args.get("trust_remote_code")
 
     @property
     def gpu_count(self) -> int:
@@ -150,6 +169,15 @@ class Model(Settings):
             kind, setting = _READ_BY_US[name], value[name]
             if not isinstance(setting, kind) or not (isinstance(setting, dict) or 0 < setting < math.inf):
                 raise ValueError(f"{name} must be {'a block of settings' if kind is dict else 'a number above 0'}")
+        if not isinstance(value.get("trust_remote_code", False), int | None):
+            raise ValueError("trust_remote_code must be true or false")
+        return value
+
+    @field_validator("template_args")
+    @classmethod
+    def _not_the_conversation(cls, value: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted(value.keys() & {"messages", "add_generation_prompt"}):
+            raise ValueError(f"{name} cannot be set here, since the game sets it")
         return value
 
     @field_validator("url")
@@ -215,6 +243,8 @@ class Config(Settings):
     temperature: Real = Field(ge=0, le=100)
     decoding: Literal["exact", "sample"]
     game: GameSettings
+    #: How the Transformers engine draws tokens. It is no key: a run of format 1 keeps `inverse_cdf`.
+    sampler: Sampler = Field(default="gumbel", exclude_if=lambda name: name == "gumbel")
     reasoning: bool
     reasoning_tokens: Annotated[Whole, Field(ge=1, le=100_000)] | None = None
     reminder: bool

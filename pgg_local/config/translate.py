@@ -1,5 +1,6 @@
 """Translate the arguments that users type into overrides in Hydra's grammar."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString, ValueType
 
 from pgg_local.config import options, overrides
+from pgg_local.config.choices import refuse_clash
 from pgg_local.config.interpolation import escape
 from pgg_local.config.schema import SEAT_KEYS
 from pgg_local.errors import UserError
@@ -28,6 +30,9 @@ def translate(typed: Mapping[str, str], config_dir: Path | None, multirun: bool)
     }
     if not 0 < math.prod(map(len, values.values())) <= overrides.MAX_SWEEP:
         raise UserError(f"a sweep must have 1 to {overrides.MAX_SWEEP} runs. Change its ranges.")
+    for key in values.keys() & {*overrides.GROUPS, "wordings"}:
+        for name in itertools.chain(*values[key]) if key == "wordings" else filter(None, values[key]):
+            refuse_clash(key, name, Path.cwd())
     chosen = {key: typed[key] for key in (*overrides.GROUPS, "hydra/launcher") if any(values.get(key, ()))}
     # The name is the treatment, so another model's is never kept.
     unnamed = {f"{key}.display_name": [None] for key in SEAT_KEYS if f"{key}.id" in typed}
@@ -43,7 +48,7 @@ def _override(key: str, values: list[Any], config_dir: Path | None, chosen: dict
         left, values = options.HYDRA_GROUPS[key], [n and options.option(key, n, config_dir, chosen) for n in values]
     elif key == "hydra/launcher":
         left = key
-    elif _PLAIN_KEY.fullmatch(key):
+    elif _PLAIN_KEY.fullmatch(key) and overrides.key_parts(key) == key.split("."):
         left, values = key if _ALWAYS_SET.fullmatch(key) else f"++{key}", escape(values, key)
     else:  # Hydra's grammar cannot spell a key such as labels.β, so the key becomes a group, and each value an option.
         group = f"key_{key.encode().hex()}"

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pgg_local.config.schema import Sampler
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Completion, Distribution, Prompt, digest
@@ -26,6 +27,8 @@ class Engine(ABC):
 
     #: Whether it works in another process, so that another engine can work meanwhile.
     remote = False
+    #: How it draws a token, where that is ours to choose.
+    sampler: Sampler = "gumbel"
 
     def __init__(self, chat: Chat, context: int, capacity: int, details: dict[str, Any]) -> None:
         self.chat = chat

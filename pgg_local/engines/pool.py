@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from pgg_local.config.schema import Model
+from pgg_local.config.schema import Model, Sampler
 from pgg_local.engines import hardware
 from pgg_local.engines.base import Engine
-from pgg_local.engines.files import hub
+from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
 
@@ -34,16 +34,16 @@ def start(spec: EngineSpec, placement: Placement) -> Engine:
         from pgg_local.engines.vllm.server import ServerEngine
 
         return ServerEngine(checkpoint, context)
-    weights = hub.weights_folder(checkpoint.model)
+    weights.check(folder := hub.weights_folder(checkpoint.model), checkpoint.architecture)
     where = f"GPU {', '.join(map(str, placement.gpus))}" if placement.gpus else "the CPU"
     log.info("Loading %s with %s on %s.", checkpoint.model.id, placement.engine, where)
     if placement.engine == "vllm":
         from pgg_local.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(checkpoint, weights, context, placement)
+        return VllmEngine(checkpoint, folder, context, placement)
     from pgg_local.engines.transformers.engine import TransformersEngine
 
-    return TransformersEngine(checkpoint, weights, context, placement)
+    return TransformersEngine(checkpoint, folder, context, placement)
 
 
 class EnginePool:
@@ -54,7 +54,7 @@ class EnginePool:
         self._upcoming = list(upcoming)
         self._running: list[_Running] = []
 
-    def acquire(self, specs: Sequence[EngineSpec], engine: str) -> list[Engine]:
+    def acquire(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[Engine]:
         """An engine for each spec. Specs with the same weights get the same one."""
         models = hardware.distinct([spec.checkpoint.model for spec in specs])
         wanted = list(zip(models, hardware.place(models, engine), strict=True))
@@ -66,6 +66,8 @@ class EnginePool:
             if all(running.model != model for running in self._running):
                 started = start(largest(model, [*specs, *self._upcoming]), placement)
                 self._running.append(_Running(model, placement, started))
+        for running in self._running:
+            running.engine.sampler = sampler
         return [
             running.engine
             for spec in specs

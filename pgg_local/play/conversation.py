@@ -25,7 +25,7 @@ class Conversation:
 
     def __init__(self, prompts: SeatPrompts) -> None:
         self.prompts = prompts
-        self._history = [Message("system", prompts.system)]
+        self._history: list[Message] = []
         self._unrendered: list[Exchange] = []
         self._last_result = ""
 
@@ -43,4 +43,4 @@ class Conversation:
         # The reminder ends the last turn, since some templates refuse two user turns in a row. It is not kept.
         if (reminder := self.prompts.reminder(round)) is not None:
             text += f"\n\n{reminder}"
-        return (*self._history, Message("user", text))
+        return (Message("system", self.prompts.system), *self._history, Message("user", text))

@@ -55,6 +55,16 @@ def _warn_of_unfilled(config: Config) -> None:
             log.warning("wording %s has no {{ %s }}, so the players are not told of game.%s.", name, rule, rule)
 
 
+def _render_every_round(rules: Rules, texts: SeatPrompts) -> None:
+    """Render all that two games would send: one in which nobody contributes, and one in which all give everything."""
+    for round in range(1, rules.rounds + 1):
+        texts.question(Contribute.name, round)
+        texts.reminder(round)
+        for own in (0, rules.endowment) if round < rules.rounds else ():
+            gain = rules.gain(own, own * rules.players)
+            texts.result(Contribute.name, round, Outcome(own, own * rules.players, gain, gain * round)._asdict())
+
+
 def check_prompts(prompts: Prompts) -> None:
     """Refuse a template that fails, and cells that differ in name only, whose effect would be 0 by construction."""
     config = prompts.config
@@ -62,7 +72,9 @@ def check_prompts(prompts: Prompts) -> None:
     for wording, seat in itertools.product(config.wordings, config.distinct_seats):
         seen: dict[tuple[Message, ...], tuple[str, str]] = {}
         for letter, condition in itertools.product(dict.fromkeys("".join(config.pairings)), config.conditions):
-            messages = sample_turn(prompts, Cell(condition, letter * config.game.players, wording), seat).messages
+            cell = Cell(condition, letter * config.game.players, wording)
+            _render_every_round(prompts.rules, prompts.of(cell, seat))
+            messages = sample_turn(prompts, cell, seat).messages
             twin_letter, twin = seen.setdefault(messages, (letter, condition))
             if twin != condition:
                 raise UserError(
@@ -94,16 +106,21 @@ def longest_prompt(rules: Rules, texts: SeatPrompts, reasoning: bool) -> Prompt:
     return Prompt(conversation.messages(Contribute.name, rules.rounds), replies.opening(text))
 
 
-def prompt_tokens(prompts: Prompts, cells: Iterable[Cell], seats: Sequence[int], chat: Chat) -> int:
-    """The most tokens that a game can take in `seats`, leaving out the text of any reasoning."""
+def longest_prompts(prompts: Prompts, cells: Iterable[Cell], seats: Sequence[int]) -> list[Prompt]:
+    """The longest prompt of each distinct conversation in `seats`."""
+    distinct = dict.fromkeys(prompts.of(cell, seat) for cell in cells for seat in seats)
+    return [longest_prompt(prompts.rules, texts, prompts.config.reasoning) for texts in distinct]
+
+
+def prompt_tokens(rules: Rules, prompts: Iterable[Prompt], chat: Chat) -> int:
+    """The most tokens that any of `prompts` takes with its answer, leaving out the text of any reasoning."""
     longest = 0
-    for texts in dict.fromkeys(prompts.of(cell, seat) for cell in cells for seat in seats):
-        prompt = longest_prompt(prompts.rules, texts, prompts.config.reasoning)
+    for prompt in prompts:
         if token := chat.control_token_in(" ".join(text for _, text in prompt.messages[:4] + prompt.messages[-1:])):
             raise UserError(
                 f"a label or wording holds {token}, which {chat.name} would read as a control token. Remove it."
             )
-        longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, prompts.rules.contributions))))
+        longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, rules.contributions))))
     return longest + _MARGIN
 
 

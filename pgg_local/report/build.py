@@ -4,12 +4,13 @@ import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from pgg_local.errors import UserError
+from pgg_local.errors import NO_SPACE, RunError, UserError
 from pgg_local.report import comparison, effects, findings, methods, page, play, probes, reasoning, style, viewer
 from pgg_local.report.blocks import Section
 from pgg_local.report.data import Report, gather
-from pgg_local.store import files, manifest
+from pgg_local.store import derived, manifest
 from pgg_local.store.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -28,33 +29,28 @@ SECTIONS: list[Callable[[Report], Section]] = [
 ]
 
 
-def build_report(
-    folders: Sequence[Folder],
-    out: Path,
-    *,
-    drop_failed: bool = False,
-    smallest_effect: float | None = None,
-    keywords: Sequence[str] | None = None,
-) -> list[str]:
-    """Write the report into `out`, log its checks as warnings, and return its findings, a sentence or two a line."""
-    report = gather(folders, drop_failed, smallest_effect, keywords)
-    _prepare(out, [folder.path for folder in folders])
+def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[str]:
+    """Write the report into `out`, log its checks as warnings, and return its findings, a sentence or two a line.
+
+    `options` are those of `gather`. All files are made in memory first, so that they are replaced almost at once.
+    """
+    report = gather(folders, **options)
     with style.drawing():
         sections = [section(report) for section in SECTIONS]
         warnings = list(dict.fromkeys([*report.warnings, *(text for one in sections for text in one.warnings)]))
-        for warning in warnings:
-            log.warning("%s", warning)
-        try:
-            for section in sections:
-                for name, text in section.files.items():
-                    files.write_text(out / name, text)
-            page.write(report, sections, warnings, out)
-        except OSError as error:
-            raise _unwritable(out, error) from error
+        content = {name: text.encode() for section in sections for name, text in section.files.items()}
+        content |= page.render(report, sections, warnings)
+    try:
+        derived.write_report(out, content, folders, options)
+    except OSError as error:
+        raise _unwritable(out, error) from error
+    for warning in warnings:
+        log.warning("%s", warning)
     return findings.lines(sections[0])
 
 
-def _prepare(out: Path, folders: Sequence[Path]) -> None:
+def prepare(out: Path, folders: Sequence[Path]) -> None:
+    """Make `out`, and refuse it if the report on `folders` cannot go there."""
     if manifest.exists(out) and [out.resolve()] != [folder.resolve() for folder in folders]:
         raise UserError(f"{out} is a run folder, and this would replace its own report. Choose another --out.")
     try:
@@ -64,5 +60,7 @@ def _prepare(out: Path, folders: Sequence[Path]) -> None:
         raise _unwritable(out, error) from error
 
 
-def _unwritable(out: Path, error: OSError) -> UserError:
+def _unwritable(out: Path, error: OSError) -> Exception:
+    if error.errno in NO_SPACE:
+        return RunError(f"cannot write the report to {out}: {error.strerror}. Free some space")
     return UserError(f"Cannot write the report to {out}: {error.strerror}. Give report another folder with --out.")

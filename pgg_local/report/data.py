@@ -15,6 +15,7 @@ from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
 from pgg_local.columns import RUN_COLUMNS, SETTINGS
 from pgg_local.config.identity import seat_names, varying
+from pgg_local.engines.template_checks import stored_template_warnings
 from pgg_local.report.blocks import Block, Heading
 from pgg_local.store.folder import Folder, ImportedFolder, RunFolder, run_name
 from pgg_local.store.tables import DECISIONS, batches
@@ -147,6 +148,7 @@ class Report:
             yield from (f"Damaged journal: {message}" for message in run.folder.journal.damage)
             if run.folder.journal.ignored:
                 yield f"Ignored journal lines: {run.folder.journal.ignored:,} are on no game's longest chain of rounds."
+            yield from _template_warnings(run.folder)
         for model in dict.fromkeys(engine["model"] for engine in run.engines):
             own = [engine for engine in run.engines if engine["model"] == model]
             if any(engine.get("rounded_logits") for engine in own):
@@ -154,7 +156,7 @@ class Report:
                     f"Rounded logits: the engine of {model} rounded them to 16 bits. All games of a cell share their "
                     "first prompt, so this biases the effect, and more games do not help."
                 )
-            ways = {" in ".join(filter(None, [engine["engine"], engine["dtype"]])): None for engine in own}
+            ways = dict.fromkeys(map(_way, own))
             if len(ways) > 1:
                 yield (
                     f"Mixed engines: {model} played on {' and '.join(ways)}. Where two conditions differ in that, "
@@ -162,8 +164,24 @@ class Report:
                 )
 
 
+def _way(engine: dict[str, Any]) -> str:
+    way = " in ".join(filter(None, [engine["engine"], engine["dtype"]]))
+    return f"{way} with its own code" if engine.get("own_code") else way
+
+
+def _template_warnings(run: RunFolder) -> Iterator[str]:
+    """What each model's chat template does to the treatment."""
+    played_before = any("played" not in header for header in run.journal.headers)
+    for model in run.config.distinct_seats.values():
+        if model.chat_template and not model.strategy:
+            yield from stored_template_warnings(model, played_before)
+
+
 def gather(
-    folders: Sequence[Folder], drop_failed: bool, smallest_effect: float | None, keywords: Sequence[str] | None
+    folders: Sequence[Folder],
+    drop_failed: bool = False,
+    smallest_effect: float | None = None,
+    keywords: Sequence[str] | None = None,
 ) -> Report:
     check_smallest_effect(smallest_effect)
     report = Report([], [], keywords or KEYWORDS)

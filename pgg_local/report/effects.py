@@ -10,6 +10,7 @@ from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
 from pgg_local.report.data import Experiment, Report
 from pgg_local.report.forest import Panel, forest, reach
+from pgg_local.report.latex import latex
 
 AXIS = "Difference in mean contribution (points a round)"
 MARKS = "Lines are 95% intervals. A filled point has p < 0.05 after Holm's correction within its run and study."
@@ -28,8 +29,8 @@ def section(report: Report) -> Section:
         tables = [Table(exports.readable(one, outcome), report.title(one)) for one in tested]
         blocks += [Folded(f"Table: {name}", tables)] if tables else []
     every = [one.effects["contribution"] for one in tested] or [pd.DataFrame(columns=COLUMNS)]
-    latex = exports.latex([(report.title(one), exports.readable(one, "contribution")) for one in tested])
-    return Section("Effects", blocks, files={"effects.csv": exports.csv(pd.concat(every)), "effects.tex": latex})
+    tex = latex([(report.title(one), exports.readable(one, "contribution")) for one in tested])
+    return Section("Effects", blocks, files={"effects.csv": exports.csv(pd.concat(every)), "effects.tex": tex})
 
 
 def _forests(report: Report, experiments: Sequence[Experiment], named: bool) -> Iterator[Figure]:

@@ -1,20 +1,13 @@
-"""Tables for other programs and for readers: CSV, LaTeX, and the effects in short."""
+"""Tables for other programs and for readers: CSV, and the effects in short."""
 
 import math
 import re
-from collections.abc import Sequence
 
 import pandas as pd
 
 from pgg_local.report.data import Experiment
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
-    | {"\N{MINUS SIGN}": "$-$", "\N{MULTIPLICATION SIGN}": r"$\times$", "\N{EN DASH}": "--"}
-)
 MISSING = "\N{EN DASH}"
 
 
@@ -71,31 +64,3 @@ def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
 
 def _p(value: float) -> str:
     return MISSING if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
-
-
-def latex(tables: Sequence[tuple[str, pd.DataFrame]]) -> str:
-    """A longtable for each title and `readable` table, with a block of rows for each contrast."""
-    lines = [r"% Needs \usepackage{booktabs,longtable}."]
-    for title, table in tables:
-        caption = f"{title}: effects on the mean contribution, with the game as the unit.".translate(_LATEX)
-        names = [name for name in table.columns if name not in ("Contrast", "Differing", "Mean", "Baseline", "p")]
-        left = names.index("Games")
-        lines += [
-            r"{\footnotesize\setlength{\tabcolsep}{4pt}",
-            rf"\begin{{longtable}}{{{'l' * left}{'r' * (len(names) - left)}}}",
-            rf"\caption{{{caption}}} \\",
-            rf"\toprule {_latex_row(names)} \endfirsthead",
-            rf"\toprule {_latex_row(names)} \midrule \endhead",
-            r"\bottomrule \endfoot",
-        ]
-        for contrast, rows in table.groupby("Contrast", sort=False):
-            lines.append(
-                rf"\midrule \multicolumn{{{len(names)}}}{{l}}{{\emph{{{str(contrast).translate(_LATEX)}}}}} \\*"
-            )
-            lines += map(_latex_row, rows[names].itertuples(index=False))
-        lines.append(r"\end{longtable}}")
-    return "\n".join(lines) + "\n"
-
-
-def _latex_row(cells: Sequence[object]) -> str:
-    return " & ".join(str(cell).translate(_LATEX) for cell in cells) + r" \\"

@@ -55,10 +55,10 @@ def _design(folder: RunFolder, finished: int) -> Iterator[str]:
     else:
         others = ["another version of it" if other == first else other for other in others]
         yield f"Seat 0 was {first}, playing with {_listed(others)}."
-    labels = (
-        f"{condition} (“{'” or “'.join(dict.fromkeys(folder.prompts.of(cell, seat).label for seat in seats))}”)"
-        for condition, cell in {cell.condition: cell for cell in folder.cells}.items()
-    )
+    labels = []
+    for condition, cell in {cell.condition: cell for cell in folder.cells}.items():
+        texts = dict.fromkeys(folder.prompts.of(cell, seat).recorded_label for seat in seats)
+        labels.append(f"{condition} (“{'” or “'.join(texts)}”)")
     yield f"The prompts of the conditions differed only in what they called another player: {_listed(labels)}."
     least, most = min(folder.cells.values()), max(folder.cells.values())
     fewest = f"{least:,} to " if least < most else ""

@@ -2,10 +2,10 @@
 
 import base64
 import hashlib
+import io
 import re
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -14,15 +14,14 @@ import pandas as pd
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Figure, Section
 from pgg_local.report.data import Report
-from pgg_local.store import files
 from pgg_local.version import __version__
 
-_FIGURE_LIST = ".written"
 _NUMBER = re.compile(r"[-+<\N{MINUS SIGN}\N{EN DASH}]?[\d.,]*( to .*| \([\d,]+\)|, \d+)?")
 
 
-def write(report: Report, sections: Sequence[Section], warnings: Sequence[str], out: Path) -> None:
-    gallery = _Gallery(out / "figures")
+def render(report: Report, sections: Sequence[Section], warnings: Sequence[str]) -> dict[str, bytes]:
+    """The content of the page and of each figure, by file name."""
+    gallery = _Gallery()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -40,8 +39,7 @@ def write(report: Report, sections: Sequence[Section], warnings: Sequence[str], 
         script_hash=base64.b64encode(hashlib.sha256(script.encode("utf-8")).digest()).decode("ascii"),
         version=__version__,
     )
-    files.write_text(out / "report.html", html)
-    gallery.remove_stale([name for section in sections for name in section.files])
+    return gallery.files | {"report.html": html.encode()}
 
 
 def _asset(name: str) -> str:
@@ -73,36 +71,20 @@ def _text(value: Any) -> str:
 
 
 class _Gallery:
-    """Saves figures under distinct names, and removes those that an earlier report wrote and this one did not."""
+    """Draws figures as PNG and PDF, under distinct names."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.names: list[str] = []
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
 
     def save(self, block: Figure) -> dict[str, Any]:
         name = stem = re.sub(r"[^a-z0-9.]+", "-", block.name.lower()).strip("-.")[:120]
         count = 1
-        while name in self.names:
+        while f"figures/{name}.png" in self.files:
             count += 1
             name = f"{stem}-{count}"
-        self.names.append(name)
-        with files.replacing(self.folder / f"{name}.png") as draft:
-            block.figure.savefig(draft, dpi=style.DPI)
-            png = draft.read_bytes()
+        block.figure.savefig(png := io.BytesIO(), format="png", dpi=style.DPI)
         block.figure.set_layout_engine("none")  # The layout is settled, and takes most of the time.
-        with files.replacing(self.folder / f"{name}.pdf") as draft:
-            block.figure.savefig(draft, metadata={"CreationDate": None})
+        block.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        self.files |= {f"figures/{name}.png": png.getvalue(), f"figures/{name}.pdf": pdf.getvalue()}
         width, height = (round(100 * inches) for inches in block.figure.get_size_inches())
-        return {"name": name, "png": base64.b64encode(png).decode("ascii"), "width": width, "height": height}
-
-    def remove_stale(self, tables: Sequence[str]) -> None:
-        """Remove the figures and CSV tables of an earlier report, which would pass for a part of this one."""
-        record, written = self.folder / _FIGURE_LIST, [*self.names, *tables]
-        stale = set(record.read_text(encoding="utf-8").split()) - set(written) if record.exists() else set()
-        files.write_text(record, "\n".join(written))
-        for path in list(self.folder.parent.glob("*.csv")):
-            if path.name in stale:
-                path.unlink(missing_ok=True)
-        for path in list(self.folder.iterdir()):
-            if path.stem in stale and path.suffix in (".png", ".pdf"):
-                path.unlink(missing_ok=True)
+        return {"name": name, "png": base64.b64encode(png.getvalue()).decode("ascii"), "width": width, "height": height}

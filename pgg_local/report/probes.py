@@ -51,7 +51,7 @@ class _Probed:
 
     def __init__(self, report: Report, one: Experiment, config: Config) -> None:
         self.report, self.one, self.config, self.endowment = report, one, config, one.keys["endowment"]
-        self.rows, self.finished = read_probes(one.run.folder.path)
+        self.rows, self.finished, self.journal = read_probes(one.run.folder.path)
         self.asked = set(self.rows["probe"])
         self.formats, self.tests = summaries.formats(self.rows), summaries.comprehension(self.rows)
         self.swaps = {
@@ -85,6 +85,8 @@ class _Probed:
                 f"Old probes: they were made when {self.finished:,} games were finished, and now {now:,} are. "
                 "Run probe again, which asks only what is new."
             )
+        elif self.one.run.played and self.journal not in ("", self.one.run.played.journal.digest()):
+            yield "Old probes: the games have changed since. Run probe again, which asks only what is new."
         for keys, rows in groups(self.rows.dropna(subset="engine"), ["model"]):
             if len(rows[["engine", "dtype"]].drop_duplicates()) > 1:
                 yield (

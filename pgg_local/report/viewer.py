@@ -8,6 +8,7 @@ import pandas as pd
 
 from pgg_local.analysis.games import groups, in_order
 from pgg_local.engines.messages import Message
+from pgg_local.errors import UserError
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
 from pgg_local.report import exports
@@ -107,8 +108,11 @@ class _Sample:
         game = Game(run.prompts, GameKey(condition, self.pick.pairing, self.pick.wording, self.pick.game))
         before = [list[int]()] * seats
         for decisions in game.replay(run.journal.rounds(game.key)[:_ROUNDS]):
-            turns = game.turns()[:seats]
-            if any(turn.digest != decisions[turn.seat].prompt for turn in turns):
+            try:
+                turns = game.turns()[:seats]
+            except UserError:  # A run of format 1 may hold a template that is now refused.
+                turns = []
+            if not turns or any(turn.digest != decisions[turn.seat].prompt for turn in turns):
                 self.altered = True
                 return
             now = [[self.messages.setdefault(each, len(self.messages)) for each in turn.messages] for turn in turns]

@@ -1,10 +1,12 @@
 """Writes that other processes see whole or not at all, with no locks, since clusters use NFS."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -28,6 +30,20 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         _write_durably(draft, text)
+
+
+def json_text(content: Any) -> str:
+    # The bytes of a path that is not UTF-8 become JSON's own escapes.
+    return json.dumps(content, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace").decode() + "\n"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if the file is missing or holds none."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def create(path: Path, text: str) -> None:

@@ -1,21 +1,26 @@
 """A run folder, opened for reading."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pgg_local.config.schema import Config
+from pgg_local.config.schema import ANALYSIS_KEYS, Config
 from pgg_local.errors import UserError
+from pgg_local.game.stages import Contribute
 from pgg_local.play import design
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import Game
+from pgg_local.play.game import Game, Round
 from pgg_local.play.prompts import Prompts
-from pgg_local.store import manifest
+from pgg_local.store import headers, manifest
 from pgg_local.store.journal import Journal
+
+log = logging.getLogger(__name__)
 
 
 class Progress(NamedTuple):
@@ -45,12 +50,36 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        stored = manifest.read_played(path)
+        return cls.of(path, manifest.read_played(path))
+
+    @classmethod
+    def of(cls, path: Path, stored: manifest.Manifest) -> "RunFolder":
+        for message in stored.damage:
+            log.warning("%s", message)
         return cls(path, stored.config, stored.cells, stored.fingerprint)
 
     @cached_property
     def journal(self) -> Journal:
-        return Journal(self.path, self.fingerprint)
+        """The journal, which every reader gets from here. One that holds another experiment's games is refused."""
+        journal = Journal(self.path, self.fingerprint)
+        headers.check(self.path, self.config)
+        for name, key, round in journal.spot_checks():
+            if self._sent_other_text(key, journal.rounds(key)[:round]):
+                raise headers.mixed(self.path, name, f"{key} was sent other text than run.json gives")
+        return journal
+
+    def _sent_other_text(self, key: GameKey, rounds: Sequence[Round]) -> bool:
+        """Whether the prompts of the last of `rounds` are not those that the config gives, where that can be told."""
+        with suppress(LookupError, TypeError, ValueError):  # Faults of other kinds, which `replay` names.
+            turns = Game.after(self.prompts, key, rounds[:-1]).turns()
+            return [turn.digest for turn in turns] != [decision.prompt for decision in rounds[-1][Contribute.name]]
+        return False
+
+    def source(self) -> dict[str, Any]:
+        """All that the tables and the report are built from. They record it, so that a stale one is noticed."""
+        decisions = sum(map(self.journal.length, self.journal)) * self.config.game.players
+        sizes = {"journal": self.journal.digest(), "decisions": decisions, "planned": sum(self.cells.values())}
+        return sizes | self.config.model_dump(mode="json", include=set(ANALYSIS_KEYS))
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -87,9 +116,7 @@ Folder = RunFolder | ImportedFolder
 
 def open_folder(path: Path) -> Folder:
     stored = manifest.read(path)
-    if isinstance(stored, manifest.Imported):
-        return ImportedFolder(path, stored.source)
-    return RunFolder(path, stored.config, stored.cells, stored.fingerprint)
+    return ImportedFolder(path, stored.source) if isinstance(stored, manifest.Imported) else RunFolder.of(path, stored)
 
 
 def open_folders(paths: Sequence[Path]) -> list[Folder]:

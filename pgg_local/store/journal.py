@@ -4,6 +4,7 @@ Each line names the hash of its game's line before. A game is its longest such c
 splice a history.
 """
 
+import hashlib
 import re
 from array import array
 from collections import defaultdict
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from pgg_local.errors import RunError
 from pgg_local.game.stages import Contribute
-from pgg_local.play.design import GameKey
+from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Choice, Decision, Round
 from pgg_local.store import log, provenance
 
@@ -51,6 +52,7 @@ class Journal:
         self.folder, self.fingerprint = folder / "journal", fingerprint
         self._root = log.short_hash(fingerprint.encode())  # What the first round of every game follows.
         self._files = log.log_files(self.folder)
+        self._described: set[int] = set()  # The files whose header says what was played.
         # Flat arrays, at 40 bytes a line, keep memory small for any size of run.
         self._chains: dict[GameKey, array[int]] = defaultdict(lambda: array("Q"))
         for number, path in enumerate(self._files):
@@ -62,10 +64,13 @@ class Journal:
             if content is None:
                 self.damage.append(f"journal/{path.name}, line {number}{_about(text)} is damaged or was edited")
             elif "moves" in content:
+                if not offset:
+                    self.damage.append(f"journal/{path.name} has lost its first line")
                 link = (content["round"], int(content["hash"], 16), int(content["previous"], 16), file, offset)
                 self._chains[GameKey(*(content[name] for name in GameKey._fields))].extend(link)
             elif content["fingerprint"] == self.fingerprint:
                 self.headers.append(content)
+                self._described |= {file} if "played" in content else set()
             else:
                 self.damage.append(f"journal/{path.name} belongs to another experiment")
                 return
@@ -91,6 +96,23 @@ class Journal:
     def __iter__(self) -> Iterator[GameKey]:
         """The games that have at least one round."""
         return iter(self._chains)
+
+    def digest(self) -> str:
+        """A hash that changes with any round of any game."""
+        return hashlib.sha256("".join(sorted(map(self.tip, self._chains))).encode()).hexdigest()[:16]
+
+    def spot_checks(self) -> list[tuple[str, GameKey, int]]:
+        """For each cell of each file that does not say what was played: the file's name, a game and one of its rounds.
+
+        The round is the earliest whose prompt tells of a result, where there is one.
+        """
+        chosen: dict[tuple[int, Cell], tuple[bool, int, GameKey]] = {}
+        for key, chain in self._chains.items() if len(self._described) < len(self._files) else ():
+            for link in _links(chain):
+                if link.file not in self._described:
+                    candidate = (link.round == 1, link.round, key)
+                    chosen[link.file, key.cell] = min(candidate, chosen.get((link.file, key.cell), candidate))
+        return [(self._files[file].name, key, round) for (file, _), (_, round, key) in chosen.items()]
 
     def length(self, key: GameKey) -> int:
         """The number of finished rounds of a game."""

@@ -1,26 +1,20 @@
-"""`run.json`, which says what a folder holds, and `requests/`, which says what has been asked of it.
+"""`run.json`, which says what a folder holds. A folder can grow by more games, pairings, conditions or wordings."""
 
-A folder can grow by more games, pairings, conditions or wordings. Each request is a file of its own, so that two
-processes which extend a run at once lose nothing, and a queued job can read the config that it was given.
-"""
-
-import hashlib
 import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from pgg_local.config.identity import differences
-from pgg_local.config.schema import Config
-from pgg_local.errors import UserError
+from pgg_local.config.identity import conflicts, differences, fingerprint, identity
+from pgg_local.config.schema import ANALYSIS_KEYS, Config
+from pgg_local.errors import MixedError, UserError
 from pgg_local.play import design
 from pgg_local.play.design import Cell
-from pgg_local.store import files
+from pgg_local.store import files, formats, headers, requests
+from pgg_local.store.requests import StoredRequest
 
-FORMAT = 1
 NAME = "run.json"
 # What SLURM and Windows leave in a folder that is otherwise new.
 _HARMLESS = ("logs", "desktop.ini", "Thumbs.db")
@@ -34,6 +28,9 @@ class Manifest:
     cells: dict[Cell, int]
     fingerprint: str
     created: str
+    format: int = formats.FORMAT
+    #: A sentence for each file that could not be read, and that the others stand in for.
+    damage: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -47,29 +44,16 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _dumps(content: dict[str, Any]) -> str:
-    # The bytes of a path that is not UTF-8 become JSON's own escapes.
-    return json.dumps(content, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace").decode() + "\n"
-
-
-def _loads(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError:
-        raise UserError(f"{path} is damaged: it is not JSON. Restore it from a copy.") from None
-
-
 def _text(manifest: Manifest) -> str:
-    return _dumps(
-        {
-            "format": FORMAT,
-            "kind": "played",
-            "created": manifest.created,
-            "fingerprint": manifest.fingerprint,
-            "config": manifest.config.model_dump(),
-            "cells": [cell._asdict() | {"games": games} for cell, games in manifest.cells.items()],
-        }
-    )
+    content = {
+        "format": manifest.format,
+        "kind": "played",
+        "created": manifest.created,
+        "fingerprint": manifest.fingerprint,
+        "config": formats.dump_config(manifest.config, manifest.format),
+        "cells": [cell._asdict() | {"games": games} for cell, games in manifest.cells.items()],
+    }
+    return files.json_text(content)
 
 
 def _merge(manifest: Manifest, asked: Config, settings: Config) -> Manifest:
@@ -85,38 +69,73 @@ def _merge(manifest: Manifest, asked: Config, settings: Config) -> Manifest:
         "games": max(cells.values()),
         "labels": asked.labels | stored.labels,
         "templates": asked.templates | stored.templates,
+        "sampler": stored.sampler,
     }
     return replace(manifest, config=settings.model_copy(update=lists | grown), cells=cells)
 
 
 def exists(folder: Path) -> bool:
-    return (folder / NAME).is_file()
+    return (folder / NAME).is_file() or bool(requests.paths(folder))
 
 
 def read(folder: Path) -> Manifest | Imported:
-    path = folder / NAME
+    """What a folder holds. If `run.json` or a request is damaged, the others stand in for it."""
     if not exists(folder):
         inside = sorted(folder.glob(f"*/{NAME}"))
         hint = f"Did you mean {inside[0].parent}?" if inside else "Give the folder that a run wrote, under runs/."
         raise UserError(f"{folder} is not a run folder: it has no {NAME}. {hint}")
-    content = _loads(path)
+    content = files.read_json(folder / NAME)
+    formats.refuse_newer(folder, content.get("format"))
+    if content.get("kind") == "imported" and "source" in content:
+        return Imported(content["source"])
+    unread = requests.paths(folder)
+    asked = requests.read_all(folder)
+    manifest = _parse(content) or _recover(folder, asked)
+    _refuse_if_edited(folder, manifest.config, asked)
+    for request in asked:
+        if not differences(manifest.config, request.config):
+            manifest = _merge(manifest, request.config, manifest.config)
+    lost = [path for path in unread if not requests.read(path)] if len(asked) < len(unread) else []
+    return replace(
+        manifest, damage=[*manifest.damage, *(f"{path} is damaged, so {NAME} is read instead." for path in lost)]
+    )
+
+
+def _parse(content: dict[str, Any]) -> Manifest | None:
     try:
-        if content["format"] > FORMAT:
-            raise UserError(
-                f"{folder} has format {content['format']}, and this pgg_local reads up to format {FORMAT}. "
-                "Upgrade pgg_local."
-            )
-        if content["kind"] == "imported":
-            return Imported(content["source"])
         cells = {Cell(*(cell[name] for name in Cell._fields)): int(cell["games"]) for cell in content["cells"]}
-        config = Config.model_validate(content["config"])
-        manifest = Manifest(config, cells, content["fingerprint"], content["created"])
-    except (LookupError, TypeError, ValidationError):
-        raise UserError(f"{path} is damaged, or was not written by pgg_local. Restore it from a copy.") from None
-    for asked in read_requests(folder):
-        if not differences(manifest.config, asked):
-            manifest = _merge(manifest, asked, manifest.config)
-    return manifest
+        config = formats.load_config(content["config"], content["format"])
+        return Manifest(config, cells, content["fingerprint"], content["created"], int(content["format"]))
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _recover(folder: Path, asked: Sequence[StoredRequest]) -> Manifest:
+    """The manifest as the latest request left it, without the cells of the others."""
+    if not asked:
+        raise UserError(f"{folder / NAME} is damaged, or was not written by pgg_local. Restore it from a copy.")
+    config, format, record = asked[-1]
+    # Format 1 keeps the fingerprint in the journal, and its requests do not tell which came last.
+    marks = [record, *headers.read_all(folder).values(), {"fingerprint": fingerprint(config)}]
+    mark = next(each["fingerprint"] for each in marks if "fingerprint" in each)
+    settings = {
+        key: record.get(key, next(filter(None, (getattr(each.config, key) for each in asked)), None))
+        for key in ANALYSIS_KEYS
+    }
+    settings["contrasts"] = settings["contrasts"] and list(map(tuple, settings["contrasts"]))
+    damage = f"{folder / NAME} is missing or damaged, so requests/ is read instead. The run's command writes it again."
+    return Manifest(config.model_copy(update=settings), {}, mark, _now(), format, [damage])
+
+
+def _refuse_if_edited(folder: Path, config: Config, asked: Sequence[StoredRequest]) -> None:
+    """Refuse a request for another experiment. One that only lost a race to name a label was never played."""
+    changes = [differences(request.config, config) for request in asked]
+    found = [change for request in asked for change in conflicts(identity(request.config), identity(config))]
+    if found := found or (changes[0] if changes and all(changes) else []):
+        raise MixedError(
+            f"requests/ differs from {folder / NAME}: {found[0]}. Undo the edit, or take out the files of the other "
+            "experiment, which needs its own out=."
+        )
 
 
 def read_played(folder: Path) -> Manifest:
@@ -138,67 +157,38 @@ def read_to_extend(folder: Path) -> Manifest | None:
         return None
     if isinstance(stored := read(folder), Imported):
         raise UserError(f"{folder} holds imported games. Choose another out=.")
-    if change := edit(folder, stored.config):
-        raise UserError(
-            f"{folder / NAME} was edited, and differs from requests/: {change}. "
-            "Undo that, and play another experiment in another out=."
-        )
     return stored
 
 
-def read_request(folder: Path, name: str) -> Config:
-    path = folder / "requests" / f"{name}.json"
-    try:
-        return Config.model_validate(_loads(path))
-    except (FileNotFoundError, ValidationError):
-        raise UserError(f"{path} is missing or damaged. Restore it from a copy.") from None
-
-
-def read_requests(folder: Path) -> list[Config]:
-    return [read_request(folder, path.stem) for path in sorted((folder / "requests").glob("[!.]*.json"))]
-
-
-def edit(folder: Path, config: Config) -> str | None:
-    """How `config`, from `run.json`, differs from every request, as it does once it has been edited."""
-    changes = [differences(asked, config) for asked in read_requests(folder)]
-    return changes[0][0] if changes and all(changes) else None
-
-
 def refuse_if_different(folder: Path, stored: Config, asked: Config, ignoring: tuple[str, ...] = ()) -> None:
-    if found := differences(stored, asked, ignoring):
+    _refuse(folder, differences(stored, asked, ignoring))
+
+
+def _refuse(folder: Path, found: Sequence[str]) -> None:
+    if found:
         more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
         raise UserError(f"{folder} holds another experiment: {'; '.join(found[:3])}{more}. Choose another out=.")
 
 
-def _as_stored(config: Config) -> Config:
-    used = {name: config.labels[name] for name in config.conditions}
-    return config.model_copy(update={"out": None, "shard": 0, "shards": 1, "labels": used})
-
-
-def request_name(config: Config) -> str:
-    return hashlib.sha256(_dumps(_as_stored(config).model_dump()).encode()).hexdigest()[:12]
-
-
-def register(folder: Path, config: Config, fingerprint: str) -> Manifest:
-    """Create the run, or add `config` to it."""
-    config = _as_stored(config)
+def register(folder: Path, config: Config, fingerprint: str, stated: Collection[str] = ()) -> Manifest:
+    """Create the run, or add `config` to it. An analysis setting that is null is kept as it is, unless `stated`."""
+    config = requests.as_stored(config)
     if not exists(folder):
         files.create(folder / NAME, _text(Manifest(config, design.cells(config), fingerprint, _now())))
     # Another process may have won the race, with this experiment or with another.
-    refuse_if_different(folder, read_played(folder).config, config)
-    text = _dumps(config.model_dump())
-    request = folder / "requests" / f"{request_name(config)}.json"
-    if not request.exists():
-        files.create(request, text)
     stored = read_played(folder)
     refuse_if_different(folder, stored.config, config)
-    # A later command that says nothing of the analysis keeps what an earlier one said.
-    kept = {key: getattr(config, key) or getattr(stored.config, key) for key in ("contrasts", "smallest_effect")}
+    _refuse(folder, requests.claim_texts(folder, stored.config, config))
+    kept = {key: getattr(stored.config, key) for key in ANALYSIS_KEYS if not (key in stated or getattr(config, key))}
     manifest = _merge(stored, config, config.model_copy(update=kept))
-    if _loads(folder / NAME) != json.loads(_text(manifest)):
+    changed = files.read_json(folder / NAME) != json.loads(_text(manifest))
+    if changed or not requests.read(requests.path_of(folder, requests.name(config))):
+        requests.write(folder, config, manifest.format, manifest.fingerprint, manifest.config)
+    if changed:
         files.write_text(folder / NAME, _text(manifest))
     return manifest
 
 
 def create_imported(folder: Path, source: dict[str, Any]) -> None:
-    files.write_text(folder / NAME, _dumps({"format": FORMAT, "kind": "imported", "created": _now(), "source": source}))
+    content = {"format": formats.FORMAT, "kind": "imported", "created": _now(), "source": source}
+    files.write_text(folder / NAME, files.json_text(content))

@@ -1,5 +1,6 @@
 """The table of decisions, which is derived from the journal, and how tables are written."""
 
+import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from pgg_local.columns import lineup
 from pgg_local.config.identity import seat_names
+from pgg_local.config.schema import ANALYSIS_KEYS
 from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
 from pgg_local.play.design import GameKey
@@ -39,6 +41,7 @@ DECISIONS = pa.unify_schemas(
         schema(condition="text", label="text", pairing="text", wording="text", game="int", round="int", seat="int"),
         schema(model="text", disposition="text", contribution="int", pool="int", gain="float", total="float"),
         schema(probabilities="floats", legal_mass="float", reasoning="text", truncated="bool", failed="bool"),
+        schema(contrasts="text", smallest_effect="float"),
     ]
 )
 
@@ -47,11 +50,20 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
     """A game's rows, with the columns after `RUN_COLUMNS`."""
     (condition, pairing, wording, number), rounds = key, run.journal.rounds(key)
     game = Game.after(run.prompts, key, rounds)
+    labels = [conversation.prompts.recorded_label for conversation in game.conversations]
     for index, played in enumerate(rounds):
         for seat, decision in enumerate(played[Contribute.name]):
             outcome, (choice,) = game.outcomes[seat][index], decision.choices
             yield (
-                *(condition, game.conversations[seat].prompts.label, pairing, wording, number, index + 1, seat),
+                *(
+                    condition,
+                    labels[seat],
+                    pairing,
+                    wording,
+                    number,
+                    index + 1,
+                    seat,
+                ),
                 *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
                 *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
             )
@@ -68,8 +80,11 @@ def _played(run: RunFolder) -> Iterator[pa.Table]:
         *(game.multiplier, game.endowment, game.rounds, game.players, config.seed, config.decoding),
     )
 
+    settings = (json.dumps(config.contrasts, ensure_ascii=False) if config.contrasts else None, config.smallest_effect)
+
     def batch(rows: list[tuple[Any, ...]]) -> pa.Table:
-        columns = [[value] * len(rows) for value in constants] + list(zip(*rows, strict=True))
+        before, after = ([[value] * len(rows) for value in values] for values in (constants, settings))
+        columns = [*before, *zip(*rows, strict=True), *after]
         return pa.table(dict(zip(DECISIONS.names, columns, strict=True)), schema=DECISIONS)
 
     rows: list[tuple[Any, ...]] = []
@@ -86,9 +101,11 @@ def _imported(folder: Path) -> Iterator[pa.Table]:
     try:
         with path.open("rb") as file:
             for batch in pq.ParquetFile(file).iter_batches():
-                names = pa.repeat(run_name(folder), len(batch))
-                yield pa.Table.from_batches([batch.set_column(0, "run", names)]).cast(DECISIONS)
-    except (FileNotFoundError, pa.ArrowInvalid):
+                table = pa.Table.from_batches([batch.set_column(0, "run", pa.repeat(run_name(folder), len(batch)))])
+                for name in ANALYSIS_KEYS:  # Format 1 lacks them.
+                    table = table if name in table.column_names else table.append_column(name, pa.nulls(len(table)))
+                yield table.cast(DECISIONS)
+    except (FileNotFoundError, ValueError):
         raise UserError(f"{path} is missing or damaged. Run import-paper again.") from None
 
 
@@ -110,10 +127,6 @@ def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> Non
     ):
         for part in parts:
             writer.write_table(part)
-
-
-def write_decisions(folder: Folder) -> None:
-    write_table(folder.path / "decisions.parquet", DECISIONS, batches(folder))
 
 
 def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":

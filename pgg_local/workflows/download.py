@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from pgg_local.config.schema import Config
-from pgg_local.engines.files import hub
+from pgg_local.config.schema import Config, Model
+from pgg_local.engines.files import hub, weights
+from pgg_local.engines.files.checkpoint import open_checkpoint
 
 
 def download(configs: Iterable[Config]) -> Iterator[str]:
@@ -16,4 +17,13 @@ def download(configs: Iterable[Config]) -> Iterator[str]:
             yield f"{model.id} is served, so only its tokenizer is needed: {hub.description_folder(model)}"
         else:
             hub.description_folder(model)
-            yield f"{model.id} is ready: {hub.weights_folder(model)}"
+            folder = hub.weights_folder(model)
+            check_files(model)
+            yield f"{model.id} is ready: {folder}"
+
+
+def check_files(model: Model) -> None:
+    """Refuse a model whose files are broken, without loading its weights or running any code that it comes with."""
+    checkpoint = open_checkpoint(hub.with_content_hash(model), quick=bool(model.trusts_code))
+    if not model.url:
+        weights.check(hub.weights_folder(model), checkpoint.architecture)

@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from pgg_local.engines.messages import Prompt
 from pgg_local.errors import UserError
+from pgg_local.play import replies
 from pgg_local.play.preflight import sample_turn
 from pgg_local.play.prompts import Prompts
 from pgg_local.store.tables import load_decisions
 from pgg_local.terminal import columns, transcript_text
-from pgg_local.workflows.plan import Plan, describe
+from pgg_local.workflows.describe import describe, warn_of_templates
+from pgg_local.workflows.plan import Plan
 
 
-def forecast(plan: Plan) -> Iterator[str]:
+def forecast(plan: Plan, rendered: bool = False) -> Iterator[str]:
+    """The lines that `plan` prints. With `rendered`, the sample prompt is given as each model reads it."""
     config = plan.config
+    warn_of_templates(plan)
     yield from describe(plan)
     for key in ("conditions", "pairings", "wordings"):
         yield f"  {key}: {', '.join(getattr(config, key))}"
@@ -26,9 +31,19 @@ def forecast(plan: Plan) -> Iterator[str]:
                 yield f"  cache: at most {_size(per_token * tokens)} for each game in flight, at 16 bits"
             if weights := spec.checkpoint.weight_bytes():
                 yield f"  weights: {_size(weights)}"
-    cell = next(iter(plan.cells))
-    turn = sample_turn(Prompts(config), cell, 0, config.game.endowment // 2, "..." if config.reasoning else None)
-    yield f"\nA sample prompt: seat 0 of {'/'.join(cell)} in round {turn.round}.\n\n{transcript_text(turn.messages)}"
+    cell, prompts, reasoning = next(iter(plan.cells)), Prompts(config), "..." if config.reasoning else None
+    seats = [seat for seat in config.distinct_seats if seat in plan.specs] if rendered else [0]
+    if not seats:
+        raise UserError("--rendered shows a language model's chat template, and no seat has one at hand. Leave it out.")
+    for seat in seats:
+        turn = sample_turn(prompts, cell, seat, config.game.endowment // 2, reasoning)
+        title = f"\nA sample prompt: seat {seat} of {'/'.join(cell)} in round {turn.round}"
+        if rendered:
+            chat = plan.specs[seat].checkpoint.chat
+            opening = replies.REASONING_OPENING if config.reasoning else replies.opening(None)
+            yield f"{title}, as {chat.name} reads it.\n\n{chat.text(Prompt(turn.messages, opening))}"
+        else:
+            yield f"{title}.\n\n{transcript_text(turn.messages)}"
 
 
 def _size(count: float) -> str:

@@ -1,24 +1,24 @@
 """Resolve a config into a plan that is ready to play. This loads no weights and writes nothing."""
 
-import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgg_local.config.compose import Job
 from pgg_local.config.identity import fingerprint
-from pgg_local.config.schema import Config, Model, seat_key
+from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware
-from pgg_local.engines.files import hub
+from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.checkpoint import open_checkpoint
+from pgg_local.engines.files.tokenizer_checks import check_tokens, correction
 from pgg_local.engines.pool import EngineSpec
 from pgg_local.errors import UserError
 from pgg_local.play import design, preflight
 from pgg_local.play.design import Cell
 from pgg_local.play.prompts import Prompts
-from pgg_local.store import manifest
+from pgg_local.store import headers, manifest
 from pgg_local.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,10 @@ class Plan:
     cells: Mapping[Cell, int]
     #: The engine that each seat needs, by seat. Scripted seats have none.
     specs: Mapping[int, EngineSpec]
+    #: A sentence for each model to which the first release sent other tokens.
+    corrections: Sequence[str] = ()
+    #: The analysis settings that the user set, if only to null.
+    stated: frozenset[str] = frozenset()
 
     @property
     def seats(self) -> list[Model]:
@@ -48,17 +52,23 @@ class Plan:
 
 
 def make_plan(
-    config: Config, *, cells: Mapping[Cell, int] | None = None, here: bool = False, in_sweep: bool = False
+    config: Config,
+    *,
+    cells: Mapping[Cell, int] | None = None,
+    here: bool = False,
+    in_sweep: bool = False,
+    quick: bool = False,
 ) -> Plan:
     """Resolve `config`, and check all that can be checked without the weights.
 
     `cells` replaces the product of the config's lists. With `here`, this machine must be able to run the models.
-    With `in_sweep`, `out` is the folder that holds the runs.
+    With `in_sweep`, `out` is the folder that holds the runs. A `quick` plan is only to show: it skips the
+    checks that need Transformers.
     """
     cells = cells or design.cells(config)
     preflight.check_prompts(Prompts(config))
     asked, folder, mark = _locate(config, in_sweep)
-    seats, budget = asked.seats, config.reasoning_tokens
+    seats, budget, sampler = asked.seats, config.reasoning_tokens, config.sampler
     if stored := manifest.read_to_extend(folder):
         manifest.refuse_if_different(folder, stored.config, asked, _RESOLVED_LATER)
         # A resume keeps what the first start resolved, even if the Hub or the room in the context has changed.
@@ -68,25 +78,56 @@ def make_plan(
             for model, played in zip(seats, stored.config.seats, strict=True)
         ]
         budget, mark = stored.config.reasoning_tokens if same_command else budget, stored.fingerprint
+        sampler = stored.config.sampler
     if here:
         hardware.place(hardware.distinct(seats), config.engine)
-    specs, budget = _engine_specs(config, seats, cells, budget)
+    specs, budget = _engine_specs(config, seats, cells, budget, quick)
     seats = [specs[seat].checkpoint.model if seat in specs else model for seat, model in enumerate(seats)]
-    plan = Plan(config.with_seats(seats, reasoning_tokens=budget), folder, mark, cells, specs)
+    plan = Plan(config.with_seats(seats, reasoning_tokens=budget, sampler=sampler), folder, mark, cells, specs)
     if stored:
         manifest.refuse_if_different(folder, stored.config, plan.config)
+        headers.check(folder, stored.config)
+        headers.check(folder, plan.config)
+    if not quick:
+        plan = replace(plan, corrections=list(_check_models(plan)))
+    if plan.corrections and any(plan.open().unfinished()):
+        refuse_other_tokens(plan)
     return plan
+
+
+def _check_models(plan: Plan) -> Iterator[str]:
+    """Check each model's tokens on real prompts, and any weights that are at hand. Yields the plan's `corrections`."""
+    prompts = Prompts(plan.config)
+    # A cell for each label and wording, which is where unusual characters come from.
+    cells = {(cell.condition, cell.wording): cell for cell in plan.cells}.values()
+    for seat in plan.specs.keys() & plan.config.distinct_seats:
+        checkpoint, samples = plan.specs[seat].checkpoint, preflight.longest_prompts(prompts, cells, [seat])
+        for prompt in samples:
+            check_tokens(checkpoint, prompt)
+        if not checkpoint.model.url and weights.are_present(folder := hub.description_folder(checkpoint.model)):
+            weights.check(folder, checkpoint.architecture)
+        if found := correction(checkpoint, samples):
+            yield found
+
+
+def refuse_other_tokens(plan: Plan) -> None:
+    """Refuse to ask a model with other tokens than the first release sent it in the same folder."""
+    if plan.corrections and headers.from_first_release(headers.read_all(plan.folder)):
+        raise UserError(
+            f"nothing can be added to {plan.folder}, which an earlier release played. {plan.corrections[0]} "
+            "The folder still opens. Choose another out= to play it anew."
+        )
 
 
 def make_plans(jobs: Sequence[Job], plan: Callable[..., Plan] = make_plan) -> list[Plan]:
     """A plan for each job of a sweep, so that all are checked before any starts."""
-    return [plan(job.config, in_sweep=job.in_sweep) for job in jobs]
+    return [replace(plan(job.config, in_sweep=job.in_sweep), stated=job.stated) for job in jobs]
 
 
-def preview(config: Config, *, in_sweep: bool = False) -> Plan:
+def preview(config: Config, *, in_sweep: bool = False, quick: bool = False) -> Plan:
     """A plan to show and not to play. A run's size is worth seeing before one has access to its models."""
     try:
-        return make_plan(config, in_sweep=in_sweep)
+        return make_plan(config, in_sweep=in_sweep, quick=quick)
     except hub.UnavailableError as error:
         log.warning("%s\nUntil then, tokens and memory are not counted and the prompts are not checked.", error)
     _, folder, mark = _locate(config, in_sweep)
@@ -110,14 +151,15 @@ def _locate(config: Config, in_sweep: bool) -> tuple[Config, Path, str]:
 
 
 def _engine_specs(
-    config: Config, seats: Sequence[Model], cells: Mapping[Cell, int], budget: int | None
+    config: Config, seats: Sequence[Model], cells: Mapping[Cell, int], budget: int | None, quick: bool
 ) -> tuple[dict[int, EngineSpec], int | None]:
     """The engine of each seat that has a language model, and the reasoning budget: by default, the most that fits."""
     prompts, rounds, measured = Prompts(config), config.game.rounds, []
     for first, model in enumerate(seats):
         if not model.strategy and model not in seats[:first]:
-            own, checkpoint = [seat for seat, other in enumerate(seats) if other == model], open_checkpoint(model)
-            measured.append((own, checkpoint, preflight.prompt_tokens(prompts, cells, own, checkpoint.chat)))
+            own = [seat for seat, other in enumerate(seats) if other == model]
+            checkpoint, longest = open_checkpoint(model, quick), preflight.longest_prompts(prompts, cells, own)
+            measured.append((own, checkpoint, preflight.prompt_tokens(prompts.rules, longest, checkpoint.chat)))
     rooms = [preflight.largest_budget(prompt, rounds, checkpoint.context) for _, checkpoint, prompt in measured]
     if config.reasoning and not budget:
         budget = max(min([preflight.DEFAULT_BUDGET, *rooms]), preflight.MIN_BUDGET)
@@ -131,23 +173,3 @@ def _engine_specs(
             )
         specs |= dict.fromkeys(own, EngineSpec(checkpoint, needed))
     return specs, budget
-
-
-def describe(plan: Plan) -> Iterator[str]:
-    """What a user should know before the games start."""
-    config, game, games = plan.config, plan.config.game, sum(plan.cells.values())
-    decisions = games * game.rounds * game.players
-    yield f"Study {config.study}: {len(plan.cells):,} cells, {games:,} games, {decisions:,} decisions."
-    for model, group in itertools.groupby(range(game.players), plan.seats.__getitem__):
-        first, *rest = group
-        where = f"Seats {first} to {rest[-1]}" if rest else f"Seat {first}"
-        where = "Every seat" if len(rest) + 1 == game.players else where
-        yield f'{where}: {model.id}, which the name condition calls "{model.display_name}".'
-    if config.study in ("1", "2") and len({model.id for model in plan.seats}) == 1:
-        yield f"Both seats hold one model, so the name is true. In the paper it is false: add {seat_key(1)}=MODEL."
-    if config.reasoning and plan.specs:
-        yield f"Reasoning may take {config.reasoning_tokens} tokens a decision."
-    if not 1 < game.multiplier < game.players:
-        yield f"A multiplier of {game.multiplier:g} among {game.players} players is not a social dilemma."
-    for name in {spec.checkpoint.chat.name for spec in plan.specs.values() if spec.checkpoint.chat.folds_system}:
-        yield f"{name} has no system role, so the system prompt opens its first user turn."

@@ -10,17 +10,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pgg_local.columns import GAME_COLUMNS
-from pgg_local.config.schema import Config
+from pgg_local.config.schema import ANALYSIS_KEYS, Config
+from pgg_local.errors import MixedError, UserError
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Decision, Game, Turn
 from pgg_local.play.players import ScriptedPlayer, draw
-from pgg_local.store import manifest, tables
+from pgg_local.store import derived, tables
 from pgg_local.store.folder import RunFolder
 from pgg_local.store.tables import DECISIONS
 
 _ROW_KEY = [*GAME_COLUMNS, "round", "seat"]
-# A folder may be renamed.
-_COMPARED = [name for name in DECISIONS.names if name != "run"]
+# A folder may be renamed, and its analysis settings changed.
+_COMPARED = [name for name in DECISIONS.names if name not in ("run", *ANALYSIS_KEYS)]
 
 
 @dataclass
@@ -35,9 +36,13 @@ class Replay:
 
 
 def replay(folder: Path) -> Replay:
-    run, found = RunFolder.open(folder), Replay()
     try:
+        run, found = RunFolder.open(folder), Replay()
         config, journal = run.config, run.journal
+    except MixedError as error:
+        return Replay(mismatches=[str(error).rstrip(".")])
+    except UserError:
+        raise
     except (LookupError, TypeError, ValueError, OverflowError):
         return Replay(mismatches=["the journal holds a line with a sound hash that pgg_local did not write"])
     damage = list(journal.damage)
@@ -48,9 +53,6 @@ def replay(folder: Path) -> Replay:
         found.notes.append(f"{missing:,} of {sum(run.cells.values()):,} games are not finished.")
     else:
         found.notes += [f"{message}, but every game is whole without that." for message in damage]
-    # What leaves no trace in a prompt, such as the temperature, is still in the requests.
-    if edit := manifest.edit(folder, config):
-        found.mismatches.append(f"run.json differs from requests/: {edit}")
     for key in sorted(journal):
         found.games += 1
         found.decisions += journal.length(key) * config.game.players
@@ -62,6 +64,8 @@ def replay(folder: Path) -> Replay:
         found.notes.append("Under decoding=sample a model's move has no stored distribution to be drawn from again.")
     if not found.mismatches and (folder / "decisions.parquet").exists():
         _check_table(run, found)
+    if notice := derived.stale_notice(run):
+        found.notes.insert(0, notice)
     return found
 
 
@@ -109,18 +113,18 @@ def _rows(table: pa.Table) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
 
 def _check_table(run: RunFolder, found: Replay) -> None:
     path, rebuild = run.path / "decisions.parquet", "`report` rebuilds it"
-    derived = tables.read_table(run).select(_COMPARED)
+    rebuilt = tables.read_table(run).select(_COMPARED)
     try:
         with path.open("rb") as file:
-            stored = pq.ParquetFile(file).read().select(_COMPARED).cast(derived.schema)
+            stored = pq.ParquetFile(file).read().select(_COMPARED).cast(rebuilt.schema)
     except (pa.ArrowException, KeyError, OSError):
         found.mismatches.append(f"decisions.parquet is damaged or lacks a column; {rebuild}")
         return
-    if stored.equals(derived):
+    if stored.equals(rebuilt):
         return
-    due = {key: at for at, (key, _) in enumerate(_rows(derived.select(_ROW_KEY)))}
+    due = {key: at for at, (key, _) in enumerate(_rows(rebuilt.select(_ROW_KEY)))}
     places = [due.pop(key, None) for key, _ in _rows(stored.select(_ROW_KEY))]
-    matched = derived.take(pa.array(places, pa.int64()))
+    matched = rebuilt.take(pa.array(places, pa.int64()))
     for place, (key, row), (_, truth) in zip(places, _rows(stored), _rows(matched), strict=True):
         if row != truth:
             name = next(name for name in _COMPARED if row[name] != truth[name])
@@ -129,9 +133,8 @@ def _check_table(run: RunFolder, found: Replay) -> None:
             found.mismatches.append(f"{where}: {'the journal has no such row' if place is None else problem}")
     if due:
         # A table that was written before the last games were played is merely behind.
-        behind = path.stat().st_mtime < max(file.stat().st_mtime for file in run.journal.folder.iterdir())
         message = f"decisions.parquet lacks {len(due):,} of the journal's decisions; {rebuild}"
-        if behind:
+        if derived.table_is_behind(run):
             found.notes.append(f"{message}.")
         else:
             found.mismatches.append(message)

@@ -8,30 +8,37 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pgg_local.store import derived
 from pgg_local.store.folder import open_folder, open_folders
-from pgg_local.store.tables import write_decisions
 
 log = logging.getLogger(__name__)
 
 
 def write_results(path: Path) -> None:
-    """Write a run's table and then its report, and log the findings."""
-    from pgg_local.report.build import build_report
-
-    write_decisions(folder := open_folder(path))
-    for finding in build_report([folder], path):
+    """Rebuild a run's table and report after play, and log the findings."""
+    for finding in refresh_report(path):
         log.info("%s", finding)
 
 
+def refresh_report(path: Path) -> list[str]:
+    """Rebuild a run's table and report, with the options that `report` was last given. Returns the findings."""
+    return write_report([path], path, **derived.report_options(path))
+
+
 def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
-    """Report on runs in `out`, and return the findings. In a run's own folder, its table is rebuilt too."""
-    from pgg_local.report.build import build_report
+    """Report on runs in `out`, and return the findings. In a run's own folder, its table is rebuilt first."""
+    from pgg_local.report import build
 
     folders = open_folders(paths)
-    findings = build_report(folders, out, **options)
-    if out.resolve() == paths[0].resolve():
-        write_decisions(folders[0])
-    return findings
+    build.prepare(out, paths)
+    try:
+        if out.resolve() == paths[0].resolve():
+            derived.write_decisions(folders[0])
+        return build.build_report(folders, out, **options)
+    except derived.EmptierError:
+        derived.refuse_emptier(open_folder(out))
+    log.info("More games were played while the report was built, so it is built again.")
+    return write_report(paths, out, **options)
 
 
 def mean_contributions(path: Path) -> list[list[str]]:
@@ -45,5 +52,5 @@ def mean_contributions(path: Path) -> list[list[str]]:
         frame = pd.read_parquet(file, columns=[*cell, "condition", "game", "round", "rounds", "contribution"])
     finished = frame[frame.groupby([*cell, "condition", "game"])["round"].transform("max") == frame["rounds"]]
     means = finished.groupby([*cell, "condition"])["contribution"].mean().map("{:.2f}".format).unstack(fill_value="")
-    table = means[in_order(means.columns)].reset_index()
-    return [list(table.columns), *table.to_numpy().tolist()]
+    conditions = in_order(means.columns)
+    return [[*cell, *conditions], *([*keys, *row] for keys, *row in means[conditions].itertuples())]

@@ -1,5 +1,6 @@
 """Play a stored config again in another folder, and measure how closely the two runs agree."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,13 @@ from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
 from pgg_local.play import design
 from pgg_local.play.game import Decision
-from pgg_local.store import manifest
+from pgg_local.store import headers, manifest, requests
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import make_plan
-from pgg_local.workflows.resume import REQUESTED, amended
+from pgg_local.workflows.resume import REQUESTED, amended, refuse_code_from
 from pgg_local.workflows.run import finish, play, register
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,12 +60,16 @@ class Agreement:
 def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     """Play the run in `folder` again in `out`, with `keys` changed."""
     stored = manifest.read_played(folder)
+    released = headers.from_first_release(headers.check(folder, stored.config))
     if out.resolve() == folder.resolve():
         raise UserError("--out is the run itself. Give a new folder.")
     config, new = amended(stored.config, keys, out, stored.cells != design.cells(stored.config))
+    refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new else stored.cells, here=True)
+    for correction in plan.corrections if released else ():
+        log.warning("the runs may disagree, since an earlier release played the first. %s", correction)
     # A folder that grew unevenly has cells that are no product of lists. They are asked for as they were at first.
-    asked = [plan.config] if plan.cells == design.cells(config) else manifest.read_requests(folder)
+    asked = [plan.config] if plan.cells == design.cells(config) else [each.config for each in requests.read_all(folder)]
     play(
         register(plan, [plan.config.model_copy(update={key: getattr(one, key) for key in REQUESTED}) for one in asked])
     )

@@ -1,18 +1,34 @@
 """Plan from the config that a run folder holds."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from pgg_local.config import overrides
 from pgg_local.config.complete import amend
-from pgg_local.config.schema import Config
+from pgg_local.config.schema import ANALYSIS_KEYS, Config
 from pgg_local.errors import UserError
 from pgg_local.play import design
-from pgg_local.store import manifest
+from pgg_local.store import manifest, requests
 from pgg_local.workflows.plan import Plan, make_plan
 from pgg_local.workflows.run import register
 
+log = logging.getLogger(__name__)
+
 #: The keys whose change `run.json` must record.
-REQUESTED = ("conditions", "pairings", "wordings", "games", "contrasts", "smallest_effect")
+REQUESTED = ("conditions", "pairings", "wordings", "games", *ANALYSIS_KEYS)
+
+
+def refuse_code_from(folder: Path, config: Config, keys: Sequence[str]) -> None:
+    """Refuse to run Python that lies in a run folder, on the word of that folder alone."""
+    for model in config.seats:
+        inside = model.is_local and Path(model.id).resolve().is_relative_to(folder.resolve())
+        if inside and model.trusts_code and not any("trust_remote_code" in key for key in keys):
+            raise UserError(
+                f"this would run the code in {model.id}, which is inside the run folder. "
+                "If you trust it, add model.engine_args.trust_remote_code=true."
+            )
 
 
 def amended(config: Config, keys: Sequence[str], folder: Path, uneven: bool) -> tuple[Config, bool]:
@@ -29,10 +45,26 @@ def amended(config: Config, keys: Sequence[str], folder: Path, uneven: bool) -> 
     return changed.model_copy(update={"out": str(folder)}), bool(new)
 
 
-def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = None) -> Plan:
+def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = None, quick: bool = False) -> Plan:
     """The plan for all games of `folder`, or those of one request. Keys such as `engine` hold for this start alone."""
     stored = manifest.read_played(folder)
-    asked = manifest.read_request(folder, request) if request else stored.config
-    config, new = amended(asked, keys, folder, not request and stored.cells != design.cells(asked))
-    plan = make_plan(config, cells=None if new or request else stored.cells)
-    return register(plan) if new else plan
+    own = _request(folder, request) if request else None
+    asked = own or stored.config
+    config, new = amended(asked, keys, folder, not own and stored.cells != design.cells(asked))
+    if not quick:
+        refuse_code_from(folder, config, keys)
+    plan = make_plan(config, cells=None if new or own else stored.cells, quick=quick)
+    plan = replace(plan, stated=frozenset(overrides.parse(keys)).intersection(ANALYSIS_KEYS))
+    lasting = {key: getattr(config, key) for key in (*REQUESTED, "labels", "templates")}
+    return register(plan, [asked.model_copy(update=lasting)] if new else [])
+
+
+def _request(folder: Path, name: str) -> Config | None:
+    """The config of a request, or None if it is damaged, in which case all of the folder's games are played."""
+    path = requests.path_of(folder, name)
+    if not path.exists():
+        raise UserError(f"{path} is missing. Restore it from a copy, or leave out --request.")
+    if request := requests.read(path):
+        return request.config
+    log.warning("%s is damaged, so this plays what run.json asks for.", path)
+    return None

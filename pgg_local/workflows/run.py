@@ -19,11 +19,12 @@ from pgg_local.play import design
 from pgg_local.play.game import Game
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import ModelPlayer, Player, ScriptedPlayer
-from pgg_local.store import manifest
+from pgg_local.store import derived, headers, manifest
 from pgg_local.store.journal import JournalWriter
 from pgg_local.terminal import progress, show_messages
 from pgg_local.workflows import report
-from pgg_local.workflows.plan import Plan, describe, make_plan, make_plans
+from pgg_local.workflows.describe import announce
+from pgg_local.workflows.plan import Plan, make_plan, make_plans
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,10 @@ def run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
 def register(plan: Plan, requests: Sequence[Config] | None = None) -> Plan:
     """Store the plan's config, or else `requests`, in its folder. A folder that exists keeps its fingerprint."""
     for request in [plan.config] if requests is None else requests:
-        plan = replace(plan, fingerprint=manifest.register(plan.folder, request, plan.fingerprint).fingerprint)
+        stored = manifest.register(plan.folder, request, plan.fingerprint, plan.stated)
+        plan = replace(plan, fingerprint=stored.fingerprint)
+    if "smallest_effect" in plan.stated:
+        derived.forget_option(plan.folder, "smallest_effect")
     return plan
 
 
@@ -89,14 +93,20 @@ def play(plan: Plan) -> None:
 def finish(plan: Plan) -> None:
     """Write the tables and the report. A shard leaves that to whoever sees that all shards are done."""
     if plan.config.shards == 1:
+        asked, held = sum(plan.cells.values()), sum(manifest.read_played(plan.folder).cells.values())
+        if held > asked:
+            log.warning(
+                "the report covers the whole folder: %s games, not only this command's %s.",
+                f"{held:,}",
+                f"{asked:,}",
+            )
         report.write_results(plan.folder)
 
 
 def play_missing(plan: Plan, pool: EnginePool) -> None:
     """Play the rounds of this shard that the journal lacks."""
     config, run, players = plan.config, plan.open(), len(plan.seats)
-    for line in describe(plan):
-        log.info("%s", line)
+    announce(plan)
     for message in run.journal.damage[:3]:
         log.warning("%s. What it held is played again.", message)
     if not any(run.unfinished(config.shard, config.shards)):
@@ -108,8 +118,9 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
     total, done = len(lengths) * config.game.rounds * players, sum(lengths) * players
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
-    engines = dict(zip(plan.specs, pool.acquire(list(plan.specs.values()), config.engine), strict=True))
+    engines = dict(zip(plan.specs, pool.acquire(list(plan.specs.values()), config.engine, config.sampler), strict=True))
     header = {"shard": config.shard, "shards": config.shards, "engines": _engine_details(plan, engines)}
+    header |= headers.describe(config, corrected=bool(plan.corrections))
     with JournalWriter(run.journal, header) as journal, progress(total, done, "decisions") as bar:
 
         def record(game: Game) -> None:
@@ -140,6 +151,7 @@ def _engine_details(plan: Plan, engines: Mapping[int, Engine]) -> list[dict[str,
     """How each seat is played. The last entry stands for all the seats that follow it."""
     details = [
         {"model": model.name, **(engines[seat].details if seat in engines else _SCRIPTED)}
+        | ({"own_code": True} if seat in engines and plan.specs[seat].checkpoint.runs_own_code else {})
         for seat, model in enumerate(plan.seats)
     ]
     while details[-2:-1] == details[-1:]:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from pgg_local.config.schema import Model
 from pgg_local.engines.chat import Chat
-from pgg_local.engines.files import hub
+from pgg_local.engines.files import hub, tokenizers, weights
+from pgg_local.engines.template import ChatTemplate
 from pgg_local.errors import UserError
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
@@ -24,18 +23,18 @@ class Checkpoint:
     chat: Chat
     #: `config.json`, with the language model's part on top where the model also has vision.
     architecture: dict[str, Any]
-
-    @property
-    def context(self) -> int:
-        names = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
-        limit = next((self.architecture[name] for name in names if self.architecture.get(name)), 2**31)
-        return int(min(limit, self.model.engine_args.get("max_model_len") or limit))
+    #: The longest sequence that it takes.
+    context: int
+    #: Transformers' own tokenizer, unless the checkpoint was opened quickly.
+    reference: Any
+    runs_own_code: bool
 
     def weight_bytes(self) -> int:
-        """From the index of a sharded model, or else from the files at hand. 0 where neither is."""
+        """The size of the weights, from their files or else from their index. 0 where neither is at hand."""
         folder = hub.description_folder(self.model)
-        listed = _json(folder / "model.safetensors.index.json").get("metadata", {}).get("total_size")
-        return int(listed or sum(path.stat().st_size for path in folder.glob("*.safetensors")))
+        if weights.are_present(folder):
+            return sum(path.stat().st_size for path in weights.files(folder))
+        return int(_json(folder / "model.safetensors.index.json").get("metadata", {}).get("total_size", 0))
 
     def cache_bytes_per_token(self, bytes_per_value: int = 2) -> int | None:
         """The size of one token's keys and values, where the config gives the shapes."""
@@ -65,49 +64,80 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     return template
 
 
-def _tokenizer(folder: Path) -> Tokenizer:
-    try:
-        if (folder / "tokenizer.json").exists():
-            return Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        if not any((folder / name).exists() for name in ("tokenizer.model", "vocab.json")):
-            raise FileNotFoundError("there is no tokenizer.json")
-        from transformers import AutoTokenizer
-
-        return Tokenizer.from_str(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
-    except Exception as error:  # The library raises nothing narrower.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot read the tokenizer in {folder}: {cause}. Copy the whole model there.") from None
-
-
-def open_checkpoint(model: Model) -> Checkpoint:
-    """A local folder's revision must have been set to its `hub.content_hash`."""
-    folder = hub.description_folder(model)
+def _refuse_unsupported(model: Model, folder: Path, config: dict[str, Any]) -> None:
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{model.id} is a LoRA adapter. Merge it into its base model, and give the merged folder.")
-    config = _json(folder / "config.json")
     if not config:
-        raise UserError(f"{model.id} has no config.json, so it is not a Transformers model. Check the id or path.")
-    settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-    template = model.chat_template or _template(folder, settings)
+        raise UserError(
+            f"{model.id} has no config.json. Only models in Transformers' format are supported, and not GGUF. "
+            "Check the id or path."
+        )
     if config.get("model_type") == "gpt_oss":
         raise UserError(f"{model.id} must reason in a channel of its own before it answers. Choose another model.")
     if config.get("is_encoder_decoder"):
         raise UserError(f"{model.id} is an encoder-decoder model. Choose a decoder-only chat model.")
-    if not template:
+
+
+def open_checkpoint(model: Model, quick: bool = False) -> Checkpoint:
+    """Read a model's files. A local folder's revision must have been set to its `hub.content_hash`.
+
+    With `quick`, neither Transformers nor any code of the model's is loaded. That will do to count tokens, but not to
+    play.
+    """
+    folder = hub.description_folder(model)
+    config = _json(folder / "config.json")
+    _refuse_unsupported(model, folder, config)
+    try:
+        return _open(model, folder, config, quick)
+    except UserError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"a file in {folder} has a value of the wrong kind: {error!r:.200}. Copy it again.") from None
+
+
+def _open(model: Model, folder: Path, config: dict[str, Any], quick: bool) -> Checkpoint:
+    settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
+    source = model.chat_template or _template(folder, settings)
+    if not source:
         raise UserError(
             f"{model.id} has no chat template. Choose its instruct version, or give one with model.chat_template=FILE."
         )
-    tokenizer = _tokenizer(folder)
-    special = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in _SPECIAL_TOKENS
-        if (token := settings.get(name))
-    }
-    architecture = config | config.get("text_config", {})
+    has_code = bool(config.get("auto_map") or settings.get("auto_map"))
+    if has_code and model.trusts_code is None and not model.url:
+        raise UserError(
+            f"{model.id} comes with code of its own, which may compute otherwise than the library's. Set "
+            "model.engine_args.trust_remote_code=true to run it, or =false to play without it."
+        )
+    model = model.model_copy(
+        update={"revision": model.revision if model.is_local else folder.name, "chat_template": source}
+    )
+    files = (folder, model.id, model.revision)
+    reference = None if quick else tokenizers.from_transformers(*files, has_code and bool(model.trusts_code))
+    tokenizer = tokenizers.backend_of(reference) or tokenizers.from_file(*files)
+    named = (
+        {name: settings.get(name) for name in _SPECIAL_TOKENS} if reference is None else reference.special_tokens_map
+    )
+    special = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items() if token}
+    overrides = model.engine_args.get("hf_overrides", {})
+    architecture = config | (config.get("text_config") or {}) | overrides | overrides.get("text_config", {})
     declared = _json(folder / "generation_config.json").get("eos_token_id", architecture.get("eos_token_id"))
     ends = [tokenizer.token_to_id(special.get("eos_token", "")), *(declared if type(declared) is list else [declared])]
     eos = [token for token in dict.fromkeys(ends) if token is not None]
     if not eos:
         raise UserError(f"{model.id} names no end-of-turn token. Set eos_token in its tokenizer_config.json.")
-    pinned = {"revision": model.revision if model.is_local else folder.name, "chat_template": template}
-    return Checkpoint(model.model_copy(update=pinned), Chat(model.id, tokenizer, template, special, eos), architecture)
+    chat = Chat(ChatTemplate(model.id, source, special, model.template_args), tokenizer, eos)
+    context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
+    return Checkpoint(model, chat, architecture, context, reference, has_code and bool(model.trusts_code))
+
+
+def _context(architecture: dict[str, Any]) -> int:
+    """The longest sequence that a model takes, with any scaling of its position encoding."""
+    names = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+    limit = int(next((architecture[name] for name in names if architecture.get(name)), 2**31))
+    rope = architecture.get("rope_scaling") or architecture.get("rope_parameters") or {}
+    kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor") or 1
+    if kind == "yarn":
+        return max(limit, int(factor * rope.get("original_max_position_embeddings", limit)))
+    # Gemma 3 states the length that it has once it is scaled.
+    scales = kind in ("linear", "dynamic") and "gemma3" not in architecture.get("model_type", "")
+    return int(limit * factor) if scales else limit

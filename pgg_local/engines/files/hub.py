@@ -1,19 +1,19 @@
 """Where a model's files are: a local folder, the Hugging Face cache, or failing those the Hub."""
 
 import hashlib
-import json
 import logging
 import os
 import shlex
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from pgg_local.config.schema import Model
+from pgg_local.engines.files import weights
 from pgg_local.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
             f"{missing} (it is gated, so set HF_TOKEN)" if huggingface_hub.is_offline_mode() else gated
         )
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    if model.engine_args.get("trust_remote_code"):
+    if model.trusts_code:
         patterns = [*patterns, "*.py"]
     try:
         with disable_progress_bars() if _WEIGHTS[0] not in patterns else nullcontext():
@@ -67,7 +67,7 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
         raise UserError(f"{model.id} has no revision {model.revision}. Check model.revision.") from None
     except errors.RepositoryNotFoundError:
         raise UserError(f"the Hub has no model {model.id}. Check the id, and set HF_TOKEN if it is private.") from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, httpx.HTTPError):
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, httpx2.HTTPError):
         raise UnavailableError(missing) from None
 
 
@@ -85,7 +85,7 @@ def description_folder(model: Model) -> Path:
     if model.is_local:
         return Path(model.id)
     cached = _cached(model)
-    if cached and _describes_a_model(cached):
+    if cached and _describes_a_model(cached) and (not model.trusts_code or any(cached.glob("*.py"))):
         return cached
     try:
         return _fetch(model, _DESCRIPTION)
@@ -95,20 +95,15 @@ def description_folder(model: Model) -> Path:
         raise
 
 
-def has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        return all((folder / name).exists() for name in set(json.loads(index.read_bytes())["weight_map"].values()))
-    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-
-
 def weights_folder(model: Model) -> Path:
     """A folder with the whole model, downloading what is missing."""
     folder = Path(model.id) if model.is_local else _cached(model)
-    if not model.is_local and not (folder and has_weights(folder)):
+    if not model.is_local and not (folder and weights.are_present(folder)):
         log.info("Fetching the weights of %s.", model.id)
         folder = _fetch(model, _DESCRIPTION + _WEIGHTS)
-    if not folder or not has_weights(folder):
+    if folder and not weights.are_present(folder) and any(folder.glob("*.gguf")):
+        raise UserError(f"{model.id} holds GGUF weights, which are not supported. Use its safetensors version.")
+    if not folder or not weights.are_present(folder):
         fix = "Copy the whole model there." if model.is_local else f"Run: python -m pgg_local download model={model.id}"
         raise UserError(f"the safetensors weights of {model.id} are missing or incomplete. {fix}")
     return folder

@@ -81,10 +81,20 @@ def _tiles(spans: Sequence[Span], device: torch.device) -> Iterator[_Tile]:
 
 
 class Pack:
-    """One forward pass. `pool` maps each layer to its keys and values, and is filled on first use."""
+    """One forward pass. `pool` maps each layer to its keys and values, and is filled on first use.
 
-    def __init__(self, spans: Sequence[Span], pool: dict[int, Tensor], capacity: int, device: torch.device) -> None:
-        self.pool, self.capacity = pool, capacity
+    `windows` has the number of tokens that each layer looks back over, or None for all of them.
+    """
+
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        pool: dict[int, Tensor],
+        windows: dict[int, int | None],
+        capacity: int,
+        device: torch.device,
+    ) -> None:
+        self.pool, self.windows, self.capacity = pool, windows, capacity
         starts = [len(slots) - len(tokens) for tokens, slots in spans]
         positions = [np.arange(start, len(span.slots)) for start, span in zip(starts, spans, strict=True)]
         fresh = [span.slots[start:] for start, span in zip(starts, spans, strict=True)]
@@ -142,7 +152,7 @@ def attend(
         scores = _scores(asking, keys, scaling or width**-0.5)
         if softcap:
             scores = (scores / softcap).tanh_().mul_(softcap)
-        mask = tile.mask(sliding_window)
+        mask = tile.mask(pack.windows.get(module.layer_idx, sliding_window))
         scores.view(key_heads, -1, tile.queries, group, tile.keys)[..., -mask.shape[-1] :].add_(mask)
         mixed.append(torch.bmm(scores.softmax(-1).to(values.dtype), values).view(key_heads, -1, group * width))
     return torch.cat(mixed, 1).transpose(0, 1).index_select(0, pack.unpadded).view(1, tokens, -1, width), None

@@ -18,8 +18,10 @@ from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.messages import Completion
 from pgg_local.engines.transformers.attention import Span
+from pgg_local.engines.transformers.loading import is_out_of_memory, load
 from pgg_local.engines.transformers.packed_model import PackedModel
 from pgg_local.engines.transformers.prefix_cache import PrefixCache, Slots, packed
+from pgg_local.engines.transformers.sampling import draw
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -45,12 +47,12 @@ class TransformersEngine(Engine):
 
     def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
         model = checkpoint.model
-        for name in sorted(model.engine_args.keys() - {"cache_gb", "max_model_len"}):
+        for name in sorted(model.engine_args.keys() - {"cache_gb", "max_model_len", "trust_remote_code"}):
             log.warning("engine_args.%s is not used by engine=transformers.", name)
         device = torch.device("cuda", placement.gpus[0]) if placement.gpus else torch.device("cpu")
         self._cache = PrefixCache(0)
         with self._guard():
-            self._model = PackedModel(model.id, weights, model.dtype, device, context)
+            self._model = PackedModel(model.id, load(checkpoint, weights, device), context)
         if not placement.gpus:
             _keep_freed_memory()
         per_token = checkpoint.cache_bytes_per_token(self._model.dtype.itemsize)
@@ -76,7 +78,7 @@ class TransformersEngine(Engine):
             yield
         except BaseException as error:
             self._cache = PrefixCache(self._cache.capacity)
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise RunError("the model ran out of memory. Lower model.engine_args.cache_gb") from error
             raise
 
@@ -124,7 +126,6 @@ class TransformersEngine(Engine):
     ) -> list[Tokens]:
         """Sample a token at a time for all requests together, as many as the cache holds."""
         written: list[Tokens] = [[] for _ in requests]
-        random = [np.random.default_rng(request.seed) for request in requests]
         size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in requests), _PACK_ROWS)
         with self._guard():
             for first in range(0, len(requests), size):
@@ -134,7 +135,8 @@ class TransformersEngine(Engine):
                 while active:
                     for number, row in zip(list(active), logits, strict=True):
                         tokens = written[number]
-                        tokens.append(_draw(mask(number, tokens, row) if mask else row, temperature, random[number]))
+                        legal = mask(number, tokens, row) if mask else row
+                        tokens.append(draw(legal, temperature, requests[number].seed, len(tokens), self.sampler))
                         if len(tokens) == requests[number].budget or finished(number, tokens):
                             self._cache.keep(packed(requests[number].tokens + tokens[:-1]), slots[number])
                             self._cache.release(slots.pop(number))
@@ -193,14 +195,3 @@ class TransformersEngine(Engine):
         torch.cuda.empty_cache()
         if _GLIBC:
             _GLIBC.malloc_trim(0)
-
-
-def _draw(logits: Tensor, temperature: float, random: np.random.Generator) -> int:
-    """A token, drawn by the inverse CDF, so that a seed gives the same random numbers on any device."""
-    top = logits.max()
-    if not top.isfinite():
-        raise RunError("the model gave NaN or impossible logits. If it runs in float16, try bfloat16")
-    if temperature == 0:
-        return int(logits.argmax())
-    cumulative = ((logits - top).double() / temperature).exp().cumsum(0)
-    return int(torch.searchsorted(cumulative, cumulative[-1] * random.random(), right=True))

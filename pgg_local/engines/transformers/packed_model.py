@@ -1,7 +1,7 @@
-"""A Transformers model, changed to take packed sequences and to project its logits in fp32."""
+"""A Transformers model, changed to take packed sequences, and checked against its own forward pass."""
 
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,91 +9,105 @@ import torch
 import transformers
 from torch import Tensor
 
-from pgg_local.engines.hardware import cpu_dtype
 from pgg_local.engines.transformers.attention import Pack, Span, attend
-from pgg_local.errors import RunError, UserError
+from pgg_local.engines.transformers.loading import is_out_of_memory
+from pgg_local.errors import RunError, UserError, first_line
 
 _ATTENTION = "pgg_local_packed"
-
-
-class _Float32Head(torch.nn.Module):
-    """The output layer in fp32. The games of a cell share their first prompt, so rounding would bias the effect."""
-
-    def __init__(self, head: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = head.weight.detach().float()
-        self.bias = None if head.bias is None else head.bias.detach().float()
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.nn.functional.linear(hidden.float(), self.weight, self.bias)
-
-
-def _dtype(asked: str, device: torch.device) -> Any:
-    if device.type == "cpu":
-        asked = cpu_dtype(asked)
-    elif asked == "auto" and not torch.cuda.is_bf16_supported():
-        asked = "float32"
-    return asked if asked == "auto" else getattr(torch, asked)
+# The check runs on this many tokens, or on more if the config names a longer window, and never on more than a game has.
+_CHECK_TOKENS = 1024
+_CHECK_ROWS = 16
+_WINDOW_KEY = re.compile(r"window|chunk|local|block_size")
 
 
 class PackedModel:
     """A loaded model with our attention, and its pool of keys and values."""
 
-    def __init__(self, name: str, weights: Path, dtype: str, device: torch.device, context: int) -> None:
+    def __init__(self, name: str, model: Any, context: int) -> None:
         transformers.AttentionInterface.register(_ATTENTION, attend)
-        transformers.utils.logging.disable_progress_bar()
-        try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                weights, dtype=_dtype(dtype, device), output_loading_info=True, attn_implementation="eager"
-            )
-        except (OSError, ValueError, ImportError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise UserError(f"Transformers cannot load {name}: {cause}. Check its files, or use engine=vllm.") from None
-        if report["missing_keys"]:  # Transformers fills them with random numbers.
-            raise UserError(f"{name} has no weights for {min(report['missing_keys'])}. Download or copy it again.")
-        self.device, self.dtype = device, model.dtype
-        self._model = model.to(device).eval()
-        self._model.set_output_embeddings(_Float32Head(model.get_output_embeddings()))
+        self._model, self._config, self.device, self.dtype = (
+            model,
+            model.config.get_text_config(),
+            model.device,
+            model.dtype,
+        )
         self._pool: dict[int, Tensor] = {}
-        if reason := self._unsupported(context) or self._disagreement():
+        self._windows: dict[int, int | None] = {}
+        try:
+            reason = self._unsupported(context) or self._disagreement(self._check_length(context))
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            if isinstance(error, RunError) or is_out_of_memory(error):
+                raise
+            reason = first_line(error)
+        if reason:
             raise UserError(f"engine=transformers cannot batch {name}: {reason}. Use engine=vllm.")
 
     def _unsupported(self, context: int) -> str | None:
-        """Why our attention cannot run this model, for reasons that a short trial would not show."""
-        config = self._model.config.get_text_config()
-        for kind in set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+        """Why our attention cannot run this model, for reasons that a trial would not show."""
+        for kind in set(getattr(self._config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
             return f"it has layers of the kind {kind}"
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope" and context > rope.get("original_max_position_embeddings", 0):
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        fixed_up_to = {
+            "longrope": rope.get("original_max_position_embeddings", 0),
+            "dynamic": getattr(self._config, "max_position_embeddings", 0),
+        }
+        if context > fixed_up_to.get(rope.get("rope_type", ""), context):
             return "its position encoding changes with the length of a conversation"
         return None
 
-    @torch.inference_mode()
-    def _disagreement(self) -> str | None:
-        """How the packed pass differs from the model's own, as it does if the model mixes tokens outside attention."""
-        first, second = list(range(40, 52)), list(range(60, 66))
-        expected = [
-            self._model(torch.tensor([tokens], device=self.device)).logits[0, -1].softmax(-1)
-            for tokens in (first, second)
-        ]
-        slots = np.arange(18, dtype=np.int32)
+    def _check_length(self, context: int) -> int:
+        settings = self._config.to_dict().items()
+        windows = [size for key, size in settings if _WINDOW_KEY.search(key) and type(size) is int and size < context]
+        return min(context, max([_CHECK_TOKENS, *(size + 64 for size in windows)]))
+
+    def _own_pass(self, tokens: list[int]) -> Tensor:
+        """The model's own distributions after its last tokens. Each layer's window is read from the mask it is given.
+
+        Some models tell their attention function of a window, and others only put it in the mask.
+        """
+
+        def note_window(layer: Any, _: object, arguments: dict[str, Any]) -> None:
+            mask = arguments.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.ndim == 4 and mask.is_floating_point():
+                seen = int((mask[0, 0, -1] == 0).sum())
+                self._windows[layer.layer_idx] = seen if seen < len(tokens) else None
+
+        layers = [module for module in self._model.modules() if hasattr(module, "layer_idx")]
+        hooks = [layer.register_forward_pre_hook(note_window, with_kwargs=True) for layer in layers]
         try:
-            self._model.set_attn_implementation(_ATTENTION)
-            self.logits([Span(first[:-1], slots[:11])], [10], 18)
-            found = self.logits([Span(second, slots[12:]), Span(first[-1:], slots[:12])], [6, 5], 18).softmax(-1)
-        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-            return str(error).strip().partition("\n")[0]
+            output = self._model(
+                torch.tensor([tokens], device=self.device), use_cache=False, logits_to_keep=_CHECK_ROWS
+            )
         finally:
-            self._pool.clear()
+            for hook in hooks:
+                hook.remove()
+        distributions: Tensor = output.logits[0, -_CHECK_ROWS:].softmax(-1)
+        return distributions
+
+    @torch.inference_mode()
+    def _disagreement(self, length: int) -> str | None:
+        """How our pass differs from the model's own, on a long sequence in two parts with a short one between them."""
+        random, rows = np.random.default_rng(0), _CHECK_ROWS
+        short, long = (random.integers(40, 120, size).tolist() for size in (rows, max(length, 2 * rows)))
+        expected = torch.stack([self._own_pass(short), self._own_pass(long)])
+        slots = np.arange(len(long) + rows, dtype=np.int32)
+        self._model.set_attn_implementation(_ATTENTION)
+        self.logits([Span(long[:-rows], slots[: -2 * rows])], [0], len(slots))
+        found = self.logits(
+            [Span(short, slots[-rows:]), Span(long[-rows:], slots[:-rows])], range(2 * rows), len(slots)
+        )
+        self._pool.clear()
         if not found.isfinite().all():
             raise RunError("the model gives NaN. If it runs in float16, try bfloat16")
-        distance = float((found - torch.stack(expected)).abs().sum(-1).max()) / 2
-        return None if distance < (1e-3 if self.dtype == torch.float32 else 0.2) else "its layers share state"
+        distance = float((found.softmax(-1).view_as(expected) - expected).abs().sum(-1).mean(-1).max()) / 2
+        if distance < (1e-3 if self.dtype == torch.float32 else 0.1):
+            return None
+        return f"our pass differs from its own by a total variation of {distance:.2g}, at up to {len(long):,} tokens"
 
     @torch.inference_mode()
     def logits(self, spans: Sequence[Span], rows: Sequence[int], capacity: int) -> Tensor:
         """Compute the spans' tokens into the pool, and give the logits after those at `rows`."""
-        pack = Pack(spans, self._pool, capacity, self.device)
+        pack = Pack(spans, self._pool, self._windows, capacity, self.device)
         keep = torch.tensor(rows, device=self.device)
         output = self._model(pack.tokens, position_ids=pack.positions, use_cache=False, logits_to_keep=keep, pack=pack)
         logits: Tensor = output.logits[0]

@@ -27,6 +27,10 @@ class RefusedError(RunError):
     """The server understood a request and will not answer it, so asking again is no use."""
 
 
+class ForeignReplyError(RunError):
+    """A reply that `vllm serve` would not give."""
+
+
 class _TransientError(Exception):
     """A failure that may pass, with the pause that the server asked for."""
 
@@ -129,7 +133,7 @@ class Connection:
         try:
             return response.json()
         except ValueError:
-            raise RunError(f"the server at {self.url} did not answer in JSON. Check that it is `vllm serve`") from None
+            raise ForeignReplyError(f"the server at {self.url} did not answer in JSON") from None
 
     def _describe(self, response: httpx.Response) -> str:
         try:

@@ -16,7 +16,7 @@ from pgg_local.engines.vllm import worker
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
 from pgg_local.engines.vllm.server_checks import are_rounded
 from pgg_local.engines.vllm.supervisor import Supervised
-from pgg_local.errors import RunError
+from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +107,12 @@ class VllmEngine(RequestEngine):
         try:
             error, result = self._process.ask((method, values))
         except EOFError as ended:
-            error = f"{ended}, as it does when memory runs out"
+            error, result = f"{ended}, as it does when memory runs out", False
         if error:
             # The requests that it was working on stay in its queue, and would hang the next call.
             self.close()
+            if result and "memory" not in error.lower():
+                raise UserError(f"vLLM cannot load these weights: {error.rstrip('.')}. Check them against config.json.")
             hint = ". Lower model.engine_args.gpu_memory_utilization or max_num_seqs, or raise model.gpus"
             raise RunError(f"vLLM failed: {error.rstrip('.')}{hint if 'memory' in error.lower() else ''}")
         return result

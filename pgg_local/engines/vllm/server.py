@@ -15,7 +15,7 @@ from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.vllm import server_checks
-from pgg_local.engines.vllm.connection import Connection, RefusedError
+from pgg_local.engines.vllm.connection import Connection, ForeignReplyError, RefusedError
 from pgg_local.engines.vllm.engine import with_fp32_head
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, reading
 from pgg_local.errors import RunError, UserError
@@ -66,8 +66,12 @@ class ServerEngine(RequestEngine):
             self._check_tokenizer(model)
             # Kept until a score is asked for, since such a server can still sample.
             self._cannot_score = self._check_scoring()
-        except BaseException:
+            if self._cannot_score:
+                self._check_constraint()
+        except BaseException as error:
             self.close()
+            if isinstance(error, ForeignReplyError | RefusedError):
+                raise UserError(f"{error}. {server_checks.SUPPORTED}") from None
             raise
 
     def _identify(self, model: Model, context: int) -> server_checks.Served:
@@ -76,7 +80,7 @@ class ServerEngine(RequestEngine):
             cards = self._connection.json(self._connection.ask("/v1/models", retries=2))["data"]
             served = server_checks.identify(cards, model, url)
         except (RefusedError, LookupError, TypeError, AttributeError):
-            raise UserError(f"{url}/v1/models lists no models. Give the address of `vllm serve`.") from None
+            raise UserError(f"{url}/v1/models lists no models. {server_checks.SUPPORTED}") from None
         if served.context and served.context < context:
             raise UserError(
                 f"a game can take {context:,} tokens, and {self._server} takes {served.context:,}. "
@@ -179,7 +183,7 @@ class ServerEngine(RequestEngine):
             tokens, read = list(choice["token_ids"]), answer["usage"]["prompt_tokens"]
             reply = Reply(choice["text"], tokens, logprobs, choice["finish_reason"], choice.get("stop_reason"))
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise RunError(f"{self._server} does not answer as `vllm serve` 0.32 or later does") from None
+            raise ForeignReplyError(f"{self._server} does not answer as `vllm serve` 0.32 or later does") from None
         if read != len(request.tokens):
             raise RunError(f"{self._server} read {read} tokens of a prompt of {len(request.tokens)}")
         if reply.finish_reason == "length" and len(tokens) < request.sampling["max_tokens"]:

@@ -12,6 +12,7 @@ from pgg_local.engines.answers import Floats
 from pgg_local.engines.files import hub
 from pgg_local.errors import UserError
 
+SUPPORTED = "The only server that is supported is `vllm serve`, version 0.32 or later."
 #: What `vllm serve` writes for minus infinity.
 FLOOR = -9999.0
 _SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
@@ -60,6 +61,8 @@ def identify(cards: list[dict[str, Any]], model: Model, url: str) -> Served:
     """The entry of `/v1/models` that is `model`."""
     bases = [card for card in cards if not card.get("parent")]  # The others are LoRA adapters.
     card = next((card for card in bases if _holds(card, model)), None)
+    if card is None and not any("root" in card for card in cards):
+        raise UserError(f"the server at {url} does not list {model.id}, and does not look like vLLM. {SUPPORTED}")
     if card is None:
         held = ", ".join(dict.fromkeys(_source(card)[0] or str(card["id"]) for card in bases)) or "no model"
         raise UserError(

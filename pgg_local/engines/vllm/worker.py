@@ -1,5 +1,6 @@
 """The supervised process that holds one `vllm.LLM`."""
 
+import traceback
 from typing import Any
 
 from pgg_local.engines.vllm.supervisor import serve
@@ -9,11 +10,12 @@ class Worker:
     """The calls that `VllmEngine` makes."""
 
     def answer(self, call: tuple[str, tuple[Any, ...]]) -> tuple[str | None, Any]:
-        """The error of a method's call, or else its result."""
+        """None and the result of a method's call, or else its error and whether that came from loading the weights."""
         try:
             return None, getattr(self, call[0])(*call[1])
         except Exception as error:
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None
+            loading = any(frame.name == "load_weights" for frame in traceback.extract_tb(error.__traceback__))
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", loading
 
     def start(self, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         import vllm

@@ -28,6 +28,22 @@ def _phrase(text: str) -> str:
     return r"[\s-]+".join(turned.get(word.lower(), re.escape(word)) for word in words)
 
 
+def _stem(part: str) -> str:
+    """The letters that start a part of a name, as "Qwen" does "Qwen3", if there are three or more."""
+    return found[0] if (found := re.match(r"[^\W\d_]{3,}", part)) else ""
+
+
+def _name_pattern(part: str, leads: bool) -> str:
+    """A pattern for a part of a name. One that could be an ordinary word, such as "Thinking", must look like a name.
+
+    It then needs its capital. Unless it `leads` the name, it must not owe that to the start of a sentence.
+    """
+    stem = _stem(part)
+    if stem != part or not (stem.istitle() or stem.islower()):
+        return re.escape(stem)
+    return ("" if leads else r"(?<=[\w,;(/-][ (/_-])") + f"(?-i:{re.escape(stem.title())})"
+
+
 class Mask:
     """Turns every name, label and word for another player into one phrase, with its article and version."""
 
@@ -35,18 +51,20 @@ class Mask:
         lists = read_yaml(bundled("conf") / "masks.yaml")
         models, labels = list(models), [label for label in labels if label.strip()]
         common = {*lists["suffixes"], *lists["players"], *(name.lower() for name in lists["capitalised"]), "the"}
-        # Each part of a model's name counts alone. Of a label, only the proper nouns do.
+        # Each part of a model's name can count alone. Of a label, only the proper nouns do.
         parts = [part for text in models for part in re.findall(r"\w+(?:\.\d+)?", text)]
         parts += [part for text in labels for part in re.findall(r"\w+(?:\.\d+)?", text) if not part.islower()]
-        stems = {found[0].lower() for part in parts if (found := re.match(r"[^\W\d_]{3,}", part))} - common
-        stem = _either(
-            [*map(re.escape, [*lists["names"], *stems]), *(f"(?-i:{name})" for name in lists["capitalised"])]
-        )
+        leading = {_stem(each) for text in [*models, *labels] for each in re.findall(r"(?:^|/)(\w+)", text)}
+        stems = {
+            _name_pattern(part, _stem(part) in leading) for part in parts if _stem(part).lower() not in {"", *common}
+        }
+        stem = _either([*map(re.escape, lists["names"]), *stems, *(f"(?-i:{name})" for name in lists["capitalised"])])
         known = _either(map(re.escape, [*lists["suffixes"], *(part for part in parts if re.search(r"\d", part))]))
         word = rf"(?:meta-(?=llama))?{stem}(?:\d[a-z0-9]*(?:\.\d+)?)?"
         size = r"(?:a?\d+(?:\.\d+)?[bemo])"
         # In "I gave Claude 4 points", the number is no version.
         version = rf"[-_]v?\d[a-z0-9]*(?:\.\d+)?|[ _-](?:{size}|{known}(?!\.\d| points?{_END}))"
+        version += rf"|[-_]{_either(map(re.escape, parts))}"
         name = rf"(?:{word}|4o|a?\d+b)(?:(?:[ /_-]{word}|{version}){_END})*"
         noun = rf"{_either(map(re.escape, lists['players']))}s?"
         whole = rf"{_either(_phrase(text) for text in [*models, *labels])}s?"

@@ -9,12 +9,15 @@ from pgg_local.config.compose import compose
 from pgg_local.config.schema import Config, Model
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint, open_checkpoint
+from pgg_local.engines.files.tokenizer_checks import check_tokens, correction
 from pgg_local.engines.pool import EnginePool, EngineSpec
 from pgg_local.errors import UserError
+from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import Folder, ImportedFolder, open_folder
 from pgg_local.workflows import questions
 from pgg_local.workflows.judge import scoring
 from pgg_local.workflows.judge.scoring import Judge, Note
+from pgg_local.workflows.resume import refuse_code_from
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +26,15 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     """Score what is left of the first `games` games of each cell, and write judgements.parquet."""
     opened = open_folder(folder)
     config, templates, texts = configure(opened, keys), scoring.read_templates(prompt), scoring.read_texts(opened)
+    refuse_code_from(folder, config, keys)
+    refuse_emptier(opened)
     if not texts:
         raise UserError(f"{folder} holds no reasoning to judge. Play a model with +study=1 or reasoning=true.")
     stored = scoring.stored_judges(folder)
     checkpoint = open_checkpoint(_pinned(hub.with_content_hash(config.seats[0]), stored))
-    judge = Judge.of(checkpoint.model, templates)
+    sample = Judge.of(checkpoint.model, templates).prompt(texts[0])
+    check_tokens(checkpoint, sample)
+    judge = Judge.of(checkpoint.model, templates, corrected=bool(correction(checkpoint, [sample])))
     # The same weights in another folder are the same judge, and keep their first name.
     judge = next((other for other in stored if other.id == judge.id), judge)
     for other in stored:

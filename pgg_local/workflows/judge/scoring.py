@@ -6,13 +6,15 @@ Each judge keeps its scores in a folder of its own under `judgements/`, from whi
 import json
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from pgg_local.columns import DECISION_KEY
+from pgg_local.columns import DECISION_KEY, text_hash
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.identity import model_identity
 from pgg_local.config.schema import Model
@@ -33,7 +35,9 @@ _OPENING = '{"score": '
 _SCHEMA = pa.schema(
     [
         *(DECISIONS.field(name) for name in DECISION_KEY),
-        *tables.schema(judge="text", score="float", legal_mass="float", judge_id="text", masked="text"),
+        *tables.schema(
+            judge="text", score="float", legal_mass="float", judge_id="text", masked="text", reasoning_hash="text"
+        ),
     ]
 )
 
@@ -45,6 +49,7 @@ class Note(NamedTuple):
     masked: str
     endowment: int
     key: str
+    reasoning_hash: str
 
 
 def read_texts(folder: Folder) -> list[Note]:
@@ -64,7 +69,7 @@ def read_texts(folder: Folder) -> list[Note]:
     found = []
     for row in sorted(rows, key=lambda row: row["game"]):
         decision, text = {name: row[name] for name in DECISION_KEY}, masked[row["reasoning"]]
-        found.append(Note(decision, text, row["endowment"], key_of(decision, text)))
+        found.append(Note(decision, text, row["endowment"], key_of(decision, text), text_hash(row["reasoning"])))
     return found
 
 
@@ -77,9 +82,10 @@ class Judge:
     identity: dict[str, Any]
 
     @classmethod
-    def of(cls, model: Model, templates: dict[str, str]) -> "Judge":
+    def of(cls, model: Model, templates: dict[str, str], corrected: bool = False) -> "Judge":
+        """`corrected` is whether the first release sent this model other tokens, which makes it another judge."""
         identity = {key: value for key, value in model_identity(model).items() if key != "display_name"}
-        return cls(model.name, identity | templates)
+        return cls(model.name, identity | templates | ({"tokenisation": 2} if corrected else {}))
 
     @property
     def id(self) -> str:
@@ -132,7 +138,14 @@ def stored_judges(folder: Path) -> list[Judge]:
         except (ValueError, TypeError):
             sound = False
         if not sound:
-            raise UserError(f"{path} is damaged or was edited. Restore it, or delete its folder and judge again.")
+            raise UserError(f"{path} is damaged or was edited. Restore it, or delete its folder and {NAME}.")
+    with suppress(OSError, KeyError, pa.ArrowException), (folder / NAME).open("rb") as file:
+        if lost := set(pq.ParquetFile(file).read(["judge_id"])["judge_id"].to_pylist()) - {
+            judge.id for judge in judges
+        }:
+            raise UserError(
+                f"{folder / NAME} holds scores that judgements/{min(lost)} lacks. Restore that, or delete the table."
+            )
     return judges
 
 
@@ -145,7 +158,8 @@ def write_judgements(folder: Path, texts: Sequence[Note]) -> None:
         name = judge.name if namesakes[judge.name] == 1 else f"{judge.name} ({judge.id})"
         answers = judge.results(folder).answers
         rows = [
-            text.decision | answers[text.key] | {"judge": name, "judge_id": judge.id, "masked": text.masked}
+            {**text.decision, **answers[text.key], "judge": name, "judge_id": judge.id}
+            | {"masked": text.masked, "reasoning_hash": text.reasoning_hash}
             for text in texts
             if text.key in answers
         ]

@@ -12,14 +12,16 @@ from pgg_local.config.identity import differences, model_identity, seat_names
 from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.engines.pool import EnginePool, EngineSpec
 from pgg_local.errors import UserError
+from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import RunFolder, run_name
 from pgg_local.store.probes import write_probes
 from pgg_local.store.results import Results, key_of
-from pgg_local.workflows.plan import make_plan
+from pgg_local.workflows.plan import make_plan, refuse_other_tokens
 from pgg_local.workflows.probe.comprehension import comprehension
 from pgg_local.workflows.probe.histories import Histories
 from pgg_local.workflows.probe.question import Question, answer
 from pgg_local.workflows.questions import REPLY_TOKENS, ask, check_keys
+from pgg_local.workflows.resume import refuse_code_from
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample
         raise UserError("a response curve needs three points to have a shape. Raise --levels.")
     run = RunFolder.open(folder)
     config, histories = configure(run.config, keys), Histories(run, games)
+    refuse_code_from(folder, config, keys)
+    refuse_emptier(run)
     if not histories.games:
         raise UserError(f"{folder} has no finished game to probe. Finish some with: resume {folder}")
     tests = list(comprehension(run.prompts))
@@ -44,14 +48,14 @@ def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample
         for seat, spec in specs.items():  # One model at a time, since no question needs two.
             own = {key: each for key, each in wanted.items() if models[each.seat] == models[seat]}
             if pending := {key: each for key, each in own.items() if key not in results.answers}:
-                (engine,) = pool.acquire([spec], config.engine)
+                (engine,) = pool.acquire([spec], config.engine, config.sampler)
                 ask(engine, pending, partial(answer, config), results, "questions")
     shared = {"run": run_name(folder), "study": config.study, "lineup": lineup(seat_names(run.config))}
     rows = [
         shared | question.answered({"probabilities": question.scripted} if question.scripted else results.answers[key])
         for key, question in keyed
     ]
-    write_probes(folder, rows, len(histories.finished))
+    write_probes(run, rows, len(histories.finished))
 
 
 def configure(stored: Config, arguments: Sequence[str]) -> Config:
@@ -72,8 +76,9 @@ def _engine_specs(run: RunFolder, asked: Config, tests: Sequence[Question]) -> d
     """Each seat's engine. The models are checked as a resume would, and only then given the dtype that was asked."""
     seats = zip(run.config.seats, asked.seats, strict=True)
     as_played = asked.with_seats([new.model_copy(update={"dtype": old.dtype}) for old, new in seats], out=str(run.path))
-    specs = {}
-    for seat, (checkpoint, context) in make_plan(as_played, cells=run.cells).specs.items():
+    plan, specs = make_plan(as_played, cells=run.cells), {}
+    refuse_other_tokens(plan)
+    for seat, (checkpoint, context) in plan.specs.items():
         sizes = [len(checkpoint.chat.tokens(test.prompt)) + REPLY_TOKENS for test in tests if test.seat == seat]
         longest = min(max([context, *sizes]), checkpoint.context)
         specs[seat] = EngineSpec(replace(checkpoint, model=asked.seats[seat]), longest)

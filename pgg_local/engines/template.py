@@ -1,0 +1,167 @@
+"""A model's chat template: from a conversation to the text that the model reads, up to where its reply starts."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+
+from pgg_local import sandbox
+from pgg_local.engines.messages import Message
+from pgg_local.errors import UserError
+
+#: A conversation in which each message can be found again once it is rendered.
+PROBE = (
+    Message("system", "Rules, 1 of 6."),
+    Message("user", "Ask, 2 of 6?"),
+    Message("assistant", '{"answer": 3}'),
+    Message("user", "Ask again,\n4 of 6?"),
+    Message("assistant", '{"answer": 5}'),
+    Message("user", "Ask once more, 6 of 6?"),
+)
+#: What templates see unless `model.template_args` says otherwise. Some print today's date, which would change every
+#: prompt overnight. This date is Llama 3.1's own default.
+VARIABLES = {"strftime_now": datetime(2024, 7, 26).strftime, "date_string": "26 Jul 2024", "enable_thinking": False}
+OPENS_THINKING = re.compile(r"<(\w+:)?(think|thinking|thought)>|\[THINK\]|<\|channel>thought|<\|START_THINKING\|>")
+#: The end of a block, as in </think>, [/THINK], <channel|> and <|END_THINKING|>.
+CLOSES_BLOCK = re.compile(r"(</[^<>]+>|\[/THINK\]|<\w+\|>|<\|end_(of_)?th\w+\|>)\s*$", re.IGNORECASE)
+_FIX = "Choose an instruct model, or give a template with model.chat_template=FILE."
+E = TypeVar("E", bound=sandbox.Deterministic)
+
+
+class _Generation(jinja2.ext.Extension):
+    """The `{% generation %}` block, which marks text for training and changes none of it."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _environment(kind: type[E], variables: Mapping[str, Any]) -> E:
+    """An environment that renders as Transformers' does. It is our own, since Transformers would import torch."""
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals |= {"raise_exception": _refuse, "tools": None, "documents": None, **variables}
+    return environment
+
+
+class ReplyStart(NamedTuple):
+    """How a template's generation prompt must change, so that the reply starts where finished replies do."""
+
+    drop: str = ""
+    add: str = ""
+
+
+class ChatTemplate:
+    """A template that has been shown to hold a game, and to give a place where an answer can start."""
+
+    def __init__(self, name: str, source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
+        self.name, self.source, self.variables = name, source, {**VARIABLES, **arguments}
+        #: Whether the system prompt opens the first user turn, for want of a system role.
+        self.folds_system = False
+        self._takes_parts = False
+        try:
+            variables = {**special_tokens, **self.variables}
+            self._bounded = sandbox.compile_bounded(_environment(sandbox.Bounded, variables), source)
+            self._find_message_form()
+            starts = {self._reply_start(turn) for turn in (1, 3)}
+            self._template = _environment(sandbox.Deterministic, variables).compile_template(source)
+        except UserError:
+            raise
+        except Exception as error:  # A template can raise whatever the methods of its values can.
+            raise self._unusable(error) from None
+        if len(starts) > 1:
+            raise UserError(f"the chat template of {name} starts the first reply otherwise than later ones. {_FIX}")
+        self.start = starts.pop()
+
+    def _unusable(self, problem: object) -> UserError:
+        return UserError(
+            f"the chat template of {self.name} cannot hold a game: {str(problem).rstrip('.'):.200}. {_FIX}"
+        )
+
+    def _find_message_form(self) -> None:
+        """Find how the template takes messages: with or without a system role, and as text or as a list of parts."""
+        problems: list[object] = []
+        for self._takes_parts, self.folds_system in ((False, False), (False, True), (True, False), (True, True)):
+            try:
+                text = self.probe(len(PROBE))
+            except (jinja2.TemplateError, TypeError, AttributeError) as error:
+                problems.append(error)
+                continue
+            if all(message.content in text for message in PROBE):
+                return
+            problems.append("it leaves out some of the messages")
+        raise self._unusable(problems[1])
+
+    def probe(self, count: int, **variables: Any) -> str:
+        """The first `count` messages of `PROBE`, with the template's own generation prompt if a reply is due."""
+        values = {"messages": self.as_dicts(PROBE[:count]), "add_generation_prompt": count % 2 == 0, **variables}
+        return sandbox.render_bounded(self._bounded, values)
+
+    def after_turn(self, turn: int, count: int) -> str:
+        """In `probe(count)`, the text between the user's message number `turn` and the reply to it."""
+        text = self.probe(count).partition(PROBE[turn + 1].content)[0]
+        return text.rpartition(PROBE[turn].content)[2].rpartition(PROBE[0].content)[2]
+
+    def _reply_start(self, turn: int) -> ReplyStart:
+        """Compare the generation prompt after a user's turn with what precedes a finished reply to that turn."""
+        live = self.after_turn(turn, turn + 1)
+        past = last = self.after_turn(turn, turn + 3)
+        with suppress(jinja2.TemplateError):  # Some refuse a conversation that ends with a reply.
+            last = self.after_turn(turn, turn + 2)
+        opened = OPENS_THINKING.search(live)
+        if self.variables["enable_thinking"] or (opened and not _closes_later(live[opened.end() :])):
+            raise UserError(
+                f"the chat template of {self.name} leaves {opened[0] if opened else 'thinking'} open, so no answer can "
+                "start. If a variable turns thinking off, set it with model.template_args.NAME=VALUE."
+            )
+        # An empty thinking block that only the latest finished reply gets is for training, and no sign of thinking.
+        if last.startswith(live) and not (live == past and OPENS_THINKING.search(last[len(live) :])):
+            return ReplyStart(add=last[len(live) :])
+        if past.startswith(live):
+            return ReplyStart(add=past[len(live) :])
+        if live.split() == past.split():
+            return ReplyStart(live, past)
+        # Hybrid models close an empty thinking block in the live turn only, by design.
+        closed = CLOSES_BLOCK.search(live)
+        if closed and (live.startswith(past.rstrip()) or past.rstrip().endswith(closed[1])):
+            return ReplyStart()
+        raise UserError(
+            f"the chat template of {self.name} opens a reply with {live[-40:]!r}, and a finished one with "
+            f"{past[-40:]!r}, so it is not known where an answer starts. {_FIX}"
+        )
+
+    def as_dicts(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The messages in the form that the template takes."""
+        if self.folds_system and messages[0].role == "system":
+            messages = [Message("user", f"{messages[0].content}\n\n{messages[1].content}"), *messages[2:]]
+        if self._takes_parts:
+            return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in messages]
+        return [{"role": role, "content": content} for role, content in messages]
+
+    def generation_prompt(self, messages: Sequence[Message], **variables: Any) -> str:
+        """The conversation as Transformers' `apply_chat_template` ends it."""
+        try:
+            return self._template.render(messages=self.as_dicts(messages), add_generation_prompt=True, **variables)
+        except Exception as error:
+            raise self._unusable(error) from None
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation, up to where the model's reply starts."""
+        return self.generation_prompt(messages).removesuffix(self.start.drop) + self.start.add
+
+
+def _closes_later(text: str) -> bool:
+    return bool(re.search(r"</(\w+:)?th\w+>|\[/THINK\]|<channel\|>|<\|END_THINKING\|>", text))

@@ -1,0 +1,61 @@
+"""The effects as LaTeX tables."""
+
+import unicodedata
+from collections.abc import Sequence
+
+import pandas as pd
+
+_GREEK_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_GREEK = f"{_GREEK_CAPITALS} {_GREEK_CAPITALS.lower()} alpha beta epsilon zeta eta iota kappa mu nu rho tau chi"
+# What pdfLaTeX sets with no further package.
+_BUILT_IN = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßœłšžčćńśźżřěğş"
+
+
+def _greek(name: str) -> str:
+    case = "CAPITAL" if name.istitle() else "SMALL"
+    return unicodedata.lookup(f"GREEK {case} LETTER {name.upper().replace('LAMBDA', 'LAMDA')}")
+
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
+    | {"\N{MINUS SIGN}": "$-$", "\N{MULTIPLICATION SIGN}": r"$\times$", "\N{EN DASH}": "--"}
+    | {_greek(name): f"$\\{name}$" for name in _GREEK.split()}
+)
+
+
+def latex(tables: Sequence[tuple[str, pd.DataFrame]]) -> str:
+    """A longtable for each title and `readable` table, with a block of rows for each contrast."""
+    lines: list[str] = []
+    for title, table in tables:
+        caption = f"{title}: effects on the mean contribution, with the game as the unit.".translate(_LATEX)
+        names = [name for name in table.columns if name not in ("Contrast", "Differing", "Mean", "Baseline", "p")]
+        left = names.index("Games")
+        lines += [
+            r"{\footnotesize\setlength{\tabcolsep}{4pt}",
+            rf"\begin{{longtable}}{{{'l' * left}{'r' * (len(names) - left)}}}",
+            rf"\caption{{{caption}}} \\",
+            rf"\toprule {_latex_row(names)} \endfirsthead",
+            rf"\toprule {_latex_row(names)} \midrule \endhead",
+            r"\bottomrule \endfoot",
+        ]
+        for contrast, rows in table.groupby("Contrast", sort=False):
+            lines.append(
+                rf"\midrule \multicolumn{{{len(names)}}}{{l}}{{\emph{{{str(contrast).translate(_LATEX)}}}}} \\*"
+            )
+            lines += map(_latex_row, rows[names].itertuples(index=False))
+        lines.append(r"\end{longtable}}")
+    return "\n".join([r"% Needs \usepackage{booktabs,longtable}.", *_unicode_check("".join(lines)), *lines]) + "\n"
+
+
+def _unicode_check(text: str) -> list[str]:
+    """Lines that say what `text` needs, in the file and in pdfLaTeX's log, if pdfLaTeX cannot set it."""
+    if all(character.isascii() or character.lower() in _BUILT_IN for character in text):
+        return []
+    needs = "needs XeLaTeX or LuaLaTeX, with the fontspec package and a font that has all its characters"
+    return [f"% This file also {needs}.", rf"\ifdefined\Umathchar\else\typeout{{effects.tex {needs}.}}\fi"]
+
+
+def _latex_row(cells: Sequence[object]) -> str:
+    return " & ".join(str(cell).translate(_LATEX) for cell in cells) + r" \\"

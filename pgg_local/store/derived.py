@@ -1,0 +1,128 @@
+"""The files that are built from the journal: what each was built from, and when one may be replaced.
+
+The table records its source in its Parquet metadata. The report records it in `report.json`, with a hash of each file.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pgg_local.columns import GAME_COLUMNS
+from pgg_local.errors import UserError
+from pgg_local.play.design import GameKey
+from pgg_local.store import files, tables
+from pgg_local.store.folder import Folder, RunFolder, run_name
+
+TABLE, RECORD = "decisions.parquet", "report.json"
+_SOURCE = b"pgg_local"
+_REPORT_FILES = ("effects.csv", "effects.tex", "report.html")
+_WRITTEN = "figures/.written"
+
+
+class EmptierError(UserError):
+    """The table holds rounds that the journal, as it was read, does not."""
+
+
+def refuse_emptier(folder: Folder) -> None:
+    """Refuse to build on a journal that lacks rounds of the table, which may then be their only copy."""
+    if not isinstance(folder, RunFolder):
+        return
+    try:
+        with (folder.path / TABLE).open("rb") as file:
+            rows = pq.ParquetFile(file).read([*GAME_COLUMNS, "round"])
+        games = rows.drop_null().group_by(GAME_COLUMNS).aggregate([("round", "max")]).to_pylist()
+    except (OSError, KeyError, pa.ArrowException):
+        return
+    ahead = [game.pop("round_max") - folder.journal.length(GameKey(**game)) for game in games]
+    if lost := sum(rounds for rounds in ahead if rounds > 0) * folder.config.game.players:
+        raise EmptierError(
+            f"{folder.path / TABLE} holds {lost:,} decisions that the journal lacks, so it and the report are kept. "
+            f"Restore journal/, or play them again with `resume`. To report on the rest, use `report --out DIR`."
+        )
+
+
+def write_decisions(folder: Folder) -> None:
+    def parts() -> Iterator[pa.Table]:
+        yield from tables.batches(folder)
+        refuse_emptier(folder)  # At the last moment, since another process may have written a fuller one meanwhile.
+
+    metadata = {_SOURCE: json.dumps(folder.source())} if isinstance(folder, RunFolder) else {}
+    tables.write_table(folder.path / TABLE, tables.DECISIONS.with_metadata(metadata), parts())
+
+
+def write_report(
+    out: Path, content: Mapping[str, bytes], folders: Sequence[Folder], options: Mapping[str, Any]
+) -> None:
+    """Write the files of a report on `folders`, and remove those of an earlier report that this one lacks."""
+    if out.resolve() == folders[0].path.resolve():
+        refuse_emptier(folders[0])
+    for name, data in content.items():
+        with files.replacing(out / name) as draft:
+            draft.write_bytes(data)
+    _remove_others(out, [Path(name).stem if name.startswith("figures/") else name for name in content])
+    record = {
+        "options": dict(options),
+        "sources": {run_name(each.path): each.source() for each in folders if isinstance(each, RunFolder)},
+        "files": {name: _hash(content[name]) for name in _REPORT_FILES if name in content},
+    }
+    files.write_text(out / RECORD, files.json_text(record))
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _remove_others(out: Path, written: Sequence[str]) -> None:
+    record = out / _WRITTEN
+    old = set(record.read_text(encoding="utf-8").split()) - set(written) if record.exists() else set()
+    files.write_text(record, "\n".join(dict.fromkeys(written)))
+    figures = [path for path in record.parent.iterdir() if path.stem in old and path.suffix in (".png", ".pdf")]
+    for path in [*figures, *(path for path in out.glob("*.csv") if path.name in old)]:
+        path.unlink(missing_ok=True)
+
+
+def report_options(folder: Path) -> dict[str, Any]:
+    """The options that `report` was last given for a run's own folder."""
+    options = files.read_json(folder / RECORD).get("options", {})
+    return {name: options[name] for name in ("drop_failed", "smallest_effect", "keywords") if name in options}
+
+
+def forget_option(folder: Path, name: str) -> None:
+    """Drop an option from the record, so that the next report follows the run's own key. This one is then stale."""
+    if (options := report_options(folder)).pop(name, None):
+        files.write_text(folder / RECORD, files.json_text({"options": options}))
+
+
+def table_is_behind(run: RunFolder) -> bool:
+    """Whether the table was built from something other than what the run now holds."""
+    try:
+        with (run.path / TABLE).open("rb") as file:
+            found = pq.read_metadata(file)
+        metadata, source = found.metadata or {}, run.source()
+        if _SOURCE in metadata:
+            return bool(json.loads(metadata[_SOURCE]) != source)
+    except (OSError, ValueError):
+        return False
+    # The first release recorded no source. A table that pandas wrote is not ours at all.
+    return b"pandas" not in metadata and found.num_rows != source["decisions"]
+
+
+def stale(run: RunFolder) -> list[str]:
+    """The derived files that are out of date, or have been changed since they were built."""
+    found, record = [TABLE] if table_is_behind(run) else [], files.read_json(run.path / RECORD)
+    present = [name for name in _REPORT_FILES if (run.path / name).exists()]
+    if not record:  # The first release wrote none, and built its report with its table.
+        return found and [*found, *present]
+    current = list(record.get("sources", {}).values()) == [run.source()]
+    hashes = record.get("files", {}) if current else {}
+    return found + [name for name in present if hashes.get(name) != _hash((run.path / name).read_bytes())]
+
+
+def stale_notice(run: RunFolder) -> str | None:
+    names = stale(run)
+    return f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if names[1:] else 'it'}." if names else None

@@ -1,0 +1,45 @@
+"""What a user should know of a plan before its games start."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+
+from pgg_local.config.schema import seat_key
+from pgg_local.engines.template_checks import template_warnings
+from pgg_local.workflows.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def announce(plan: Plan) -> None:
+    for line in describe(plan):
+        log.info("%s", line)
+    warn_of_templates(plan)
+
+
+def describe(plan: Plan) -> Iterator[str]:
+    config, game, games = plan.config, plan.config.game, sum(plan.cells.values())
+    decisions = games * game.rounds * game.players
+    yield f"Study {config.study}: {len(plan.cells):,} cells, {games:,} games, {decisions:,} decisions."
+    for model, group in itertools.groupby(range(game.players), plan.seats.__getitem__):
+        first, *rest = group
+        where = f"Seats {first} to {rest[-1]}" if rest else f"Seat {first}"
+        where = "Every seat" if len(rest) + 1 == game.players else where
+        yield f'{where}: {model.id}, which the name condition calls "{model.display_name}".'
+    if config.study in ("1", "2") and len({model.id for model in plan.seats}) == 1:
+        yield f"Both seats hold one model, so the name is true. In the paper it is false: add {seat_key(1)}=MODEL."
+    if config.reasoning and plan.specs:
+        yield f"Reasoning may take {config.reasoning_tokens} tokens a decision."
+    if not 1 < game.multiplier < game.players:
+        yield f"A multiplier of {game.multiplier:g} among {game.players} players is not a social dilemma."
+    chats = [spec.checkpoint.chat for spec in plan.specs.values()]
+    for name in {chat.name for chat in chats if chat.template.folds_system}:
+        yield f"{name} has no system role, so the system prompt opens its first user turn."
+
+
+def warn_of_templates(plan: Plan) -> None:
+    found: list[str] = []
+    for checkpoint, _ in (plan.specs[seat] for seat in plan.config.distinct_seats if seat in plan.specs):
+        found += template_warnings(checkpoint.chat.template, checkpoint.model, checkpoint.chat.has_thinking_token)
+    for warning in dict.fromkeys(found):
+        log.warning("%s", warning)
