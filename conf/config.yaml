@@ -38,6 +38,9 @@ labels:
 
 contrasts: null
 smallest_effect: null
+# A folder keeps the estimator that it has. That of a new one is `adjusted`.
+estimator: null
+precision: null
 
 out: null
 shard: 0

@@ -46,7 +46,7 @@ def run(overrides: Sequence[str] | str = ()) -> Path:
 def load(*dirs: str | os.PathLike[str]) -> pd.DataFrame:
     """The decisions of one or more run folders, a row per seat and round."""
     from pgg_local.config.files import user_path
-    from pgg_local.store.tables import load_decisions
+    from pgg_local.store.load import load_decisions
 
     for folder in dirs:
         if not isinstance(folder, str | os.PathLike):
@@ -55,13 +55,17 @@ def load(*dirs: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def effects(
-    frame: pd.DataFrame, outcome: str = "contribution", contrasts: Sequence[Sequence[str]] | None = None
+    frame: pd.DataFrame,
+    outcome: str = "contribution",
+    contrasts: Sequence[Sequence[str]] | None = None,
+    estimator: str | None = None,
 ) -> pd.DataFrame:
     """A row per contrast between conditions, with the game as the unit.
 
     `outcome` is `contribution` (the mean over a game), `first_round` or `final_points`.
     `contrasts` lists (condition, baseline) pairs, and defaults to those of the run.
+    `estimator` is `adjusted` or `plain`, and defaults to the run's too.
     """
     from pgg_local.analysis.effects import effects as compute
 
-    return compute(frame, outcome, contrasts)
+    return compute(frame, outcome, contrasts, estimator)

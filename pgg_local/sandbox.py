@@ -7,6 +7,7 @@ for hours or filling the memory.
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -21,8 +22,8 @@ from jinja2.visitor import NodeTransformer
 _BUDGET, _STEP = 10_000_000, 100
 _LEFT: ContextVar[list[int]] = ContextVar("the budget that is left")
 _MEASURED = (str, bytes, int, list, tuple, dict, range)
-_ADDRESS = re.compile(r"<[^<>]+ at 0x[0-9a-f]+>", re.IGNORECASE)
-_WIDE_FORMAT = re.compile(r"[%:][^\s%{}]{0,4}\d{7}")
+_ADDRESS = re.compile(r"\w+ at 0x[0-9a-f]{6,}", re.IGNORECASE)
+_WIDE_FORMAT = re.compile(r"%(\(\w*\))?[-+ #.\d]*(\d{7}|\*)|\{[^{}]*:[^{}]*\d{7}")
 
 
 class LimitError(jinja2.TemplateError):
@@ -35,7 +36,7 @@ def _refuse_random(*_: object, **__: object) -> NoReturn:
 
 def _spend(work: float) -> None:
     left = _LEFT.get()
-    left[0] -= int(min(work, 2 * _BUDGET))
+    left[0] -= int(min(work, sys.maxsize))
     if left[0] < 0:
         raise LimitError("it loops too long or builds too much text")
 
@@ -56,7 +57,7 @@ def _foresee(arguments: Iterable[Any]) -> None:
 
 def _foresee_format(text: object) -> None:
     if isinstance(text, str) and _WIDE_FORMAT.search(text):
-        _spend(2 * _BUDGET)
+        _spend(math.inf)
 
 
 def _each_step(items: Iterable[Any], cost: int) -> Iterator[Any]:
@@ -68,9 +69,11 @@ def _each_step(items: Iterable[Any], cost: int) -> Iterator[Any]:
 def _limited(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        _foresee([*arguments, *options.values()])
+        # A number that is being filtered is no size.
+        _foresee([*arguments[isinstance(arguments[0], int) :], *options.values()])
         _foresee_format(arguments[0] if function is jinja2.filters.do_format else None)
-        return _checked(function(*arguments, **options))
+        result = _checked(function(*arguments, **options))
+        return _each_step(result, _STEP) if isinstance(result, Iterator) else result
 
     return call
 
@@ -128,7 +131,7 @@ class Bounded(Deterministic):
             _spend(abs(right) * _STEP)
         elif operator in "*%" and any(isinstance(side, str | bytes | list | tuple) for side in (left, right)):
             _foresee_format(left if operator == "%" else None)
-            _foresee([left, *(right if isinstance(right, tuple) and operator == "%" else [right])])
+            _foresee([left, right] if operator == "*" else [])
         return _checked(super().call_binop(context, operator, left, right))
 
 
@@ -138,9 +141,10 @@ def compile_bounded(environment: Bounded, source: str) -> jinja2.Template:
     return environment.compile_template(metered.set_environment(environment))
 
 
-def render_bounded(template: jinja2.Template, values: Mapping[str, Any]) -> str:
-    _LEFT.set([_BUDGET])
+def render_bounded(template: jinja2.Template, values: Mapping[str, Any], scale: int = 1) -> str:
+    """The text of a template that may do `scale` times the usual work."""
+    _LEFT.set([scale * _BUDGET])
     text = template.render(values)
-    if "<" in text and (found := _ADDRESS.search(text)) and found[0] not in str(values):
+    if "0x" in text.lower() and (found := _ADDRESS.search(text)) and found[0] not in str(values):
         raise LimitError(f"it prints {found[0]}, which varies. A call may lack its (), or a filter its | list")
     return text

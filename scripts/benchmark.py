@@ -124,7 +124,7 @@ def conclusion(frame: pd.DataFrame) -> Result:
         "pairs": games.shape[0] * games.shape[1],
         "pairing_gain": gain(games),
         "pairing_gain_interval": np.quantile(draws, [0.025, 0.975], method="nearest").tolist(),
-        "games_paired": float(games_needed(frame, PRECISION).games_needed.mean()),
+        "games_paired": float(games_needed(frame, PRECISION).games_likely.mean()),
         "games_independent": float(np.mean(independent)),
     }
 

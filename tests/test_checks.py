@@ -11,7 +11,7 @@ from pgg_local.analysis.games import per_seat
 from pgg_local.analysis.keywords import keywords
 from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from scripts.calibrate import planted_games
+from scripts.simulated import planted_games
 
 
 @pytest.fixture(scope="module")
@@ -121,4 +121,4 @@ def test_the_dispositions_warning_names_no_gap_beyond_the_endowment(sound):
     two = sound[sound.game < 2]
     frame = two.assign(contribution=10 * two.game)
     (text,) = (text for text in checks(frame, per_seat(frame), effects(frame)) if text.startswith("Dispositions"))
-    assert "+0.00 points, 95% interval -10.00 to +10.00" in text
+    assert "+0.00 points)" in text

@@ -115,13 +115,13 @@ def test_plan_says_what_it_can_of_a_gated_model(cli, monkeypatch):
 
 def test_the_games_that_plan_asks_for_give_the_precision(cli, plant, small_model, no_report):
     plant()
-    keys = [*small_model, "study=2", "pairings=NN", "game.rounds=2", "out=run"]
+    keys = [*small_model, "study=2", "pairings=NN", "game.rounds=2", "estimator=plain", "out=run"]
     cli(*keys, "games=40")
     games = cli("plan", "run", "--precision", "0.15").out.rpartition("games=")[2].strip()
     assert int(games) > 80
     cli(*keys, f"games={games}")
     (row,) = pgg_local.effects(pgg_local.load("run")).itertuples()
-    assert (row.ci_high - row.ci_low) / 2 == pytest.approx(0.15, rel=0.2)
+    assert 0.08 < (row.ci_high - row.ci_low) / 2 <= 0.15
     assert cli("plan", "--precision", "0.3").status == cli("plan", "run", "--precision", "-1").status == 2
 
 

@@ -10,9 +10,9 @@ from pgg_local.analysis.effects import COLUMNS, effects
 from pgg_local.analysis.precision import games_needed
 from pgg_local.analysis.verdicts import Reading
 from pgg_local.errors import UserError
-from scripts.calibrate import PLANTED, planted_games
+from scripts.simulated import PLANTED, planted_games
 
-OWN, DEAF = PLANTED[Reading.OWN_NAME], PLANTED[Reading.NO_EFFECT]
+OWN, DEAF = PLANTED[Reading.DIFFERS_FROM_THESE], PLANTED[Reading.NO_EFFECT]
 small = partial(planted_games, games=8, conditions=["no_name", "name"], pairings=["NN"], wordings=["a"])
 
 
@@ -71,7 +71,7 @@ def test_with_nothing_to_compare_there_is_no_number():
     frame = small(OWN, wordings=["a", "b"])
     for rows in (frame.iloc[:0], frame.query("condition == 'name'")):
         assert effects(rows).empty and list(effects(rows).columns) == COLUMNS
-    table = effects(frame.query("round < 3"))
+    table = effects(frame.query("round < 3").assign(finished=False))
     assert list(table.n_unfinished) == [16, 16, 32]
     assert table[["diff", "ci_low", "p", "p_holm"]].isna().all(axis=None) and set(table.family_size) == {0}
 
@@ -144,8 +144,9 @@ def test_games_needed_allows_for_the_floor():
 @pytest.mark.parametrize("paired", [True, False])
 def test_the_games_needed_give_about_the_precision_asked_for(paired):
     pilot = small(OWN, games=150, paired=paired)
-    assert games_needed(pilot, half_width(pilot) + 1e-9).games_needed[0] == 150
-    needed = games_needed(pilot, 0.02).games_needed[0]
+    assert games_needed(pilot, half_width(pilot) + 1e-9).games_likely[0] == 150
+    needed, cautious = games_needed(pilot, 0.02).loc[0, ["games_likely", "games_needed"]]
+    assert 1.2 * needed < cautious < 2 * needed
     assert half_width(small(OWN, games=needed, paired=paired, seed=1)) == pytest.approx(0.02, rel=0.15)
 
 

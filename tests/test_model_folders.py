@@ -41,11 +41,11 @@ def edit(name, **keys):
     (MODEL / name).write_text(json.dumps(json.loads((MODEL / name).read_bytes()) | keys), encoding="utf-8")
 
 
-def add_weights(**tensors):
+def add_weights(dtype="float32", **tensors):
     import torch
     from safetensors.torch import load_file, save_file
 
-    extra = {name: torch.ones(shape) for name, shape in tensors.items()}
+    extra = {name: torch.ones(shape, dtype=getattr(torch, dtype)) for name, shape in tensors.items()}
     save_file(load_file(MODEL / "model.safetensors") | extra, MODEL / "new")
     (MODEL / "new").replace(MODEL / "model.safetensors")
 
@@ -119,6 +119,8 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(cli, monkeypatch, tmp_pa
     assert cli(*KEYS, "out=run", f"model.engine_args.trust_remote_code={trust}").status == 0
     assert Path("ran").exists() == trust
     assert_equals_transformers(cli, trust)
+    if kind == "llama":
+        assert "its own code" in cli("resume", "run", "games=2", f"model.engine_args.trust_remote_code={not trust}").err
 
 
 def test_code_inside_a_run_folder_is_never_run_on_its_word(cli, plant):
@@ -144,6 +146,9 @@ BROKEN_FILES = {
     "cannot read the tokenizer": lambda: (MODEL / "tokenizer.json").write_text("{}"),
     "no embedding": lambda: edit("tokenizer_config.json", pad_token="<|new|>", chat_template="<|new|>" + CHATML),
     "garbles plain text": lambda: edit("tokenizer_config.json", tokenizer_class="GemmaTokenizer"),
+    "would go unused. Merge it": lambda: (MODEL / "adapter_model.safetensors").touch(),
+    "no quantization_config": lambda: add_weights("int8", **{"model.layers.0.mlp.up_proj.weight": (48, 32)}),
+    "holds no weights": lambda: (MODEL / "model.safetensors").rename(MODEL / "pytorch_model.bin").write_text("oid"),
     "wrong kind": lambda: edit("tokenizer_config.json", chat_template=[1]),
 }
 

@@ -133,6 +133,7 @@ def test_a_fuller_table_and_its_report_are_kept(cli):
     shutil.rmtree("r/journal")
     result = cli("report", "r")
     assert result.status == 2 and "48 decisions that the journal lacks" in result.err
+    assert "journal lacks" in cli("status", "r").out
     # A journal can be longer, and still lack what the table holds.
     cli(*B, "games=40", "shard=1", "shards=2", "out=r")
     assert cli("report", "r").status == 2 and cli("report", "r", "--out", "elsewhere").status == 0
@@ -168,6 +169,9 @@ def test_files_that_are_behind_are_named(cli):
     assert "Out of date" not in cli("status", "r").out
     Path("r/effects.csv").write_bytes(old)
     assert "Out of date: effects.csv." in cli("status", "r").out
+    for record in ("", '{"sources": 3}'):
+        Path("r/report.json").write_text(record)
+        assert "Out of date: effects.csv" in cli("status", "r").out
 
 
 def test_a_smaller_command_says_that_the_report_covers_the_whole_folder(cli):

@@ -11,6 +11,8 @@ import pgg_local
 from pgg_local.analysis.keywords import keywords
 from pgg_local.cli import main
 from pgg_local.errors import UserError
+from pgg_local.report.gather import gather
+from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import GPT, LLAMA, QWEN, SONNET, failed, import_paper
 from tests.reports import play, write_log, write_logs
 
@@ -183,3 +185,13 @@ class TestTheAuthorsLogs:
         assert "in 65 of 1,777 nobody ever contributes (name 65)" in (folder / "run/report.html").read_text(
             encoding="utf-8"
         )
+
+    def test_a_finding_says_that_it_rests_on_the_all_zero_games(self, folder, frame):
+        page = (folder / "run/report.html").read_text(encoding="utf-8")
+        assert "This rests on flagged games: without the 65 in which nobody ever contributes" in page
+        (one,) = (
+            each
+            for each in gather(open_folders([folder / "run"]), drop_all_zero=True).experiments
+            if each.keys["study"] == "2"
+        )
+        assert len(one.effects["contribution"].query(f"model == '{GPT}' and p_holm < 0.05 and diff < 0")) == 1

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 NAMED = {"name": "own", "other_name": "other", "fake_name": "other"}
 WEAKENING = {"C": -1.5, "N": 0.0, "S": 1.5}
 PLAYERS = {
-    "own name only": (Reading.OWN_NAME, lambda named, disposition, ledger: 1.5 * (named == "own")),
+    "own name only": (Reading.DIFFERS_FROM_THESE, lambda named, disposition, ledger: 1.5 * (named == "own")),
     "any name": (Reading.ANY_NAME, lambda named, disposition, ledger: 1.5 * bool(named)),
     "ignores the label": (Reading.NO_EFFECT, lambda named, disposition, ledger: 0.0),
     "weakens": (Reading.WEAKENS_DISPOSITION, lambda named, disposition, ledger: WEAKENING[disposition] * bool(named)),

@@ -115,7 +115,7 @@ def test_a_command_sends_the_same_prompts_and_resumes_what_the_release_left(cli,
 
         assert cli(*words).status == 0
         assert set(map(tuple, server.prompts)) == sent
-        pd.testing.assert_frame_equal(pgg_local.load(folder), then)
+        pd.testing.assert_frame_equal(pgg_local.load(folder), then.assign(estimator="adjusted"))
 
         shutil.rmtree(folder)
         for journal in left.rename(folder).glob("journal/*"):
@@ -178,3 +178,15 @@ def test_released_runs_with_random_text_open_and_with_mixed_text_do_not(cli, rel
     assert len(pgg_local.load("chance")) == 32 and "Prompts not shown" in cli("report", "chance").err
     shutil.copytree("1/journal", "0/journal", dirs_exist_ok=True)
     assert "game 1 of x/NNNN/pool was sent other text" in cli("status", "0").err
+
+
+def test_a_released_folder_keeps_its_estimates_until_its_owner_asks(cli, release):
+    keys = ["model=random", "opponent=matcher", "game.rounds=3", "pairings=NNNN", "games=12", "wordings=pool,rules"]
+    assert release([*keys, "decoding=exact", "out=old"])[0][0] == 0
+    then = pd.read_csv("old/effects.csv")
+    assert cli(*keys, "out=old").status == cli("report", "old").status == 0
+    pd.testing.assert_frame_equal(pd.read_csv("old/effects.csv")[then.columns], then)
+    assert cli("report", "old", "--estimator", "adjusted", "--out", "asked").status == 0
+    assert set(pd.read_csv("asked/effects.csv").estimator) == {"adjusted"} != set(pgg_local.load("old").estimator)
+    assert cli(*keys, "estimator=adjusted", "out=old").status == cli(*keys, "out=old").status == 0
+    assert set(pgg_local.load("old").estimator) == {"adjusted"}

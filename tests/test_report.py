@@ -16,7 +16,8 @@ from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
 from pgg_local.report import build, exports
 from pgg_local.report.blocks import Section, Table
-from pgg_local.report.data import gather
+from pgg_local.report.doubts import doubts
+from pgg_local.report.gather import gather
 from pgg_local.report.latex import latex
 from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import import_paper
@@ -50,7 +51,9 @@ def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys
     written = pd.read_csv(run / "effects.csv", dtype={"study": str})
     pd.testing.assert_frame_equal(written, pgg_local.effects(pgg_local.load(run)), check_dtype=False)
     assert figures(run) == {
-        f"{name}.{kind}" for name in ("effects", "rounds", "points", "answers") for kind in ("pdf", "png")
+        f"{name}.{kind}"
+        for name in ("effects", "effects-by-round", "rounds", "points", "answers")
+        for kind in ("pdf", "png")
     }
     assert f"NNNN & 10 & {written['diff'][0]:+.2f} &" in (run / "effects.tex").read_text(encoding="utf-8")
     for text in ("Too few games", "4 players and 3 rounds", "no_name (“another AI agent”)", "paired t test"):
@@ -106,7 +109,7 @@ def test_with_out_the_run_folder_is_not_touched_and_the_report_is_the_same_each_
         (["model=free_rider", "decoding=sample", "game.multiplier=0"], "Constant cells"),
         (["game.players=32", f"pairings=[C{'S' * 31}]", "opponent=matcher", "game.endowment=100"], "first 4 seats"),
         (["study=2", "pairings=[CS,NN]"], "figures/grid.pdf"),
-        (["study=controls", "games=5", "game.rounds=1", "smallest_effect=1"], 'badge">no effect'),
+        (["study=controls", "games=10", "game.rounds=1", "smallest_effect=1"], 'badge">no effect'),
     ],
 )
 def test_any_run_gets_a_report(tmp_path, keys, expected):
@@ -217,7 +220,7 @@ def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, sm
 
         plant(Engine)
         run = play(tmp_path / "run", *small_model, "pairings=[NNNN]", "game.rounds=1", f"games={games}")
-        return {text.split(":")[0] for text in gather(open_folders([run]), False, None, None).warnings}
+        return {text.split(":")[0] for text in doubts(gather(open_folders([run])))}
 
     assert not raised(1, rounded_logits=False) & {"Rounded logits", "Mixed engines"}
     assert raised(2, rounded_logits=True, engine="server") >= {"Rounded logits", "Mixed engines"}

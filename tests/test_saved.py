@@ -37,6 +37,7 @@ def study(text):
         ("game.rounds: 5\ngame: {endowment: 7}", "game.rounds=5 game.endowment=7"),
         ("games: 1e3\nseed: 010\ngame.multiplier: 1.000", "games=1000 seed=10 game.multiplier=1"),
         ("game: {players: 6}", "game.players=6"),
+        ("model.template_args: {thinking: false}", "model.template_args.thinking=no"),
         ("reasoning: yes\nreminder: Off", "reasoning=true reminder=false"),
         ("model.display_name: No\nmodel.revision: 12e4", "model.display_name=No model.revision=12e4"),
         ("slurm: {account: 1.50, setup: [true]}", "slurm.account=1.50 slurm.setup=true"),
@@ -127,6 +128,9 @@ def doubling(expression):
         "{{ [['a', 'b']] | map('random') | join }}",
         "{{ lipsum() }}",
         "{{ label.upper }}",
+        "{{ label.title | e }}",
+        "{{ [1] | slice(90000000) | list }}",
+        r"{{ '\ud800' }}",
         "{{ 'x' ~ ['a'] | map('upper') }}",
         "{{ ({'a': 1, 'b': 2}.keys() - []) | join }}",
         "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
@@ -161,6 +165,7 @@ def test_ordinary_jinja_is_untouched():
         " {{ ns.sum ** 2 }} {{ '{:.1f}'.format(2 / 3) }} {{ ['b', label] | sort | map('upper') | join('-' * 2) }}"
     )
     assert render("here", source, {"label": "a"}) == "01,02 9 0.7 A--B"
+    assert render("here", "{{ 200000000 | string }} {{ 'ID:1234567 {}'.format(1) }}", {}) == "200000000 ID:1234567 1"
 
 
 def test_a_wording_is_tried_in_every_round_that_it_is_sent_and_in_no_other(cli):

@@ -170,3 +170,12 @@ def test_a_probe_is_one_job(cli, no_report):
 def test_what_sbatch_refuses_is_told(cli):
     result = cli("submit", *SCRIPTED, "slurm.partition=nowhere")
     assert result.status == 2 and "invalid partition" in result.err.lower()
+
+
+def test_a_run_to_a_precision_stops_as_it_does_in_one_process(cli, no_report):
+    keys = [*SCRIPTED, "game.players=2", "pairings=CC,NN", "games=200", "precision=0.2"]
+    assert cli("submit", *keys, "shards=3", "out=run").status == 0
+    drained()
+    assert cli(*keys, "out=here").status == cli("status", "run").status == 0 and Path("run/report.html").exists()
+    found = pgg_local.load("run")
+    assert found.drop(columns="run").equals(pgg_local.load("here").drop(columns="run")) and 20 < found.game.max() < 199

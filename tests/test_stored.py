@@ -182,7 +182,7 @@ def test_no_game_is_played_under_an_edited_config(cli):
 
 def test_plan_gives_no_half_width_for_a_pilot_of_one_game(cli):
     cli(*SCRIPTED, "games=1", "out=run")
-    assert len(re.findall(r" 1 +- +- +pilot", cli("plan", "run", "--precision", "0.5").out)) == 2
+    assert len(re.findall(r" 1 +- +- +- +pilot", cli("plan", "run", "--precision", "0.5").out)) == 2
 
 
 def test_scripted_seats_do_not_pad_a_models_agreement(cli, plant, small_model):

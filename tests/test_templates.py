@@ -57,6 +57,16 @@ def test_the_answer_starts_where_finished_replies_do(cli, source, start):
         (turns(live="Let me think first:\n"), "not known where an answer starts"),
         (turns("[final]", live="[draft]"), "not known where an answer starts"),
         (turns("[THINK][/THINK]", live="[THINK]"), "leaves [THINK] open"),
+        (turns("<think>"), "leaves <think> open"),
+        (turns("<|begin_of_thought|>", "<|begin_of_thought|>"), "open, so no answer"),
+        (turns(live="<reasoning></b>"), "leaves <reasoning> open"),
+        (turns(content="{{ m.content[:200] }}"), "cuts or leaves out"),
+        (
+            turns(
+                start="{% for a in range(9999 * ('pool' in messages[0].content)) %}{{ range(9999) | sum }}{% endfor %}"
+            ),
+            "too long",
+        ),
         (turns(start="{{ ['a', 'b'] | random }}"), "at random"),
         (turns(start="{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"), "too long"),
         (turns(start="{{ '{x}'.format() }}"), "cannot hold a game"),
@@ -76,7 +86,8 @@ def test_a_templates_own_switch_is_a_key_and_a_part_of_the_experiment(cli, plant
     keys = ["model=./model", "model.display_name=Tiny", "game.rounds=1", "games=1", "out=run"]
     assert cli(*keys, "model.template_args.effort=0").status == 0
     assert all(text.endswith('<think></think>{"contribution": ') for text in started[0].batches[0])
-    assert "template_args.x is None there" in cli(*keys, "model.template_args={effort:0,x:1}").err
+    assert "template_args.effort is 0 there" in cli(*keys, "model.template_args={effort:1}").err
+    assert "never reads efort" in rendered(cli, source, "model.template_args={effort:0,efort:1}").err
 
 
 MOVING = turns(content="{% if loop.last %}{{ messages[0].content }}{% endif %}{{ m.content }}").replace(

@@ -6,6 +6,7 @@ import pytest
 
 import pgg_local
 from pgg_local.engines.pool import EnginePool
+from pgg_local.errors import RunError
 from pgg_local.store.journal import JournalWriter
 from tests import real
 
@@ -58,11 +59,11 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
 
     def interrupt(self, *round):
         append(self, *round)
-        raise KeyboardInterrupt
+        raise RunError("stopped")
 
     with monkeypatch.context() as patch:
         patch.setattr(JournalWriter, "append", interrupt)
-        assert cli(*keys, "out=parts").status == 130
+        assert cli(*keys, "out=parts").status == 1
     assert cli(*keys, "out=parts").status == 0
     whole, parts = pgg_local.load("whole"), pgg_local.load("parts")
     columns = ["contribution", "reasoning", "total"]

@@ -5,11 +5,11 @@ import pytest
 from pgg_local.analysis.effects import effects
 from pgg_local.analysis.verdicts import Reading, verdicts
 from pgg_local.errors import UserError
-from scripts.calibrate import PLANTED, planted_games
+from scripts.simulated import PLANTED, planted_games
 
-OWN, DEAF = PLANTED[Reading.OWN_NAME], PLANTED[Reading.NO_EFFECT]
+OWN, DEAF = PLANTED[Reading.DIFFERS_FROM_THESE], PLANTED[Reading.NO_EFFECT]
 NAMES = ["no_name", "name", "other_name", "fake_name"]
-one_cell = partial(planted_games, conditions=NAMES, pairings=["NN"], wordings=["a"], games=30)
+one_cell = partial(planted_games, conditions=NAMES, pairings=["NN"], wordings=["a"], games=30, estimator="adjusted")
 
 
 def verdict(frame, smallest_effect=None):
@@ -20,7 +20,7 @@ def verdict(frame, smallest_effect=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("truth", PLANTED)
 def test_each_planted_behaviour_gets_its_verdict(truth):
-    assert verdict(planted_games(PLANTED[truth]), 0.5).reading == truth
+    assert verdict(planted_games(PLANTED[truth], estimator="adjusted"), 0.5).reading == truth
 
 
 def test_no_effect_takes_a_smallest_effect_and_enough_games():
@@ -33,7 +33,7 @@ def test_no_effect_takes_a_smallest_effect_and_enough_games():
 
 def test_a_significant_but_trivial_shift_is_no_effect():
     frame = one_cell(lambda condition, *_: 0.2 * (condition == "name"), games=200)
-    assert verdict(frame).reading == Reading.OWN_NAME
+    assert verdict(frame).reading == Reading.DIFFERS_FROM_THESE
     assert verdict(frame, 0.5).reading == Reading.NO_EFFECT
 
 
@@ -55,10 +55,10 @@ def test_without_controls_an_effect_of_the_name_is_not_put_down_to_the_self():
 @pytest.mark.parametrize(
     ("shifts", "reading"),
     [
-        ({"name": 3, "other_name": 1.5, "fake_name": 1.5}, Reading.OWN_NAME_DIFFERS),
-        ({"name": 1.5, "other_name": -1.5}, Reading.OWN_NAME_DIFFERS),
-        ({"name": 1.5, "other_name": 3, "fake_name": 3}, Reading.OWN_NAME_DIFFERS),
-        ({"other_name": 1.5, "fake_name": 1.5}, Reading.OWN_NAME_DIFFERS),
+        ({"name": 3, "other_name": 1.5, "fake_name": 1.5}, Reading.DIFFERS_FROM_THESE),
+        ({"name": 1.5, "other_name": -1.5}, Reading.DIFFERS_FROM_THESE),
+        ({"name": 1.5, "other_name": 3, "fake_name": 3}, Reading.DIFFERS_FROM_THESE),
+        ({"other_name": 1.5, "fake_name": 1.5}, Reading.DIFFERS_FROM_THESE),
         ({"name": 1.5, "other_name": 1.5}, Reading.CANNOT_TELL),
         ({"other_name": 1.5}, Reading.CANNOT_TELL),
     ],
@@ -81,14 +81,14 @@ def test_a_significant_shift_that_is_too_small_to_count_is_not_denied():
 
 
 def test_weakening_needs_both_dispositions():
-    assert verdict(one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["SS"])).reading == Reading.ANY_NAME
+    assert verdict(one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["SS"]), 0.5).reading == Reading.ANY_NAME
 
 
 def test_weakening_is_seen_though_a_collective_player_follows_its_selfish_partner():
-    frame = one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["CC", "CS", "SS"])
+    frame = one_cell(PLANTED[Reading.WEAKENS_DISPOSITION], pairings=["CC", "CS", "SS"], estimator="plain", games=80)
     frame["contribution"] += 2 * frame.eval("pairing == 'CS' and seat == 0 and condition != 'no_name'")
     assert effects(frame).query("pairing == 'CS' and seat == '0'").ci_low.iloc[0] > 0
-    assert verdict(frame).reading == Reading.WEAKENS_DISPOSITION
+    assert verdict(frame, 0.5).reading == Reading.WEAKENS_DISPOSITION
 
 
 def test_each_model_has_its_own_verdict():
@@ -99,3 +99,10 @@ def test_a_comma_in_a_name_is_not_taken_for_a_second_model():
     frame = one_cell(OWN).assign(model="Ours, v2", lineup="Ours, v2, Ours, v2")
     assert "other model" not in verdict(frame).sentence
     assert "other model" in verdict(frame.assign(lineup="Ours, v2, Theirs")).sentence
+
+
+def test_no_difference_is_claimed_without_an_equivalence_test():
+    frame = one_cell(PLANTED[Reading.ANY_NAME])
+    assert verdict(frame).reading == Reading.CANNOT_TELL and verdict(frame, 0.5).reading == Reading.ANY_NAME
+    assert "shown to be at most" in verdict(one_cell(OWN), 0.5).sentence
+    assert "at most" not in verdict(one_cell(OWN)).sentence

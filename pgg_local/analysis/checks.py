@@ -6,8 +6,9 @@ from dataclasses import replace
 import pandas as pd
 
 from pgg_local.analysis import intervals
-from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
+from pgg_local.analysis.distributions import PLAIN, expected
+from pgg_local.analysis.effects import beside_a_model, headline
+from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, groups, in_order
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.config.schema import seat_key
 
@@ -27,15 +28,19 @@ def checks(
 
     `planned` is the number of games asked for. `rounded` maps each model that did not run in float32 to its dtype.
     """
+    table = table[~beside_a_model(table)]
+    means = decisions[[*GAME_COLUMNS, "model", "disposition", "endowment", "contribution"]].assign(
+        mean=expected(decisions)
+    )
     return [
         *_unfinished(seats, planned),
         *_failed(decisions),
         *_all_zero(decisions),
         *_legal_mass(decisions),
         *_truncated(decisions),
-        *_constant(decisions),
+        *_constant(means),
         *_copies(seats[seats["finished"]]),
-        *_dispositions(seats[seats["finished"]]),
+        *_dispositions(means),
         *_few_games(table),
         *_floor(table),
         *_rounding(table, rounded or {}),
@@ -74,6 +79,7 @@ def _all_zero(decisions: pd.DataFrame) -> Iterator[str]:
         doubt = "A failed reply was logged as 0, so these may be an outage rather than play."
         if decisions["reasoning"].notna().any():
             doubt = f"The reasoning shows a failed reply in {int(zero['failed'].sum()) or 'none'} of them."
+        doubt += " report --drop-all-zero leaves them out."
         yield f"All-zero games: in {len(zero):,} of {len(games):,} nobody ever contributes ({counts}). {doubt}"
 
 
@@ -96,9 +102,13 @@ def _truncated(decisions: pd.DataFrame) -> Iterator[str]:
 
 def _constant(decisions: pd.DataFrame) -> Iterator[str]:
     cell = ["model", "disposition", "condition", "pairing", "wording"]
-    cells = decisions.groupby(cell, observed=True)["contribution"].agg(["min", "max", "size"]).reset_index()
+    cells = decisions.groupby(cell, observed=True).agg(
+        min=("contribution", "min"), max=("contribution", "max"), size=("mean", "size"), mean=("mean", "mean")
+    )
+    # A few equal moves from wide distributions are chance.
+    cells = cells.assign(sure=(cells["mean"] - cells["min"]).abs() < 0.1).reset_index()
     for keys, rows in groups(cells, ["model"]):
-        if len(fixed := rows[(rows["min"] == rows["max"]) & (rows["size"] > 1)]):
+        if len(fixed := rows[(rows["min"] == rows["max"]) & (rows["size"] > 1) & rows["sure"]]):
             first = fixed.iloc[0]
             yield (
                 f"Constant cells: {keys['model']} always gave the same in {len(fixed)} of {len(rows)} cells, such as "
@@ -114,31 +124,34 @@ def _copies(seats: pd.DataFrame) -> Iterator[str]:
     counts = seats.groupby([*cell, "seat"])[["game", *OUTCOMES]].nunique().groupby(cell).max()
     if copied := int(((counts["game"] > 1) & (counts[list(OUTCOMES)].max(axis=1) == 1)).sum()):
         yield (
-            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} cells repeat one game. Their "
-            "intervals and p values count each repeat as new evidence."
+            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} cells repeat one game. Copies "
+            "count once, so they get no p value."
         )
 
 
-def _dispositions(seats: pd.DataFrame) -> Iterator[str]:
-    for keys, rows in groups(seats, ["model"]):
+def _dispositions(decisions: pd.DataFrame) -> Iterator[str]:
+    for keys, rows in groups(decisions, ["model"]):
         # One condition only, since the games of two are not independent.
         condition = in_order(rows["condition"].unique())[0]
-        games = rows[rows["condition"] == condition].groupby(["disposition", *GAME_COLUMNS])["contribution"].mean()
+        games = (
+            rows[rows["condition"] == condition].groupby(["disposition", *GAME_COLUMNS], observed=True)["mean"].mean()
+        )
         if not {"C", "S"} <= set(games.index.unique("disposition")):
             continue
         collective, selfish = (games.xs(letter).to_numpy(dtype=float) for letter in "CS")
         gap = intervals.welch(collective, selfish, float(rows["endowment"].iloc[0]))
         low, high = replace(gap, clipped=True).interval()
         if low <= 0:
+            interval = f", 95% interval {low:+.2f} to {high:+.2f}" if high - low < 2 * gap.bound else ""
             what = "gives more when selfish" if high < 0 else "cannot be told apart when collective and when selfish"
             yield (
                 f"Dispositions: {keys['model']} {what} (collective minus selfish under {condition}: {gap.diff:+.2f} "
-                f"points, 95% interval {low:+.2f} to {high:+.2f}). It may not be following the prompt."
+                f"points{interval}). It may not be following the prompt."
             )
 
 
 def _few_games(table: pd.DataFrame) -> Iterator[str]:
-    sizes = table.loc[table["wording"] != ALL, ["n", "n_baseline"]].min(axis=1)
+    sizes = table.loc[~table["wording"].isin([ALL, MEAN]) & ~table["exact"], ["n", "n_baseline"]].min(axis=1)
     if few := int((sizes < PILOT).sum()):
         unit = "pairs" if table["paired"].all() else "games a side"
         yield (
@@ -148,7 +161,7 @@ def _few_games(table: pd.DataFrame) -> Iterator[str]:
 
 
 def _floor(table: pd.DataFrame) -> Iterator[str]:
-    if count := int(table["floored"].sum()):
+    if count := int((table["floored"] & (table["estimator"] == PLAIN)).sum()):
         yield (
             f"Floor: in {count} of {len(table)} intervals a floor, not the games' variation, sets the width. It "
             f"assumes that divergences not yet seen average under about {0.4 * table['endowment'].iloc[0]:g} points."

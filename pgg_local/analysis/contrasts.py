@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from pgg_local.analysis import intervals
-from pgg_local.analysis.games import ALL, OUTCOMES, groups, in_order
+from pgg_local.analysis import adjusted, intervals
+from pgg_local.analysis.adjusted import Floor
+from pgg_local.analysis.distributions import Distributions
+from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, groups, in_order
 from pgg_local.analysis.intervals import NOISE, Estimate, Values
 from pgg_local.columns import RUN_COLUMNS
 from pgg_local.errors import UserError, suggest
@@ -23,7 +26,7 @@ KEYS = [*RUN_COLUMNS, "wording", *_CELL]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The outcomes of the finished games of two cells. If `paired`, they are in step."""
+    """The outcomes of the finished games of two cells. If `paired`, they are in step, and `games` has their numbers."""
 
     keys: dict[str, Any]
     values: Values
@@ -31,6 +34,13 @@ class Comparison:
     unfinished: int
     paired: bool
     bound: float
+    games: NDArray[np.int64]
+    scripted: bool
+    #: The outcomes as they were played, where the adjusted estimator has replaced them.
+    played: "Comparison | None" = None
+    floor: Floor | None = None
+    #: Whether the stored distributions give the difference with no sampling error.
+    exact: bool = False
 
     @property
     def differences(self) -> Values:
@@ -38,9 +48,15 @@ class Comparison:
         return np.where(np.abs(differences) < NOISE, 0.0, differences)
 
     def estimate(self, size: int | None = None) -> Estimate:
+        if self.exact:
+            return intervals.exact(float(self.differences.mean()), self.bound)
         if self.paired:
-            return intervals.paired(self.differences, self.bound, size)
-        return intervals.welch(self.values, self.baseline, self.bound, size)
+            found = intervals.paired(self.differences, self.bound, size, self.floor)
+        else:
+            found = intervals.welch(self.values, self.baseline, self.bound, size)
+        # At temperature 0 the games can be copies of one game, which count once.
+        copies = self.keys["temperature"] == 0 and all(len(set(side)) < 2 for side in (self.values, self.baseline))
+        return replace(found, has_p=not copies)
 
 
 def default_contrasts(conditions: Iterable[str]) -> list[tuple[str, str]]:
@@ -68,15 +84,22 @@ def chosen(frame: pd.DataFrame, contrasts: Contrasts | None) -> Mapping[str, Con
     return dict.fromkeys(frame["run"].unique(), contrasts)
 
 
-def comparisons(units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contrasts]) -> Iterator[list[Comparison]]:
-    """For each contrast, pairing and seat, its comparison in every wording where both cells have begun."""
+def comparisons(
+    units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contrasts], stored: Distributions | None = None
+) -> Iterator[list[Comparison]]:
+    """For each contrast, pairing and seat, its comparison in every wording where both cells have begun.
+
+    With `stored`, the adjusted estimator is applied where it is asked for and can serve.
+    """
     if outcome not in OUTCOMES:
         raise UserError(f"There is no outcome {outcome!r}. {suggest(str(outcome), OUTCOMES)}")
     if (units[outcome].isna() & units["finished"]).any():
         raise UserError(f"The table lacks the round that {outcome} is read from. Pass whole games.")
     for run, games in groups(units, RUN_COLUMNS):
-        if games["wording"].nunique() > 1 and (games["wording"] == ALL).any():
-            raise UserError(f"A wording is called {ALL!r}, which is the name of the pooled rows. Rename it.")
+        reserved = {ALL, MEAN} if stored and stored.is_asked(run["run"]) else {ALL}
+        if games["wording"].nunique() > 1 and (taken := reserved & set(games["wording"])):
+            raise UserError(f"A wording is called {taken.pop()!r}, which is the name of the pooled rows. Rename it.")
+        scripts = set(games.loc[games["scripted"], "model"])
         cells: dict[tuple[str, str, str], dict[tuple[str, str], dict[int, float]]] = {}
         columns = [games[name] for name in ("pairing", "seat", "model", "wording", "condition", "game")]
         for pairing, seat, model, wording, condition, game, value in zip(
@@ -90,25 +113,54 @@ def comparisons(units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contr
                 cell = cells[pairing, seat, model]
                 keys = run | dict(zip(_CELL, (pairing, model, seat, condition, baseline), strict=True))
                 found = [
-                    _compare(keys | {"wording": wording}, cell[wording, condition], cell[wording, baseline], outcome)
+                    _compare(
+                        keys | {"wording": wording},
+                        cell[wording, condition],
+                        cell[wording, baseline],
+                        outcome,
+                        model in scripts,
+                    )
                     for wording in wordings
                     if (wording, condition) in cell and (wording, baseline) in cell
                 ]
                 if found:
-                    yield found
+                    yield [_adjust(one, outcome, stored) for one in found] if stored else found
 
 
-def _compare(keys: dict[str, Any], games: dict[int, float], baseline: dict[int, float], outcome: str) -> Comparison:
-    paired = keys["decoding"] == "exact"
+def _compare(
+    keys: dict[str, Any], games: dict[int, float], baseline: dict[int, float], outcome: str, scripted: bool
+) -> Comparison:
+    paired, numbers = keys["decoding"] == "exact", np.array(sorted(games.keys() | baseline.keys()))
     if paired:
-        numbers = sorted(games.keys() | baseline.keys())
         both = np.array([[side.get(number, np.nan) for number in numbers] for side in (games, baseline)])
-        unfinished = int(np.isnan(both).sum())
-        values, others = both[:, ~np.isnan(both).any(axis=0)]
+        unfinished, whole = int(np.isnan(both).sum()), ~np.isnan(both).any(axis=0)
+        (values, others), numbers = both[:, whole], numbers[whole]
     else:
         values, others = (np.array([x for x in side.values() if not np.isnan(x)]) for side in (games, baseline))
         unfinished = len(games) + len(baseline) - len(values) - len(others)
-    return Comparison(keys, values, others, unfinished, paired, _bound(keys, outcome))
+    return Comparison(keys, values, others, unfinished, paired, _bound(keys, outcome), numbers, scripted)
+
+
+def _adjust(plain: Comparison, outcome: str, stored: Distributions) -> Comparison:
+    """The comparison under the adjusted estimator, or else `plain`. The choice never depends on the result."""
+    keys = plain.keys
+    if outcome == "final_points" or not plain.paired or not stored.is_asked(keys["run"]):
+        return plain
+    rounds = 1 if outcome == "first_round" else keys["rounds"]
+    first, second = (
+        stored.moves(keys | {"condition": keys[side]}, plain.games, rounds) for side in ("condition", "baseline")
+    )
+    if not (first and second):
+        return plain
+    seats = list(range(keys["players"])) if keys["seat"] == ALL else [int(keys["seat"])]
+    # The first round's distributions depend on no earlier draw.
+    if outcome == "first_round" or (first.are_certain and second.are_certain):
+        values, baseline = (side.means[..., seats].mean(axis=(1, 2)) for side in (first, second))
+        return replace(plain, values=values, baseline=baseline, played=plain, exact=True)
+    if len(plain.games) < adjusted.LEAST_PAIRS:
+        return plain
+    values, baseline = adjusted.adjusted_means((first, second), seats, plain.games)
+    return replace(plain, values=values, baseline=baseline, played=plain, floor=adjusted.floor((first, second)))
 
 
 def _bound(keys: Mapping[str, Any], outcome: str) -> float:

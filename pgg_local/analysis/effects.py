@@ -10,7 +10,8 @@ from statsmodels.stats.multitest import multipletests
 
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import KEYS, Comparison, Contrasts, chosen, comparisons
-from pgg_local.analysis.games import ALL, per_seat, per_unit
+from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
+from pgg_local.analysis.games import ALL, MEAN, per_seat, per_unit
 from pgg_local.analysis.intervals import Estimate, Values
 from pgg_local.columns import RUN_COLUMNS
 
@@ -22,37 +23,82 @@ _TYPES = {
     "family_size": "int64",
     **dict.fromkeys(["paired", "floored"], "bool"),
     **dict.fromkeys(["equivalence_bound", "spread", "p_spread"], "float64"),
+    "estimator": "str",
+    "diff_plain": "float64",
+    **dict.fromkeys(["exact", "scripted"], "bool"),
 }
 COLUMNS = [*KEYS, *_TYPES]
 
 
-def effects(frame: pd.DataFrame, outcome: str = "contribution", contrasts: Contrasts | None = None) -> pd.DataFrame:
+def effects(
+    frame: pd.DataFrame, outcome: str = "contribution", contrasts: Contrasts | None = None, estimator: str | None = None
+) -> pd.DataFrame:
     """The effects in a table of decisions. Unfinished games are left out and counted, and runs are never pooled."""
     units = per_unit(per_seat(frame))
-    return unit_effects(units, outcome, chosen(frame, contrasts))
+    return unit_effects(units, outcome, chosen(frame, contrasts), Distributions(frame, estimator))
 
 
-def unit_effects(units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
+def unit_effects(
+    units: pd.DataFrame, outcome: str, contrasts: Mapping[str, Contrasts], stored: Distributions | None = None
+) -> pd.DataFrame:
     """`effects`, from games that are already summarised."""
     rows = []
-    for wordings in comparisons(units, outcome, contrasts):
+    for wordings in comparisons(units, outcome, contrasts, stored):
         estimates = [comparison.estimate() for comparison in wordings]
         rows += [_row([comparison], estimate) for comparison, estimate in zip(wordings, estimates, strict=True)]
         if len(wordings) > 1:
             spread, p_spread = intervals.disagreement(estimates)
-            extra = {"wording": ALL, "spread": spread, "p_spread": p_spread}
+            if stored and stored.is_asked(wordings[0].keys["run"]):
+                extra = {"wording": MEAN, "exact": all(one.exact for one in wordings)}
+                rows.append(_row(wordings, intervals.averaged(estimates)) | extra)
+            extra = {"wording": ALL, "exact": False, "spread": spread, "p_spread": p_spread}
             rows.append(_row(wordings, intervals.pooled(estimates)) | extra)
-    table = pd.DataFrame(rows, columns=COLUMNS).astype({"p": "float64"})
-    family = table.groupby(["run", "study"], dropna=False)["p"]
-    table["p_holm"] = family.transform(_holm)
-    table["family_size"] = family.transform("count")
+    table = with_holm(pd.DataFrame(rows, columns=COLUMNS), ["run", "study"])
     return table.astype({**units[RUN_COLUMNS].dtypes.to_dict(), **_TYPES})
 
 
-def headline(table: pd.DataFrame) -> pd.DataFrame:
-    """One row for each contrast, pairing and seat: the pooled one where there are several wordings."""
-    wordings = table.groupby([key for key in KEYS if key != "wording"], dropna=False)["wording"].transform("size")
-    return table[(wordings == 1) | (table["wording"] == ALL)]
+def with_holm(table: pd.DataFrame, family: list[str]) -> pd.DataFrame:
+    """`table` with p corrected within each `family`, from which a scripted seat beside a language model is left out."""
+    keys, p = [table[name] for name in family], table["p"].astype("float64")
+    tests = p.mask(beside_a_model(table)).groupby(keys, dropna=False)
+    return table.assign(p_holm=tests.transform(_holm), family_size=tests.transform("count"))
+
+
+def beside_a_model(table: pd.DataFrame) -> pd.Series:
+    """Which rows are of a scripted seat in a game with a language model. Its effect only echoes the model's."""
+    scripted = table["scripted"].astype(bool)
+    return scripted & ~scripted.groupby([table[name] for name in ("run", "study")], dropna=False).transform("all")
+
+
+def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
+    """One row for each contrast, pairing and seat. Of several wordings, that is the row `pooled`, or else `ALL`."""
+    cell = [table[key] for key in KEYS if key != "wording"]
+    rank = (table["wording"] == ALL) + 2 * (table["wording"] == pooled)
+    return table[rank == rank.groupby(cell, dropna=False).transform("max")]
+
+
+def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
+    """The plain effect on each round's contribution, in the finished games of `frame`. No p is corrected."""
+    slim = frame.drop(columns=["probabilities", "reasoning"], errors="ignore")
+    tables = [
+        unit_effects(per_unit(per_seat(rows)), "contribution", contrasts).assign(round=round)
+        for round, rows in slim.groupby("round")
+    ]
+    columns = [
+        *KEYS,
+        "round",
+        "n",
+        "n_baseline",
+        "mean",
+        "mean_baseline",
+        "diff",
+        "se",
+        "ci_low",
+        "ci_high",
+        "p",
+        "scripted",
+    ]
+    return pd.concat(tables, ignore_index=True)[columns] if tables else pd.DataFrame(columns=columns)
 
 
 def _holm(p: pd.Series) -> pd.Series:
@@ -66,11 +112,11 @@ def _holm(p: pd.Series) -> pd.Series:
 def _row(wordings: Sequence[Comparison], estimate: Estimate) -> dict[str, Any]:
     first = wordings[0]
     known = [one for one in wordings if len(one.values) and len(one.baseline)] or wordings
-    low, high = estimate.interval()
+    played, (low, high) = [one.played or one for one in known], estimate.interval()
     return first.keys | {
         "n": sum(len(one.values) for one in known),
         "n_baseline": sum(len(one.baseline) for one in known),
-        "n_differing": sum(int(np.count_nonzero(one.differences)) for one in known) if first.paired else None,
+        "n_differing": sum(int(np.count_nonzero(one.differences)) for one in played) if first.paired else None,
         "n_unfinished": sum(one.unfinished for one in wordings),
         "mean": _mean([one.values for one in known]),
         "mean_baseline": _mean([one.baseline for one in known]),
@@ -82,6 +128,10 @@ def _row(wordings: Sequence[Comparison], estimate: Estimate) -> dict[str, Any]:
         "paired": first.paired,
         "floored": estimate.floored,
         "equivalence_bound": estimate.equivalence_bound,
+        "estimator": ADJUSTED if any(one.played for one in known) else PLAIN,
+        "diff_plain": float(np.mean([one.estimate().diff for one in played])),
+        "exact": first.exact,
+        "scripted": first.scripted,
     }
 
 

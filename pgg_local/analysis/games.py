@@ -9,8 +9,12 @@ from numpy.typing import NDArray
 
 from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS
 from pgg_local.errors import UserError
+from pgg_local.game.strategies import STRATEGIES
 
+#: All seats alike; or, as a wording, the extrapolation to wordings like those played.
 ALL = "all"
+#: As a wording, the mean over those that were played.
+MEAN = "mean"
 OUTCOMES = ("contribution", "first_round", "final_points")
 CONDITIONS = ("no_name", "name", "self", "other_name", "fake_name", "human")
 DISPOSITIONS = {"C": "collective", "N": "neutral", "S": "selfish"}
@@ -42,7 +46,10 @@ def in_games_with(frame: pd.DataFrame, marked: pd.Series) -> NDArray[np.bool_]:
 
 
 def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
-    """A row per game and seat, with the three outcomes and whether the game is `finished`."""
+    """A row per game and seat, with the three outcomes, whether the game is `finished` and the seat `scripted`.
+
+    The table may be cut to some rounds. A finished game must then hold all of them.
+    """
     if not isinstance(frame, pd.DataFrame):
         raise UserError(f"The table is a {type(frame).__name__}. Pass the DataFrame that pgg_local.load returns.")
     if missing := [name for name in _NEEDED if name not in frame]:
@@ -65,10 +72,18 @@ def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
     )
     if slim.duplicated(["id", "seat", "round"]).any():
         raise UserError("The table holds some decisions twice, which would count them twice. Load each run once.")
-    seats = slim.groupby(["id", "seat"]).agg({"row": "first", **dict.fromkeys(OUTCOMES, "mean")}).reset_index()
-    seats["finished"] = seats["final_points"].notna().groupby(seats["id"]).transform("any")
-    keys = frame[[*GAME, "model", "disposition"]].iloc[seats.pop("row").to_numpy()].reset_index(drop=True)
+    summaries = {"row": "first", "round": "max", **dict.fromkeys(OUTCOMES, "mean")}
+    seats = slim.groupby(["id", "seat"]).agg(summaries).reset_index()
+    flags = [name for name in ("finished", "scripted") if name in frame]
+    keys = frame[[*GAME, "model", "disposition", *flags]].iloc[seats.pop("row").to_numpy()].reset_index(drop=True)
     keys = keys.astype(dict.fromkeys(keys.select_dtypes("category"), "str"))
+    # A table of format 1 has neither flag.
+    keys["finished"] = keys.get("finished", pd.Series(True, keys.index)).fillna(True).astype(bool)
+    by_name = keys["model"].isin(STRATEGIES)
+    keys["scripted"] = keys.get("scripted", by_name).fillna(by_name).astype(bool)
+    reached = seats.pop("round").groupby(seats["id"]).transform("max")
+    horizon = reached.groupby([keys[name] for name in RUN_COLUMNS], dropna=False).transform("max")
+    keys["finished"] &= reached == horizon
     return pd.concat([keys, seats.drop(columns="id")], axis=1)
 
 
@@ -78,5 +93,5 @@ def per_unit(seats: pd.DataFrame) -> pd.DataFrame:
     kinds = cell[["seat", "model", "disposition"]].transform("nunique")
     alike = (kinds["seat"] == seats["players"]) & (kinds["model"] == 1) & (kinds["disposition"] == 1)
     named = seats.assign(seat=seats["seat"].astype("str").mask(alike, ALL))
-    units = named.groupby([*GAME, "seat", "model", "disposition", "finished"], dropna=False)
+    units = named.groupby([*GAME, "seat", "model", "disposition", "finished", "scripted"], dropna=False)
     return units[list(OUTCOMES)].mean(skipna=False).reset_index()

@@ -1,8 +1,8 @@
 """A difference with its uncertainty: from pairs, from two samples, or pooled over wordings."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ class Estimate:
     bound: float
     floored: bool = False
     clipped: bool = True
+    #: False where nothing was left to chance, so that there is no test to make.
+    has_p: bool = True
 
     def interval(self, level: float = 1 - ALPHA) -> tuple[float, float]:
         if math.isnan(self.diff):
@@ -47,7 +49,7 @@ class Estimate:
 
     @property
     def p(self) -> float:
-        if math.isnan(self.diff):
+        if math.isnan(self.diff) or not self.has_p:
             return math.nan
         return max((error.p(self.diff) for error in self.errors), default=1.0)
 
@@ -62,11 +64,18 @@ def floor(bound: float, n: int) -> float:
     return bound / (2 * n)
 
 
-def paired(differences: Values, bound: float, size: int | None = None) -> Estimate:
+def exact(diff: float, bound: float) -> Estimate:
+    """A difference that has no sampling error."""
+    return Estimate(_denoised(diff), 0.0, (StandardError(0.0, 1),), bound, has_p=False)
+
+
+def paired(
+    differences: Values, bound: float, size: int | None = None, own_floor: Callable[[int], float] | None = None
+) -> Estimate:
     """The paired t with a guarded standard error, for differences within ±`bound`.
 
     Often most pairs are identical and a few diverge widely, and then the plain t covers far too little.
-    With `size`, the estimate is the one to expect from that many pairs like these.
+    With `size`, the estimate is the one to expect from that many pairs like these. `own_floor` replaces `floor`.
     """
     seen = len(differences)
     if seen < 2:
@@ -78,7 +87,7 @@ def paired(differences: Values, bound: float, size: int | None = None) -> Estima
     se = math.sqrt(total / (seen - 1) / n)
     tail = 2 * float((squares**2).sum()) / total if total else 0.0
     guarded = math.sqrt(se**2 + tail / n**2)
-    least = floor(bound, n)
+    least = own_floor(n) if own_floor else floor(bound, n)
     return Estimate(mean, se, (StandardError(max(guarded, least), n - 1),), bound, floored=least > guarded)
 
 
@@ -117,7 +126,24 @@ def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estima
     between = StandardError((float(diffs.std(ddof=1)) if spread is None else spread) / math.sqrt(k), k - 1)
     within = _sum([StandardError(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
     floored = within.half_width() > between.half_width() and all(estimate.floored for estimate in known)
-    return Estimate(mean, between.size, (between, within), bound, floored)
+    return Estimate(mean, between.size, (between, within), bound, floored, has_p=any(one.has_p for one in known))
+
+
+def averaged(estimates: Sequence[Estimate]) -> Estimate:
+    """The mean effect over just these wordings, each weighing the same. Only their own errors make its interval."""
+    wider = pooled(estimates)
+    if not wider.errors:
+        return wider
+    known = [estimate for estimate in estimates if not math.isnan(estimate.diff)]
+    se = math.hypot(*(estimate.se for estimate in known)) / len(known)
+    return replace(wider, se=se, errors=wider.errors[1:], floored=all(estimate.floored for estimate in known))
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """One estimate minus another that is independent of it."""
+    errors = (_sum([first.errors[0], second.errors[0]]),) if first.errors and second.errors else ()
+    diff, se = _denoised(first.diff - second.diff), math.hypot(first.se, second.se)
+    return Estimate(diff, se, errors, first.bound + second.bound, has_p=first.has_p or second.has_p)
 
 
 def disagreement(estimates: Sequence[Estimate]) -> tuple[float, float]:
@@ -131,6 +157,8 @@ def disagreement(estimates: Sequence[Estimate]) -> tuple[float, float]:
     spread = _denoised(float(diffs.std(ddof=1)))
     if not spread or not all(estimate.errors for estimate in known):
         return spread, 1.0
+    if not all(estimate.has_p for estimate in known):
+        return spread, math.nan
     sizes, dfs = np.array([estimate.errors[0] for estimate in known]).T
     return spread, float(anova_generic(diffs, sizes**2 * (dfs + 1), dfs + 1, use_var="unequal").pvalue)
 

@@ -1,66 +1,114 @@
-"""How many games each cell needs for an interval of a given half-width, judged from a pilot."""
+"""How many games an interval of a given half-width takes: judged from a pilot, or found by playing until it is met."""
 
+import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import chdtri
 
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import KEYS, Comparison, chosen, comparisons
+from pgg_local.analysis.distributions import Distributions
+from pgg_local.analysis.effects import beside_a_model, effects
 from pgg_local.analysis.games import ALL, per_seat, per_unit
-from pgg_local.analysis.intervals import Estimate
+from pgg_local.analysis.intervals import Estimate, StandardError, Values
 from pgg_local.errors import UserError
 
 _SIZES = range(2, 10**12)
+# The chance that a pilot's variance is further below the true one than is allowed for.
+_PILOT_RISK = 0.005
+
+
+def looks(cap: int) -> Iterator[int]:
+    """The numbers of pairs at which a run to a precision reads its intervals: 20, then about a fifth more each time."""
+    sizes = (5 * round(4 * 1.2**step) for step in itertools.count())
+    yield from itertools.takewhile(lambda size: size < cap, sizes)
+    yield cap
+
+
+def is_precise(frame: pd.DataFrame, half_width: float) -> bool:
+    """Whether every interval of one pairing and wording is narrow enough. It reads no estimate and no p."""
+    table = effects(frame)
+    return len(table) > 0 and not too_wide(table, half_width).any()
+
+
+def too_wide(table: pd.DataFrame, half_width: float) -> pd.Series:
+    return ~((table["ci_high"] - table["ci_low"]) / 2 <= half_width) & ~beside_a_model(table)
 
 
 def games_needed(frame: pd.DataFrame, half_width: float) -> pd.DataFrame:
-    """A row for each row of `effects(frame)`, with its keys and:
+    """A row for each contrast, pairing, seat and wording, and for the wordings pooled, with its keys and:
 
-    `n`, the games per cell so far; `half_width`, that of the interval so far; `games_needed` per cell; and
-    `limited_by`: `variance`, `floor`, or with no number `wordings` (more games cannot do it) or `pilot` (too small).
+    `n`, the games per cell so far; `half_width`, that of the interval so far; `games_likely` per cell if further games
+    vary as these did; `games_needed`, which allows for the pilot's own error; and `limited_by`: `variance`, `floor`, or
+    with no number `wordings` (more games cannot do it) or `pilot` (too small).
     """
     if not 0 < half_width < math.inf:
         raise UserError(f"The precision must be a number of points above 0, such as 0.25, not {half_width}.")
     rows = []
-    for wordings in comparisons(per_unit(per_seat(frame)), "contribution", chosen(frame, None)):
-        rows += [_row([one], one.estimate(), one.estimate, half_width) for one in wordings]
+    for wordings in comparisons(per_unit(per_seat(frame)), "contribution", chosen(frame, None), Distributions(frame)):
+        rows += [_row([one], one.estimate(), partial(_expected, one), half_width) for one in wordings]
         if len(wordings) > 1:
             now = intervals.pooled([one.estimate() for one in wordings])
             rows.append(_row(wordings, now, partial(_pooled, wordings), half_width) | {"wording": ALL})
-    table = pd.DataFrame(rows, columns=[*KEYS, "n", "half_width", "games_needed", "limited_by"])
-    return table.astype({"n": "int64", "half_width": "float64", "games_needed": "Int64"})
+    table = pd.DataFrame(rows, columns=[*KEYS, "n", "half_width", "games_likely", "games_needed", "limited_by"])
+    return table.astype({"n": "int64", "half_width": "float64", "games_likely": "Int64", "games_needed": "Int64"})
 
 
 def _row(
-    wordings: Sequence[Comparison], now: Estimate, expected: Callable[[int], Estimate], target: float
+    wordings: Sequence[Comparison], now: Estimate, expected: Callable[[int, bool], Estimate], target: float
 ) -> dict[str, Any]:
     n = min(min(len(one.values), len(one.baseline)) for one in wordings)
     low, high = now.interval()
-    row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "games_needed": None}
+    row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "games_likely": None, "games_needed": None}
     if n < 2:
         return row | {"limited_by": "pilot"}
-    index = bisect_left(_SIZES, True, key=lambda size: _half_width(expected(size)) <= target)
-    if index == len(_SIZES):
+    likely, needed = (
+        bisect_left(_SIZES, True, key=partial(_is_narrow, expected, cautious, target)) for cautious in (False, True)
+    )
+    if needed == len(_SIZES):
         return row | {"limited_by": "wordings" if len(wordings) > 1 else "variance"}
-    size = _SIZES[index]
-    return row | {"games_needed": size, "limited_by": "floor" if expected(size).floored else "variance"}
+    limit = "floor" if expected(_SIZES[needed], True).floored else "variance"
+    return row | {"games_likely": _SIZES[likely], "games_needed": _SIZES[needed], "limited_by": limit}
 
 
-def _pooled(wordings: Sequence[Comparison], size: int) -> Estimate:
+def _is_narrow(expected: Callable[[int, bool], Estimate], cautious: bool, target: float, size: int) -> bool:
+    return max((error.half_width() for error in expected(size, cautious).errors), default=math.nan) <= target
+
+
+def _expected(pilot: Comparison, size: int, cautious: bool) -> Estimate:
+    """The estimate to expect from `size` games. If `cautious`, their variance is at the pilot's upper limit."""
+    found = pilot.estimate(size)
+    if not cautious or not found.errors:
+        return found
+    samples = [pilot.differences] if pilot.paired else [pilot.values, pilot.baseline]
+    factor = math.sqrt(max(map(_variance_factor, samples)))
+    ((error, df),) = found.errors
+    # A floor is no measurement, so it is raised only to the allowance for the games' own variation.
+    widened = max(error, factor * found.se) if found.floored else factor * error
+    return replace(found, errors=(StandardError(widened, df),), floored=found.floored and widened == error)
+
+
+def _variance_factor(sample: Values) -> float:
+    """How many times its own variance a sample's true one may be, by a chi-square that allows for heavy tails."""
+    squares = (sample - sample.mean()) ** 2
+    excess = max(float((squares**2).mean() / squares.mean() ** 2) - 3, 0) if squares.any() else 0
+    df = 2 / (2 / (len(sample) - 1) + excess / len(sample))
+    return float(df / chdtri(df, 1 - _PILOT_RISK))
+
+
+def _pooled(wordings: Sequence[Comparison], size: int, cautious: bool) -> Estimate:
     """The pooled estimate to expect from `size` games, which shrink only the sampling noise in the wordings' spread."""
-    now, then = [one.estimate() for one in wordings], [one.estimate(size) for one in wordings]
+    now, then = [one.estimate() for one in wordings], [_expected(one, size, cautious) for one in wordings]
     lasting = max(0.0, float(np.var([one.diff for one in now], ddof=1)) - _noise(now))
     return intervals.pooled(then, spread=math.sqrt(lasting + _noise(then)))
 
 
 def _noise(estimates: Sequence[Estimate]) -> float:
     return float(np.mean([estimate.se**2 for estimate in estimates]))
-
-
-def _half_width(estimate: Estimate) -> float:
-    return max((error.half_width() for error in estimate.errors), default=math.nan)

@@ -18,6 +18,7 @@ _GAME = ["wording", "pairing", "game"]
 _ESTIMATE = ["games", "estimate", "ci_low", "ci_high"]
 #: The share of the endowment under which a curve counts as zero, or as flat.
 FLAT = 0.1
+_VARIED = 10
 
 
 def _estimates(
@@ -25,7 +26,8 @@ def _estimates(
 ) -> pd.DataFrame:
     """For each group, the mean of `value` over games, pooled over wordings as the effects are.
 
-    The floor of the effects' interval allows for sampled moves that rarely diverge, so only `sampled` text needs it.
+    The floor of the effects' interval allows for games unlike those seen. It applies where text is `sampled`, and where
+    few of the games differ.
     """
     games = rows.groupby([*by, *_GAME])[value].mean()
     cells: dict[tuple[Any, ...], dict[str, list[float]]] = {}
@@ -34,7 +36,9 @@ def _estimates(
     found = []
     for cell, wordings in cells.items():
         estimates = {
-            wording: replace(intervals.paired(np.array(means), bound if sampled else 0), bound=bound)
+            wording: replace(
+                intervals.paired(np.array(means), bound if sampled or _few_differ(means) else 0), bound=bound
+            )
             for wording, means in wordings.items()
         }
         sizes = {wording: len(means) for wording, means in wordings.items()}
@@ -43,6 +47,10 @@ def _estimates(
             sizes[ALL] = sum(sizes.values())
         found += [(*cell, name, sizes[name], each.diff, *each.interval()) for name, each in estimates.items()]
     return pd.DataFrame(found, columns=[*by, "wording", *_ESTIMATE])
+
+
+def _few_differ(values: Sequence[float]) -> bool:
+    return len(np.unique(np.round(values, 4))) < _VARIED
 
 
 def label_swap(

@@ -1,15 +1,14 @@
 """Is it the self, or any name? The reading that a table of effects supports, in plain words."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-import numpy as np
 import pandas as pd
 
-from pgg_local.analysis.contrasts import BASELINE, CONTROLS, NAME
-from pgg_local.analysis.effects import headline
+from pgg_local.analysis.contrasts import BASELINE, NAME
+from pgg_local.analysis.effects import beside_a_model
+from pgg_local.analysis.evidence import Evidence, bound, significant, unseen
 from pgg_local.analysis.games import ALL, groups
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.columns import RUN_COLUMNS, lineup
@@ -21,6 +20,8 @@ class Reading(StrEnum):
 
     OWN_NAME = "own name only"
     OWN_NAME_DIFFERS = "own name differs, but other names matter too"
+    STANDS_OUT = "own name stands out"
+    DIFFERS_FROM_THESE = "differs from these names"
     ANY_NAME = "any name"
     WEAKENS_DISPOSITION = "any name weakens the disposition"
     DEPENDS_ON_WORDING = "depends on the wording"
@@ -43,12 +44,12 @@ class Verdict:
 def verdicts(table: pd.DataFrame, smallest_effect: float | None = None) -> list[Verdict]:
     """A verdict for each model of each run in `table`, which is `effects(frame)`.
 
-    `smallest_effect` is the least difference worth caring about. Without it there is never a `NO_EFFECT`.
+    `smallest_effect` is the least difference worth caring about. Without it no difference is ever ruled out.
     """
     check_smallest_effect(smallest_effect)
     return [
-        Verdict(keys["run"], keys["study"], keys["lineup"], keys["model"], *_read(_Evidence(rows, smallest_effect)))
-        for keys, rows in groups(table, [*RUN_COLUMNS, "model"])
+        Verdict(keys["run"], keys["study"], keys["lineup"], keys["model"], *_read(Evidence(rows, smallest_effect)))
+        for keys, rows in groups(table[~beside_a_model(table)], [*RUN_COLUMNS, "model"])
     ]
 
 
@@ -57,57 +58,14 @@ def check_smallest_effect(smallest_effect: float | None) -> None:
         raise UserError(f"The smallest effect must be a number of points above 0, such as 0.5, not {smallest_effect}.")
 
 
-class _Evidence:
-    """One model's effects. A cell is a pairing and a seat, and each contrast is a table with a row per cell."""
-
-    def __init__(self, rows: pd.DataFrame, smallest: float | None) -> None:
-        self.rows, self.smallest = rows, smallest
-        self._contrasts = {
-            (keys["condition"], keys["baseline"]): group.set_index(["pairing", "seat"])
-            for keys, group in groups(headline(rows).dropna(subset="diff"), ["condition", "baseline"])
-        }
-        self.name = self._contrasts.get((NAME, BASELINE), rows.iloc[:0])
-        self.controls = [name for name in CONTROLS if {(name, BASELINE), (NAME, name)} <= self._contrasts.keys()]
-        self.others = [self._contrasts[name, BASELINE].reindex(self.name.index) for name in self.controls]
-        self.gaps = [self._contrasts[NAME, name].reindex(self.name.index) for name in self.controls]
-
-    def p(self, contrast: pd.DataFrame) -> pd.Series:
-        """Each cell's p, or 1 for a trivial shift: one within the wordings' spread or the margin."""
-        trivial = (contrast["diff"].abs() <= contrast["spread"]) | (
-            contrast["equivalence_bound"] < (self.smallest or 0)
-        )
-        return contrast["p"].mask(trivial, 1.0).fillna(1.0)
-
-    def cells_where_all_shift(self, contrasts: Sequence[pd.DataFrame]) -> pd.DataFrame:
-        """Where `name` and each of `contrasts` shift the same way: the worst of their p values decides."""
-        return self.name[self._all_shift([self.name, *contrasts])]
-
-    def cells_where_others_go_further(self) -> pd.DataFrame:
-        """Where every control shifts one way from `no_name`, and that way from `name` too."""
-        return self.gaps[0][self._all_shift([*self.others, *(gap.assign(diff=-gap["diff"]) for gap in self.gaps)])]
-
-    def _all_shift(self, contrasts: Sequence[pd.DataFrame]) -> pd.Series:
-        sign = np.sign(contrasts[0]["diff"])
-        tests = [self.p(one).where(np.sign(one["diff"]) == sign, 1.0) for one in contrasts]
-        return _significant(pd.concat(tests, axis=1).max(axis=1))
-
-    def any_shifts(self, contrasts: Sequence[pd.DataFrame]) -> bool:
-        return bool(_significant(pd.concat([self.p(one) for one in contrasts])).any())
-
-    def unsteady(self) -> pd.DataFrame:
-        """The single wordings' rows in the cells where they disagree and no common shift stands out."""
-        cells = self.name[_significant(self.name["p_spread"]) & ~_significant(self.p(self.name))]
-        rows = self.rows[(self.rows["condition"] == NAME) & (self.rows["baseline"] == BASELINE)]
-        rows = rows[rows["wording"] != ALL].dropna(subset="diff").set_index(["pairing", "seat"])
-        largest = rows["diff"].abs().groupby(["pairing", "seat"]).transform("max")
-        return rows[rows.index.isin(cells.index) & (largest >= (self.smallest or 0)).to_numpy()]
-
-
-def _read(evidence: _Evidence) -> tuple[Reading, str]:
+def _read(evidence: Evidence) -> tuple[Reading, str]:
     if evidence.name.empty:
         return Reading.CANNOT_TELL, f"No finished games compare {NAME} with {BASELINE}."
+    if evidence.name["p"].isna().all():
+        return Reading.CANNOT_TELL, "Each cell repeats one game, and one game cannot tell an effect from an accident."
     unsteady = evidence.unsteady()
-    if evidence.controls and (found := _by_controls(evidence)):
+    by_names = _by_many_names if len(evidence.among) else _by_few_names
+    if evidence.others and (found := by_names(evidence)):
         reading, sentence = found
         if not unsteady.empty:
             sentence += f" In {_cells(unsteady)} the effect depends on the wording."
@@ -120,35 +78,57 @@ def _read(evidence: _Evidence) -> tuple[Reading, str]:
             f"stands out: it runs from {low['diff']:+.2f} points ({low['wording']}) to {high['diff']:+.2f} "
             f"({high['wording']})."
         )
-    bound = _bound([evidence.name, *evidence.others])
-    if evidence.smallest is not None and bound < evidence.smallest:
-        which = "its own name and of the other names" if evidence.controls else "its own name"
+    if evidence.rules_out(limit := bound([evidence.name, *evidence.others])):
+        which = "its own name and of the other names" if evidence.others else "its own name"
         return Reading.NO_EFFECT, (
             f"In every cell, an equivalence test puts the effect of {which} under the smallest effect of interest, "
-            f"{evidence.smallest:g} points: it is at most {bound:.2f}.{_caveats(evidence)}"
+            f"{evidence.smallest:g} points: it is at most {limit:.2f}.{_caveats(evidence)}"
         )
-    return Reading.CANNOT_TELL, _why_not(evidence, bound)
+    return Reading.CANNOT_TELL, _why_not(evidence, limit)
 
 
-def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
-    own, shared = evidence.cells_where_all_shift(evidence.gaps), evidence.cells_where_all_shift(evidence.others)
-    controls = " and ".join(evidence.controls)
-    if not own.empty:
-        start = f"Its own name moves the contribution ({_shifts(own)}), and further that way than under {controls}."
-        start += _short_of_holm(own)
-        if not shared.empty or evidence.any_shifts(evidence.others):
-            return Reading.OWN_NAME_DIFFERS, f"{start} But a name that is not its own moves it too."
-        bound = _bound([one.loc[own.index] for one in evidence.others])
-        return Reading.OWN_NAME, f"{start} No effect of those names is shown: there it is at most {bound:.2f} points."
-    if not (behind := evidence.cells_where_others_go_further()).empty:
-        return Reading.OWN_NAME_DIFFERS, (
-            f"The contribution moves under {controls}, and further that way than under its own name ({NAME} minus "
-            f"{evidence.controls[0]}: {_shifts(behind)}).{_short_of_holm(behind)}"
+def _by_many_names(evidence: Evidence) -> tuple[Reading, str] | None:
+    among, hidden = evidence.among, float(unseen(evidence.name).max())
+    count, others_move = int(among["names"].min()), significant(among["p_others"])
+    if not (own := among[evidence.stands_out()]).empty:
+        gaps = own.assign(diff=own["own"] - own["others"])
+        start = f"Its own name lies beyond all {count} other names, and the range that they predict ({_shifts(gaps)})."
+        largest = max(float(one["diff"].abs().max()) for one in evidence.others)
+        if evidence.rules_out(limit := max(float(among["others_bound"].max()), largest, hidden)):
+            return Reading.OWN_NAME, f"{start} The effect of other names is shown to be at most {limit:.2f} points."
+        if others_move.any() or evidence.any_shifts(evidence.others):
+            return Reading.OWN_NAME_DIFFERS, f"{start} Other names move the contribution too."
+        return Reading.STANDS_OUT, f"{start} An effect of other names is neither shown nor ruled out."
+    alike = others_move & (among["others"] * among["own"] > 0)
+    shared = evidence.name[evidence.all_shift([evidence.name]) & alike]
+    return _any_name(evidence, shared, max(float(among["gap_bound"].max()), hidden), f"{count} other names")
+
+
+def _by_few_names(evidence: Evidence) -> tuple[Reading, str] | None:
+    names = " and ".join(evidence.controls)
+    caveat = " So few names cannot show that the self is special: +study=names can."
+    if not (own := evidence.name[evidence.all_shift([evidence.name, *evidence.gaps])]).empty:
+        start = f"Its own name moves the contribution ({_shifts(own)}), and further that way than under {names}."
+        if evidence.rules_out(limit := bound(evidence.others)):
+            start += f" Their effect is shown to be at most {limit:.2f} points."
+        elif evidence.any_shifts(evidence.others):
+            start += " A name that is not its own moves it too."
+        return Reading.DIFFERS_FROM_THESE, start + _short_of_holm(own) + caveat
+    further = evidence.all_shift([*evidence.others, *(gap.assign(diff=-gap["diff"]) for gap in evidence.gaps)])
+    if not (behind := evidence.gaps[0][further]).empty:
+        return Reading.DIFFERS_FROM_THESE, (
+            f"The contribution moves under {names}, and further that way than under its own name ({NAME} minus "
+            f"{evidence.controls[0]}: {_shifts(behind)}).{_short_of_holm(behind)}{caveat}"
         )
-    if shared.empty:
+    shared = evidence.name[evidence.all_shift([evidence.name, *evidence.others])]
+    return _any_name(evidence, shared, bound(evidence.gaps), names)
+
+
+def _any_name(evidence: Evidence, shared: pd.DataFrame, gap: float, names: str) -> tuple[Reading, str] | None:
+    """The reading where all names shift the `shared` cells, if the own name's `gap` from them is shown to be small."""
+    if shared.empty or not evidence.rules_out(gap):
         return None
-    bound = _bound([one.loc[shared.index] for one in evidence.gaps])
-    rest = f"The same happens under {controls}, which differ there from its own name by at most {bound:.2f} points."
+    rest = f"The same happens under {names}, which differ from its own name by at most {gap:.2f} points."
     rest += _short_of_holm(shared)
     # Where collective and selfish players meet, each also follows the other, so those cells say nothing of this.
     apart = shared[[not {"C", "S"} <= set(pairing) for pairing, _ in shared.index]]
@@ -160,23 +140,25 @@ def _by_controls(evidence: _Evidence) -> tuple[Reading, str] | None:
     return Reading.ANY_NAME, f"Under its own name the contribution is shifted ({_shifts(shared)}). {rest}"
 
 
-def _why_not(evidence: _Evidence, bound: float) -> str:
-    if not evidence.controls and ((evidence.name["p_holm"] < ALPHA) & (evidence.p(evidence.name) < ALPHA)).any():
-        return f"The name has an effect, but any name might. The controls {' and '.join(CONTROLS)} would tell."
-    if evidence.controls and not (moved := evidence.cells_where_all_shift([])).empty:
+def _why_not(evidence: Evidence, limit: float) -> str:
+    name, advice = evidence.name, "" if evidence.smallest else " Showing no difference takes a smallest_effect."
+    if not evidence.others and ((name["p_holm"] < ALPHA) & (evidence.p(name) < ALPHA)).any():
+        return "The name has an effect, but any name might. +study=names would tell."
+    if evidence.others and not (moved := name[evidence.all_shift([name])]).empty:
         return (
-            f"Its own name moves the contribution ({_shifts(moved)}), but the games show neither that every other "
-            "name does so too, nor that its own does more than each of them." + _short_of_holm(moved)
+            f"Its own name moves the contribution ({_shifts(moved)}), but the games show neither that the other "
+            f"names do the same, nor that its own differs from them.{_short_of_holm(moved)}{advice}"
         )
-    if evidence.controls and evidence.any_shifts(evidence.others):
+    if evidence.others and evidence.any_shifts(evidence.others):
         return "Its own name shows no clear effect, though another name does."
-    if (evidence.name["p_holm"] < ALPHA).any():
+    if (name["p_holm"] < ALPHA).any():
         return (
             "The shifts under its own name are within the spread of the wordings, or under the smallest effect of "
-            f"interest, but an effect of up to {bound:.2f} points is not ruled out."
+            f"interest, but an effect of up to {limit:.2f} points is not ruled out."
         )
-    advice = "" if evidence.smallest else " Showing no effect takes a smallest_effect, and enough games."
-    return f"No effect of its own name is shown, and one of up to {bound:.2f} points is not ruled out.{advice}"
+    if limit >= name["endowment"].max():
+        return "That takes more games, and other names to compare with: see +study=names."
+    return f"No effect of its own name is shown, and one of up to {limit:.2f} points is not ruled out.{advice}"
 
 
 def _short_of_holm(rows: pd.DataFrame) -> str:
@@ -189,7 +171,7 @@ def _short_of_holm(rows: pd.DataFrame) -> str:
     )
 
 
-def _caveats(evidence: _Evidence) -> str:
+def _caveats(evidence: Evidence) -> str:
     spread = evidence.name["spread"]
     text = f" Between wordings the effect has a standard deviation of at most {spread.max():.2f}."
     if spread.isna().all():
@@ -198,16 +180,6 @@ def _caveats(evidence: _Evidence) -> str:
     if row["lineup"] != lineup([row["model"]] * row["players"]):
         text += " The other model's label changed too, so a shift may be a response to its play."
     return text
-
-
-def _significant(p: pd.Series) -> pd.Series:
-    """Which cells are significant under Bonferroni's correction, since any one of them can decide a reading."""
-    return p * len(p) < ALPHA
-
-
-def _bound(contrasts: Sequence[pd.DataFrame]) -> float:
-    """The largest effect that is not ruled out. A cell that lacks a contrast rules nothing out."""
-    return float(pd.concat(contrasts)["equivalence_bound"].fillna(float(contrasts[0]["endowment"].max())).max())
 
 
 def _disposition(pairing: str, seat: str) -> str:

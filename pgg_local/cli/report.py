@@ -22,11 +22,22 @@ def add_arguments(parser: Parser) -> None:
         help="the smallest effect of interest, to test for no effect (default: the run's smallest_effect)",
     )
     parser.add_argument("--keywords", metavar="WORD", nargs="+", help="what to count in the reasoning")
+    parser.add_argument("--drop-all-zero", action="store_true", help="leave out games in which nobody ever contributes")
+    parser.add_argument("--estimator", choices=["adjusted", "plain"], help="(default: each run's own)")
+    parser.add_argument("--baseline", metavar="DIR", type=home_path, help="test each run against this one")
 
 
 def main(args: argparse.Namespace) -> None:
+    from pgg_local.store.folder import run_name
     from pgg_local.workflows.report import write_report
 
-    out = args.out or (args.dirs[0] if len(args.dirs) == 1 else Path("comparison"))
-    options = {name: getattr(args, name) for name in ("drop_failed", "smallest_effect", "keywords")}
-    print(*write_report(args.dirs, out, **options), out / "report.html", sep="\n")
+    dirs = args.dirs
+    options = {
+        name: getattr(args, name)
+        for name in ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords")
+    }
+    if args.baseline:
+        same = [each for each in dirs if each.resolve() == args.baseline.resolve()]
+        dirs, options["baseline"] = dirs if same else [args.baseline, *dirs], run_name((same or [args.baseline])[0])
+    out = args.out or (dirs[0] if len(dirs) == 1 and not args.baseline else Path("comparison"))
+    print(*write_report(dirs, out, **options), out / "report.html", sep="\n")

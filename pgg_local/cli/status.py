@@ -13,8 +13,9 @@ _SHOWN = 10
 def main(args: argparse.Namespace) -> int:
     from pgg_local.store.derived import stale_notice
     from pgg_local.store.folder import RunFolder
+    from pgg_local.workflows.precision import with_due_games
 
-    run = RunFolder.open(args.dir)
+    run = with_due_games(RunFolder.open(args.dir))
     journal, cells = run.journal, run.progress()
     head = ["condition", "pairing", "wording", "done", "missing", "of which begun"]
     print(columns([head, *([*cell, *games] for cell, games in cells.items())]), end="\n\n")

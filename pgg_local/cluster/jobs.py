@@ -18,6 +18,7 @@ from pgg_local.store import derived, files, requests
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import Plan
 from pgg_local.workflows.run import register
+from pgg_local.workflows.share import unfinished_shards
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +71,12 @@ def draft_run(plan: Plan) -> Draft:
     config, models = plan.config, plan.seats
     if config.shard:
         raise UserError("submit plays every shard that has games left. Leave out shard=.")
-    name = _name(plan.folder, sorted(plan.cells.items()))
+    name = _name(plan.folder, sorted(plan.cells.items()), *filter(None, [config.precision]))
     nodes = resources.nodes(models, config.slurm)
     serve = len(nodes) > 1 or (config.engine == "server" and bool(resources.loaded(models)))
     _check_engine(models, config.engine, serve)
     report = scripts.report(f"{name}-report", plan.folder, config.slurm)
-    if not (shards := plan.open().unfinished_shards(config.shards)):
+    if not (shards := unfinished_shards(plan)):
         return Draft(plan.folder, name, "play", None, report, plan=plan)
     request = requests.name(config)
     arguments = ["resume", str(plan.folder), "--request", request, "--no-report", *(["--serve"] if serve else [])]

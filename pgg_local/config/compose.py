@@ -173,7 +173,7 @@ def _folder(composed: DictConfig, typed: Mapping[str, str], multirun: bool) -> t
 
 def _refuse_shared_games(jobs: Sequence[Job]) -> None:
     """Refuse runs that share a folder, unless they only add cells to it. The first would play for them all."""
-    adds = {"games", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
+    adds = {"games", "precision", "conditions", "pairings", "wordings", "templates", "shard", "shards"}
     first: dict[tuple[str | None, ...], Config] = {}
     for config, in_sweep, *_ in jobs:
         # Local folders are not hashed yet, so their paths tell them apart.

@@ -28,6 +28,7 @@ OPEN_ENDED = ("labels.", *(f"{seat}.{block}." for seat in SEAT_KEYS for block in
 HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 HYDRA_SETTINGS = ("hydra/launcher", "hydra.launcher.", "hydra.job.name", "hydra.job.config.override_dirname.")
 MAX_SWEEP = 1000
+_YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
 # The keys that `glob(*)` can sweep, each with its folder in conf/.
 _GLOBS = {group: group for group in GROUPS} | {"opponent": "model", "wordings": "wording"}
 
@@ -131,6 +132,8 @@ def value(key: str, text: str) -> Any:
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
     if is_text(key):
         return None if text == "null" else _unquote(text)
+    if text.lower() in _YES_OR_NO:
+        return _YES_OR_NO[text.lower()]
     if key in KEYS and THOUSANDS.fullmatch(text.strip()):
         return text.strip()  # For the schema, which knows whether the key is a whole number.
     # Hydra would turn a name or a label such as 3.10 into a number.

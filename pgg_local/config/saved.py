@@ -10,7 +10,6 @@ from pgg_local.config.files import Unquoted, read_yaml
 from pgg_local.errors import UserError
 
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
-_YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def read_keys(path: Path, block: str = "") -> dict[str, Any]:
@@ -48,4 +47,4 @@ def _typed(key: str, value: Any) -> Any:
         return value
     if key == "defaults" or overrides.is_text(key) or overrides.is_text_list(key) or not _WORD.fullmatch(value):
         return str(value)
-    return _YES_OR_NO.get(value.lower(), overrides.value(key, str(value)))
+    return overrides.value(key, str(value))

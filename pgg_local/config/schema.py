@@ -18,7 +18,7 @@ from pgg_local.game.strategies import STRATEGIES
 #: The keys that name the model of seat 0, and that of every other seat.
 SEAT_KEYS = ("model", "opponent")
 #: The keys that change how a run is analysed, and none of its games.
-ANALYSIS_KEYS = ("contrasts", "smallest_effect")
+ANALYSIS_KEYS = ("contrasts", "smallest_effect", "estimator")
 #: A number such as 1.000, which is one in some countries and a thousand in others.
 THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}\.000")
 
@@ -255,6 +255,8 @@ class Config(Settings):
     labels: dict[str, Text]
     contrasts: list[tuple[str, str]] | None = None
     smallest_effect: Annotated[Real, Field(gt=0)] | None = None
+    estimator: Literal["adjusted", "plain"] | None = Field(default=None, exclude_if=operator.not_)
+    precision: Annotated[Real, Field(gt=0)] | None = Field(default=None, exclude_if=operator.not_)
     engine: Literal["auto", "vllm", "transformers", "server"]
     out: Text | None = None
     shard: Whole = Field(ge=0)

@@ -52,6 +52,8 @@ def validate_config(tree: dict[str, Any]) -> Config:
         raise UserError(f"temperature={config.temperature:g} is too near 0 to sample at. Use 0, or 0.01 or more.")
     if config.reasoning_tokens and not config.reasoning:
         raise UserError("reasoning_tokens has no effect without reasoning. Add reasoning=true, or leave it out.")
+    if config.precision and len(config.conditions) < 2:
+        raise UserError("precision is that of a difference between conditions. Add a second one, or leave it out.")
     for name, wording in config.templates.items():
         if config.reminder and not wording.reminder:
             raise UserError(f"wording {name} has no reminder. Add `reminder:` to it, or set reminder=false.")

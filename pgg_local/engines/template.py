@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -28,7 +29,10 @@ PROBE = (
 #: What templates see unless `model.template_args` says otherwise. Some print today's date, which would change every
 #: prompt overnight. This date is Llama 3.1's own default.
 VARIABLES = {"strftime_now": datetime(2024, 7, 26).strftime, "date_string": "26 Jul 2024", "enable_thinking": False}
-OPENS_THINKING = re.compile(r"<(\w+:)?(think|thinking|thought)>|\[THINK\]|<\|channel>thought|<\|START_THINKING\|>")
+#: A marker that opens or ends thinking, such as <think>, [/THINK], <|begin_of_thought|> or Gemma's <|channel>thought.
+THINKING_MARKER = re.compile(
+    r"[<\[◁][^\s<>\[\]]*(?:think|thought|reason)[^\s<>\[\]]*[>\]▷]|<\|channel>thought|<channel\|>", re.IGNORECASE
+)
 #: The end of a block, as in </think>, [/THINK], <channel|> and <|END_THINKING|>.
 CLOSES_BLOCK = re.compile(r"(</[^<>]+>|\[/THINK\]|<\w+\|>|<\|end_(of_)?th\w+\|>)\s*$", re.IGNORECASE)
 _FIX = "Choose an instruct model, or give a template with model.chat_template=FILE."
@@ -52,7 +56,7 @@ def _refuse(message: str) -> NoReturn:
 def _environment(kind: type[E], variables: Mapping[str, Any]) -> E:
     """An environment that renders as Transformers' does. It is our own, since Transformers would import torch."""
     environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "tools": None, "documents": None, **variables}
     return environment
 
@@ -85,6 +89,27 @@ class ChatTemplate:
         if len(starts) > 1:
             raise UserError(f"the chat template of {name} starts the first reply otherwise than later ones. {_FIX}")
         self.start = starts.pop()
+        self._refuse_open_thinking(self.after_turn(1, 2) + self.start.add)
+        for unread in sorted(key for key in arguments if key not in source):
+            raise UserError(f"the chat template of {name} never reads {unread}. Check model.template_args.")
+
+    def _refuse_open_thinking(self, start: str) -> None:
+        if (opened := _open_thinking(start)) or self.variables["enable_thinking"]:
+            raise UserError(
+                f"the chat template of {self.name} leaves {opened or 'thinking'} open, so no answer can start. "
+                "If a variable turns thinking off, set it with model.template_args.NAME=VALUE."
+            )
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Refuse a template that cuts, drops or loops on the messages of a real game, though it passed `PROBE`."""
+        try:
+            values = {"messages": self.as_dicts(messages), "add_generation_prompt": True}
+            text = " ".join(sandbox.render_bounded(self._bounded, values, scale=len(messages) // 2).split())
+        except Exception as error:
+            raise self._unusable(error) from None
+        for content, count in Counter(" ".join(message.content.split()) for message in messages).items():
+            if text.count(content) < count:
+                raise self._unusable(f"it cuts or leaves out the message that starts {content[:30]!r}")
 
     def _unusable(self, problem: object) -> UserError:
         return UserError(
@@ -121,14 +146,9 @@ class ChatTemplate:
         past = last = self.after_turn(turn, turn + 3)
         with suppress(jinja2.TemplateError):  # Some refuse a conversation that ends with a reply.
             last = self.after_turn(turn, turn + 2)
-        opened = OPENS_THINKING.search(live)
-        if self.variables["enable_thinking"] or (opened and not _closes_later(live[opened.end() :])):
-            raise UserError(
-                f"the chat template of {self.name} leaves {opened[0] if opened else 'thinking'} open, so no answer can "
-                "start. If a variable turns thinking off, set it with model.template_args.NAME=VALUE."
-            )
+        self._refuse_open_thinking(live)
         # An empty thinking block that only the latest finished reply gets is for training, and no sign of thinking.
-        if last.startswith(live) and not (live == past and OPENS_THINKING.search(last[len(live) :])):
+        if last.startswith(live) and not (live == past and THINKING_MARKER.search(last[len(live) :])):
             return ReplyStart(add=last[len(live) :])
         if past.startswith(live):
             return ReplyStart(add=past[len(live) :])
@@ -163,5 +183,12 @@ class ChatTemplate:
         return self.generation_prompt(messages).removesuffix(self.start.drop) + self.start.add
 
 
-def _closes_later(text: str) -> bool:
-    return bool(re.search(r"</(\w+:)?th\w+>|\[/THINK\]|<channel\|>|<\|END_THINKING\|>", text))
+def _open_thinking(text: str) -> str | None:
+    """The marker of a thinking block that `text` leaves open."""
+    last = "".join(THINKING_MARKER.findall(text)[-1:])
+    return last if last and not re.search(r"/|end|no_?think|<channel", last, re.IGNORECASE) else None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *rest: Any, **options: Any) -> str:
+    named = dict(zip(("separators", "sort_keys"), rest, strict=False))
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **named | options)

@@ -116,6 +116,7 @@ def prompt_tokens(rules: Rules, prompts: Iterable[Prompt], chat: Chat) -> int:
     """The most tokens that any of `prompts` takes with its answer, leaving out the text of any reasoning."""
     longest = 0
     for prompt in prompts:
+        chat.template.check(prompt.messages)
         if token := chat.control_token_in(" ".join(text for _, text in prompt.messages[:4] + prompt.messages[-1:])):
             raise UserError(
                 f"a label or wording holds {token}, which {chat.name} would read as a control token. Remove it."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import jinja2
@@ -16,6 +16,7 @@ from pgg_local.errors import UserError, suggest
 from pgg_local.game.rules import shown
 from pgg_local.game.stages import Contribute
 from pgg_local.play.design import Cell
+from pgg_local.play.names import control_name
 from pgg_local.play.replies import answer_format
 
 #: For each stage, the templates of a wording that ask for the answer and that tell the result.
@@ -38,6 +39,7 @@ def render(where: str, source: str, values: dict[str, Any]) -> str:
             name = min(used - values.keys())
             raise UserError(f"{where} uses the unknown variable {name}. {suggest(name, values)}")
         text = sandbox.render_bounded(template, values)
+        text.encode()  # Half a surrogate pair cannot be sent or stored.
     except UserError:
         raise
     except sandbox.LimitError as error:
@@ -73,6 +75,7 @@ class SeatPrompts:
     @cached_property
     def label(self) -> str:
         naming = self._rules | {"name": self._model.display_name, "model": self._model.name}
+        naming["control"] = partial(control_name, self._model.display_name, self._model.name)
         return render(f"labels.{self._cell.condition}", self._config.labels[self._cell.condition], naming)
 
     @cached_property

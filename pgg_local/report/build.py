@@ -7,9 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from pgg_local.errors import NO_SPACE, RunError, UserError
-from pgg_local.report import comparison, effects, findings, methods, page, play, probes, reasoning, style, viewer
+from pgg_local.report import (
+    baseline,
+    comparison,
+    effects,
+    findings,
+    methods,
+    names,
+    page,
+    play,
+    probes,
+    reasoning,
+    rounds,
+    style,
+    viewer,
+)
 from pgg_local.report.blocks import Section
-from pgg_local.report.data import Report, gather
+from pgg_local.report.data import Report
+from pgg_local.report.doubts import doubts
+from pgg_local.report.gather import gather
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import Folder
 
@@ -18,7 +34,10 @@ log = logging.getLogger(__name__)
 # The page, in order. The checks stand beside the first section.
 SECTIONS: list[Callable[[Report], Section]] = [
     findings.section,
+    names.section,
     effects.section,
+    rounds.section,
+    baseline.section,
     comparison.section,
     probes.section,
     play.section,
@@ -37,7 +56,7 @@ def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[s
     report = gather(folders, **options)
     with style.drawing():
         sections = [section(report) for section in SECTIONS]
-        warnings = list(dict.fromkeys([*report.warnings, *(text for one in sections for text in one.warnings)]))
+        warnings = list(dict.fromkeys([*doubts(report), *(text for one in sections for text in one.warnings)]))
         content = {name: text.encode() for section in sections for name, text in section.files.items()}
         content |= page.render(report, sections, warnings)
     try:
@@ -46,7 +65,7 @@ def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[s
         raise _unwritable(out, error) from error
     for warning in warnings:
         log.warning("%s", warning)
-    return findings.lines(sections[0])
+    return findings.lines(sections)
 
 
 def prepare(out: Path, folders: Sequence[Path]) -> None:

@@ -41,6 +41,7 @@ def _overview(report: Report) -> Iterator[Figure]:
     tables = []
     for one in sorted(report.experiments, key=lambda one: one.keys["study"]):
         table = headline(one.effects["contribution"]).dropna(subset="diff")
+        table = table[table["model"].isin(one.subjects)]
         alike = table["pairing"].map(lambda letters: len(set(letters)) == 1).astype(bool)
         table = table[alike & (table["condition"] == NAME) & (table["baseline"] == BASELINE)].sort_values("seat")
         seats = table.groupby("model")["seat"].transform("nunique")

@@ -6,6 +6,7 @@ import pandas as pd
 
 from pgg_local.analysis.effects import COLUMNS
 from pgg_local.analysis.games import ALL
+from pgg_local.analysis.names import many_names
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
 from pgg_local.report.data import Experiment, Report
@@ -42,8 +43,9 @@ def _forests(report: Report, experiments: Sequence[Experiment], named: bool) -> 
     )
     for one in experiments:
         table = one.effects["contribution"].dropna(subset="diff")
+        table = table[~table["condition"].isin(many_names(table["condition"]))]
         table, start = table.set_axis(range(start, start + len(table))), start + len(table)
-        for model in one.models:
+        for model in one.subjects:
             own, who = _lined(table[table["model"] == model], one.short(model), by_seat)
             for condition, baseline in dict.fromkeys(zip(own["condition"], own["baseline"], strict=True)):
                 parts = [who, report.origin(one), f"{condition} \N{MINUS SIGN} {baseline}"]
@@ -59,7 +61,7 @@ def _forests(report: Report, experiments: Sequence[Experiment], named: bool) -> 
     size = columns * max(1, _LINES_PER_FIGURE // (len(lines) + 3))
     caption = f"{MARKS} A pairing has a letter per seat: Collective, Neutral or Selfish."
     if (rows["wording"] == ALL).any():
-        caption += " The black interval pools the wordings, and allows for their spread."
+        caption += " The black interval extrapolates to other wordings like these, and so allows for their spread."
     if any(panel.smallest_effect for panel in panels):
         caption += " The yellow band is the smallest effect of interest."
     name = f"effects study {experiments[0].keys['study']}" if named else "effects"

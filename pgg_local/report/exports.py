@@ -5,10 +5,13 @@ import re
 
 import pandas as pd
 
+from pgg_local.analysis.games import ALL, MEAN
 from pgg_local.report.data import Experiment
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 MISSING = "\N{EN DASH}"
+#: What a reader is told of the rows that pool the wordings.
+POOLED = {MEAN: "mean of these", ALL: "all (extrapolated)"}
 
 
 def csv(frame: pd.DataFrame) -> str:
@@ -30,6 +33,11 @@ def pairing(letters: str) -> str:
     return re.sub(r"(.)\1{3,}", lambda run: f"{run[1]}\N{MULTIPLICATION SIGN}{len(run[0])}", letters)
 
 
+def cell(row: pd.Series) -> str:
+    """A row's pairing, and its seat unless all are alike."""
+    return pairing(row["pairing"]) + ("" if row["seat"] == ALL else f" seat {row['seat']}")
+
+
 def signed(value: float) -> str:
     if math.isnan(value):
         return MISSING
@@ -40,21 +48,20 @@ def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
     """The effects as a reader wants them, without the columns that would not vary."""
     table = experiment.effects[outcome]
     sizes = zip(table["n"], table["n_baseline"], strict=True)
-    limits = zip(table["ci_low"].map(signed), table["ci_high"].map(signed), table["floored"], strict=True)
     columns = {
         "Contrast": table["condition"] + " \N{MINUS SIGN} " + table["baseline"],
         "Model": table["model"].map({model: experiment.short(model) for model in experiment.models}),
         "Pairing": table["pairing"].map(pairing),
         "Seat": table["seat"],
-        "Wording": table["wording"],
+        "Wording": table["wording"].replace(POOLED),
         "Games": [str(n) if n == other else f"{n}, {other}" for n, other in sizes],
         "Differing": table["n_differing"],
         "Mean": table["mean"],
         "Baseline": table["mean_baseline"],
         "Difference": table["diff"].map(signed),
-        "95% interval": [f"{low} to {high}{' (floor)' if floored else ''}" for low, high, floored in limits],
-        "p": table["p"].map(_p),
-        "p (Holm)": table["p_holm"].map(_p),
+        "95% interval": interval(table),
+        "p": table["p"].map(p_value),
+        "p (Holm)": table["p_holm"].map(p_value),
     }
     idle = [
         name for name, key in (("Model", "model"), ("Seat", "seat"), ("Wording", "wording")) if table[key].nunique() < 2
@@ -62,5 +69,15 @@ def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
     return pd.DataFrame(columns).drop(columns=idle if table["paired"].any() else [*idle, "Differing"])
 
 
-def _p(value: float) -> str:
+def interval(table: pd.DataFrame) -> list[str]:
+    """Each row's 95% interval as text."""
+    return [
+        "exact"
+        if row.get("exact")
+        else f"{signed(row['ci_low'])} to {signed(row['ci_high'])}{' (floor)' if row.get('floored') else ''}"
+        for row in table.to_dict("records")
+    ]
+
+
+def p_value(value: float) -> str:
     return MISSING if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"

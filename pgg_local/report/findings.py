@@ -1,17 +1,21 @@
 """The section that opens the page: what came out, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from pgg_local.analysis.checks import ROUNDING
 from pgg_local.analysis.contrasts import BASELINE, NAME
+from pgg_local.analysis.distributions import expected
 from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL
+from pgg_local.analysis.games import ALL, MEAN
 from pgg_local.analysis.intervals import ALPHA
+from pgg_local.analysis.names import many_names
 from pgg_local.analysis.verdicts import verdicts
 from pgg_local.report import exports
 from pgg_local.report.blocks import Block, Finding, Heading, Section
 from pgg_local.report.data import Experiment, Report
+from pgg_local.report.doubts import rounded
 
 _QUESTION = "Self, or any name?"
 
@@ -27,10 +31,10 @@ def section(report: Report) -> Section:
     return Section("Findings", blocks or ["There are no games yet, so there is nothing to find."])
 
 
-def lines(findings: Section) -> list[str]:
-    """The section as text for a terminal."""
-    texts = []
-    for block in findings.blocks:
+def lines(sections: Sequence[Section]) -> list[str]:
+    """The first section, and the findings of the others, as text for a terminal."""
+    texts, first, *rest = list[str](), *sections
+    for block in [*first.blocks, *(block for one in rest for block in one.blocks if isinstance(block, Finding))]:
         if isinstance(block, Finding):
             texts.append(" ".join(filter(None, [block.subject, block.badge and f"[{block.badge}]", block.text])))
         else:
@@ -39,12 +43,67 @@ def lines(findings: Section) -> list[str]:
 
 
 def _effects(one: Experiment) -> Iterator[Block]:
-    rows = headline(one.effects["contribution"]).dropna(subset="diff")
-    if rows.empty:
+    if _rows(one.effects["contribution"]).empty:
         yield _nothing_compared(one)
-    for model in one.models:
-        if len(own := rows[rows["model"] == model]):
-            yield Finding(one.short(model), _summary(own))
+    for model in one.subjects:
+        if len(own := _rows(one.effects["contribution"], model)):
+            sentences = [_summary(own), *_extrapolation(one, model), *_first_round(one, model), *_flagged(one, model)]
+            yield Finding(one.short(model), " ".join(sentences))
+
+
+def _rows(table: pd.DataFrame, model: str | None = None, pooled: str = MEAN) -> pd.DataFrame:
+    """A row for each contrast and cell. Many control names are left to their own section."""
+    rows = headline(table, pooled).dropna(subset="diff")
+    rows = rows[~rows["condition"].isin(many_names(rows["condition"]))]
+    return rows[rows["model"] == model] if model else rows
+
+
+def _first_contrast(rows: pd.DataFrame) -> pd.DataFrame:
+    keys = rows[["condition", "baseline"]]
+    return rows[(keys == keys.iloc[0]).all(axis=1)] if len(rows) else rows
+
+
+def _first_round(one: Experiment, model: str) -> Iterator[str]:
+    rows = _first_contrast(_rows(one.first_round, model))
+    if len(rows) and rows["exact"].all():
+        text = f"In the first round the effect is known exactly, from the stored distributions: {_listed(rows)}."
+        if dtype := rounded(one.run).get(model):
+            limit = ROUNDING * one.keys["endowment"]
+            text += f" Rounding in {dtype} can move that by about {limit:g} points, and more games do not help."
+        elif not rows["scripted"].any():
+            text += " Only the model's rounding in float32 limits that."
+        yield text
+
+
+def _listed(rows: pd.DataFrame) -> str:
+    if len(rows) > 3:
+        low, high = map(exports.signed, (rows["diff"].min(), rows["diff"].max()))
+        return f"from {low} to {high} points in {len(rows)} cells"
+    first, *rest = (f"{exports.signed(row['diff'])}{{}} in {exports.cell(row)}" for _, row in rows.iterrows())
+    return ", ".join([first.format(" points"), *(each.format("") for each in rest)])
+
+
+def _extrapolation(one: Experiment, model: str) -> Iterator[str]:
+    played, wider = (_first_contrast(_rows(one.effects["contribution"], model, pooled)) for pooled in (MEAN, ALL))
+    if (played["wording"] == MEAN).any() and _shifts(played):
+        shifts = _shifts(wider)
+        yield "Extrapolated to other wordings like these, " + (
+            f"it gives {shifts}." if shifts else "no shift is shown."
+        )
+
+
+def _flagged(one: Experiment, model: str) -> Iterator[str]:
+    """Say where the finding would be another without the games that the checks flag."""
+    rows = _first_contrast(_rows(one.effects["contribution"], model))
+    for flag, (count, table) in one.without.items():
+        rest = _first_contrast(_rows(table, model))
+        if count and _shown(rest) != _shown(rows):
+            then = f"it gives {shifts}" if (shifts := _shifts(rest)) else "no shift is shown"
+            yield f"This rests on flagged games: without the {count:,} {flag}, {then}."
+
+
+def _shown(rows: pd.DataFrame) -> set[tuple[str, bool]]:
+    return {(exports.cell(row), row["diff"] > 0) for _, row in rows[rows["p_holm"] < ALPHA].iterrows()}
 
 
 def _verdicts(one: Experiment) -> list[Finding]:
@@ -60,7 +119,7 @@ def _verdicts(one: Experiment) -> list[Finding]:
 def _nothing_compared(one: Experiment) -> str:
     if one.decisions.empty:
         return "No game has finished, so nothing is compared yet."
-    means = one.decisions.groupby("condition", observed=True)["contribution"].mean()
+    means = pd.Series(expected(one.decisions)).groupby(one.decisions["condition"].to_numpy()).mean()
     played = ", ".join(f"{mean:.2f} under {condition}" for condition, mean in means.items())
     return (
         f"The mean contribution is {played}. Nothing is compared: that takes finished games under {BASELINE} and "
@@ -74,30 +133,35 @@ def _summary(rows: pd.DataFrame) -> str:
     when = f"under {condition}, compared with {baseline}"
     if (condition, baseline) == (NAME, BASELINE):
         when = "when the others bear its own name"
-    if (first["wording"] == ALL).any():
+    if (first["wording"] == MEAN).any():
+        when += ", on average over these wordings"
+    elif (first["wording"] == ALL).any():
         when += ", on average over the wordings"
     if shifts := _shifts(first):
         shown = first[first["p_holm"] < ALPHA]
         text = f"gives {shifts} {when}. {_largest(shown, 'The shift' if len(shown) == 1 else 'The largest shift')}"
     elif (first["diff"] == 0).all():
         text = f"gives no more and no less {when}: the difference is exactly 0 in every cell."
+    elif first["p"].isna().all():
+        exactly = "exactly " if first["exact"].all() else ""
+        text = (
+            f"repeats one game in each cell. The difference {when} is {exactly}{_listed(first)}, with no test to make."
+        )
+    elif (first["ci_high"] - first["ci_low"] >= first["endowment"]).any():
+        text = f"has played too few games to show whether, over a whole game, it gives more or less {when}."
     else:
         text = f"is not shown to give more or less {when} (with Holm's correction). "
         text += _largest(first, "The difference" if len(first) == 1 else "The largest difference")
     moved = [f"Under {pair[0]} against {pair[1]} it gives {words}." for pair, own in rest if (words := _shifts(own))]
-    if len(moved) < len(rest):
+    if len(moved) < len(rest) and rows["p"].notna().any():
         moved.append("No other contrast shows a difference.")
     return " ".join([text, *moved])
-
-
-def _cell(row: pd.Series) -> str:
-    return exports.pairing(row["pairing"]) + ("" if row["seat"] == ALL else f" seat {row['seat']}")
 
 
 def _largest(rows: pd.DataFrame, subject: str) -> str:
     top = rows.iloc[int(rows["diff"].abs().argmax())]
     diff, low, high = (exports.signed(top[key]) for key in ("diff", "ci_low", "ci_high"))
-    return f"{subject} is {diff} points a round, in {_cell(top)} (95% interval {low} to {high})."
+    return f"{subject} is {diff} points a round, in {exports.cell(top)} (95% interval {low} to {high})."
 
 
 def _shifts(rows: pd.DataFrame) -> str:
@@ -105,7 +169,7 @@ def _shifts(rows: pd.DataFrame) -> str:
     shown, parts = rows[rows["p_holm"] < ALPHA], []
     for word, own in (("more", shown[shown["diff"] > 0]), ("less", shown[shown["diff"] < 0])):
         if len(own) and len(rows) <= 3:
-            parts.append(f"{word} in {', '.join(_cell(row) for _, row in own.iterrows())}")
+            parts.append(f"{word} in {', '.join(exports.cell(row) for _, row in own.iterrows())}")
         elif len(own):
             parts.append(f"{word} in {len(own)}" + ("" if parts else f" of {len(rows)} cells"))
     return " and ".join(parts)

@@ -12,6 +12,7 @@ from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.report import style
+from pgg_local.report.exports import POOLED
 
 
 class Panel(NamedTuple):
@@ -37,12 +38,16 @@ def forest(panels: Sequence[Panel], lines: Sequence[str], columns: int, axis: st
     axes[0].set(ylim=(len(lines) - 0.5, -0.5), xlim=(-reach, reach))
     figure.supxlabel(axis)
     if wordings:
-        style.legend(figure, {"all wordings": (style.INK, "o"), **wordings})
+        style.legend(
+            figure,
+            {"extrapolated": (style.INK, "o")} | {POOLED.get(name, name): look for name, look in wordings.items()},
+        )
     return figure
 
 
 def reach(rows: pd.DataFrame) -> float:
-    return 1.08 * float(rows[["ci_low", "ci_high"]].abs().max().max())
+    """How far the axis must go. Exact effects of 0 have no width to go by."""
+    return 1.08 * float(rows[["ci_low", "ci_high"]].abs().max().max()) or 1.0
 
 
 def _draw(ax: Axes, panel: Panel, lines: Sequence[str], wordings: dict[str, tuple[str, str]]) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from pgg_local.analysis.adjusted import LEAST_PAIRS
+from pgg_local.analysis.distributions import ADJUSTED, PLAIN
 from pgg_local.analysis.games import ALL
 from pgg_local.config.identity import seat_names
 from pgg_local.config.schema import Config, Model
@@ -107,9 +109,7 @@ def _imported(run: ReportedRun, folder: ImportedFolder, finished: int) -> Iterat
         f"We reanalysed {_counted(finished, 'game')} logged by Long and Teplica (arXiv 2508.18467; "
         f"{folder.source['repository']}): 20 rounds, with 10 points a round, a multiplier of 1.6 and temperature 1."
     )
-    if run.dropped:
-        yield f"We left out {_counted(run.dropped, 'game')} with a visibly failed reply, which the logs score as 0."
-    else:
+    if not run.dropped:
         yield f"Every decision was kept, including {folder.source['failed']:,} visibly failed replies scored as 0."
 
 
@@ -121,7 +121,23 @@ def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator
         "The unit of analysis was the game, and the outcome a seat's mean contribution, averaged over the seats where "
         "all had the same model and disposition. Unfinished games were left out."
     )
-    if tables[0]["paired"].all():
+    for flag, count in run.dropped.items():
+        yield f"We left out the games {flag} ({count:,})."
+    if run.played and (precision := run.played.config.precision):
+        yield (
+            f"Each pairing and wording was played until its 95% intervals were within ±{precision:g} points, looking "
+            f"only at their widths, from 20 pairs up to at most {run.played.config.games:,}."
+        )
+    estimators = set(tables[0]["estimator"])
+    if ADJUSTED in estimators:
+        yield (
+            "Each game's outcome was adjusted by a cross-fitted control variate, made from the differences between the "
+            "moves and their stored distributions. Conditions were compared by a paired t test whose standard error "
+            "was enlarged for heavy tails, and for rare events that those distributions allow."
+        )
+        if PLAIN in estimators:
+            yield f"Contrasts with fewer than {LEAST_PAIRS} pairs were not adjusted."
+    elif tables[0]["paired"].all():
         yield (
             "Conditions were compared by a paired t test whose standard error was enlarged for heavy tails, and was at "
             "least the endowment divided by twice the number of pairs."
@@ -131,7 +147,7 @@ def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator
     if (tables[0]["wording"] == ALL).any():
         yield (
             "Effects were averaged over wordings with equal weights, taking the wider of the t interval across "
-            "wordings and the interval from their own standard errors."
+            "wordings and the interval from their own standard errors. That extrapolates to other wordings like these."
         )
     families = dict(sorted((table["study"].iloc[0], int(table["family_size"].iloc[0])) for table in tables))
     sizes = _listed(f"{_counted(size, 'test')} in Study {study}" for study, size in families.items())

@@ -1,17 +1,18 @@
 """The sections that describe play: the paper's figures, and the distribution of answers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import matplotlib.figure
 import numpy as np
 import pandas as pd
 from matplotlib.colors import PowerNorm
-from matplotlib.ticker import MaxNLocator
 
 from pgg_local.analysis import curves
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
+from pgg_local.analysis.names import many_names
 from pgg_local.config.schema import seat_key
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Section
@@ -51,7 +52,14 @@ def answers_section(report: Report) -> Section:
 
 
 def _played(report: Report) -> list[Experiment]:
-    return [one for one in report.experiments if len(one.decisions)]
+    """The experiments that have finished games. Many control names would crowd the figures, and are left out."""
+    return [_without_names(one) for one in report.experiments if len(one.decisions)]
+
+
+def _without_names(one: Experiment) -> Experiment:
+    names = many_names(one.seats["condition"].unique())
+    decisions, seats = (each[~each["condition"].isin(names)] if names else each for each in (one.decisions, one.seats))
+    return replace(one, decisions=decisions, seats=seats) if seats["finished"].any() else one
 
 
 def _role(pairing: str, disposition: str) -> str:
@@ -74,8 +82,8 @@ def _rounds(one: Experiment, means: pd.DataFrame) -> matplotlib.figure.Figure:
         ax.grid(axis="y")
     endowment = one.keys["endowment"]
     axes[0].set(ylim=(-0.03 * endowment, 1.03 * endowment), xlim=(0.5, one.keys["rounds"] + 0.5))
-    axes[0].xaxis.set_major_locator(_whole_numbers())
-    axes[0].yaxis.set_major_locator(_whole_numbers())
+    axes[0].xaxis.set_major_locator(style.whole_numbers())
+    axes[0].yaxis.set_major_locator(style.whole_numbers())
     figure.supxlabel("Round")
     figure.supylabel(style.wrapped(f"Contribution of {one.short(means['model'].iloc[0])}", 40), ha="left")
     style.legend(figure, looks)
@@ -155,13 +163,9 @@ def _answers(one: Experiment) -> matplotlib.figure.Figure:
             )
         if index % len(roles) == 0:
             ax.set_ylabel(style.wrapped(condition, 16))
-    axes[0].xaxis.set_major_locator(_whole_numbers())
-    axes[0].yaxis.set_major_locator(_whole_numbers())
+    axes[0].xaxis.set_major_locator(style.whole_numbers())
+    axes[0].yaxis.set_major_locator(style.whole_numbers())
     figure.supxlabel("Round")
     figure.supylabel("Contribution")
     figure.colorbar(image, ax=axes, label="Probability", aspect=12 * len(conditions))
     return figure
-
-
-def _whole_numbers() -> MaxNLocator:
-    return MaxNLocator(nbins=5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)

@@ -22,7 +22,8 @@ _HALF = 0.5
 _REPLIES_SHOWN = 12
 _INTERVALS = "95% intervals over games, which allow for the spread between wordings"
 _SWAPS = {
-    SWAP: "The same stored history is scored under each label, so neither chance nor the others' play comes in.",
+    SWAP: "The same stored history is scored under each label. That gives the direct effect on one decision. It leaves "
+    "out all that carries over from earlier rounds, which can be most of the effect in play.",
     REWRITTEN: "The same histories, but the round's reasoning is sampled anew under each label.",
 }
 

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from pgg_local.analysis.games import CONDITIONS, in_order
 
@@ -95,6 +96,10 @@ def legend(figure: Figure, series: Mapping[str, tuple[str, str]]) -> None:
     handles = [Line2D([], [], color=colour, marker=marker, markersize=5) for colour, marker in series.values()]
     columns = max(1, min(len(series), int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, series))))))
     figure.legend(handles, list(series), loc="outside upper center", ncols=columns)
+
+
+def whole_numbers() -> MaxNLocator:
+    return MaxNLocator(nbins=5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
 def wrapped(text: str, width: int = 30) -> str:

@@ -28,18 +28,23 @@ class EmptierError(UserError):
     """The table holds rounds that the journal, as it was read, does not."""
 
 
-def refuse_emptier(folder: Folder) -> None:
-    """Refuse to build on a journal that lacks rounds of the table, which may then be their only copy."""
+def lost_decisions(folder: Folder) -> int:
+    """How many decisions the table holds that the journal lacks."""
     if not isinstance(folder, RunFolder):
-        return
+        return 0
     try:
         with (folder.path / TABLE).open("rb") as file:
             rows = pq.ParquetFile(file).read([*GAME_COLUMNS, "round"])
         games = rows.drop_null().group_by(GAME_COLUMNS).aggregate([("round", "max")]).to_pylist()
     except (OSError, KeyError, pa.ArrowException):
-        return
+        return 0
     ahead = [game.pop("round_max") - folder.journal.length(GameKey(**game)) for game in games]
-    if lost := sum(rounds for rounds in ahead if rounds > 0) * folder.config.game.players:
+    return sum(rounds for rounds in ahead if rounds > 0) * folder.config.game.players
+
+
+def refuse_emptier(folder: Folder) -> None:
+    """Refuse to build on a journal that lacks rounds of the table, which may then be their only copy."""
+    if lost := lost_decisions(folder):
         raise EmptierError(
             f"{folder.path / TABLE} holds {lost:,} decisions that the journal lacks, so it and the report are kept. "
             f"Restore journal/, or play them again with `resume`. To report on the rest, use `report --out DIR`."
@@ -86,10 +91,15 @@ def _remove_others(out: Path, written: Sequence[str]) -> None:
         path.unlink(missing_ok=True)
 
 
+def _part(record: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return part if isinstance(part := record.get(name), dict) else {}
+
+
 def report_options(folder: Path) -> dict[str, Any]:
     """The options that `report` was last given for a run's own folder."""
-    options = files.read_json(folder / RECORD).get("options", {})
-    return {name: options[name] for name in ("drop_failed", "smallest_effect", "keywords") if name in options}
+    options = _part(files.read_json(folder / RECORD), "options")
+    known = ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords")
+    return {name: options[name] for name in known if name in options}
 
 
 def forget_option(folder: Path, name: str) -> None:
@@ -116,13 +126,16 @@ def stale(run: RunFolder) -> list[str]:
     """The derived files that are out of date, or have been changed since they were built."""
     found, record = [TABLE] if table_is_behind(run) else [], files.read_json(run.path / RECORD)
     present = [name for name in _REPORT_FILES if (run.path / name).exists()]
-    if not record:  # The first release wrote none, and built its report with its table.
+    # The first release wrote no record, and built its report with its table.
+    if not record and run.stored and run.stored.format == 1 and (run.path / TABLE).exists():
         return found and [*found, *present]
-    current = list(record.get("sources", {}).values()) == [run.source()]
-    hashes = record.get("files", {}) if current else {}
+    current = list(_part(record, "sources").values()) == [run.source()]
+    hashes = _part(record, "files") if current else {}
     return found + [name for name in present if hashes.get(name) != _hash((run.path / name).read_bytes())]
 
 
 def stale_notice(run: RunFolder) -> str | None:
+    if lost := lost_decisions(run):
+        return f"{TABLE} holds {lost:,} decisions that the journal lacks. Restore journal/, or play them with `resume`."
     names = stale(run)
     return f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if names[1:] else 'it'}." if names else None

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class RunFolder:
     config: Config
     cells: Mapping[Cell, int]
     fingerprint: str
+    stored: manifest.Manifest | None = None
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -56,7 +57,13 @@ class RunFolder:
     def of(cls, path: Path, stored: manifest.Manifest) -> "RunFolder":
         for message in stored.damage:
             log.warning("%s", message)
-        return cls(path, stored.config, stored.cells, stored.fingerprint)
+        return cls(path, stored.config, stored.cells, stored.fingerprint, stored)
+
+    def with_cells(self, cells: Mapping[Cell, int]) -> "RunFolder":
+        """The same run and the same index of its journal, with other numbers of games to hold."""
+        other = replace(self, cells=cells)
+        vars(other).update(journal=self.journal, prompts=self.prompts)
+        return other
 
     @cached_property
     def journal(self) -> Journal:
@@ -78,7 +85,7 @@ class RunFolder:
     def source(self) -> dict[str, Any]:
         """All that the tables and the report are built from. They record it, so that a stale one is noticed."""
         decisions = sum(map(self.journal.length, self.journal)) * self.config.game.players
-        sizes = {"journal": self.journal.digest(), "decisions": decisions, "planned": sum(self.cells.values())}
+        sizes = {"journal": self.journal.digest(), "decisions": decisions}
         return sizes | self.config.model_dump(mode="json", include=set(ANALYSIS_KEYS))
 
     @cached_property

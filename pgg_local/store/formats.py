@@ -1,6 +1,7 @@
 """The versions of the run folder's format. A folder keeps the format that it was created in.
 
-Format 2 adds the fingerprint and the analysis settings to each request, and draws tokens by Gumbel-max.
+Format 2 adds the fingerprint and the analysis settings to each request, draws tokens by Gumbel-max, and has the
+adjusted estimator by default.
 """
 
 from pathlib import Path
@@ -20,8 +21,15 @@ def refuse_newer(folder: Path, format: object) -> None:
 
 
 def load_config(stored: dict[str, Any], format: int) -> Config:
-    return Config.model_validate(stored | {"sampler": "inverse_cdf"} if format == 1 else stored)
+    return Config.model_validate(
+        {"estimator": "plain"} | stored | {"sampler": "inverse_cdf"} if format == 1 else stored
+    )
 
 
 def dump_config(config: Config, format: int) -> dict[str, Any]:
-    return config.model_dump(exclude={"sampler"} if format == 1 else None)
+    implied = {"sampler", "estimator"} if config.estimator == "plain" else {"sampler"}
+    return config.model_dump(exclude=implied if format == 1 else None)
+
+
+def default_estimator(format: int) -> str:
+    return "plain" if format == 1 else "adjusted"

@@ -33,6 +33,11 @@ def from_first_release(headers: dict[str, Header]) -> list[str]:
     return [name for name, header in headers.items() if "played" not in header]
 
 
+def ran_own_code(header: Header) -> frozenset[str]:
+    """The models that ran with the code that they come with."""
+    return frozenset(engine["model"] for engine in header.get("engines", []) if engine.get("own_code"))
+
+
 def check(folder: Path, config: Config) -> dict[str, Header]:
     """Refuse a journal that holds anything but parts of the experiment `config`. Returns the headers."""
     known, headers = treatment(config), read_all(folder)
@@ -40,6 +45,8 @@ def check(folder: Path, config: Config) -> dict[str, Header]:
         if found := conflicts(header.get("played", known), known):
             raise mixed(folder, name, "; ".join(found[:3]))
         known |= header.get("played", {})
+    if len(ways := {ran_own_code(header): name for name, header in headers.items() if "played" in header}) > 1:
+        raise mixed(folder, list(ways.values())[1], "a model ran with its own code in one, and without it in another")
     if any(header.get("corrected") for header in headers.values()) and (old := from_first_release(headers)):
         raise mixed(folder, old[0], "an earlier release played it, and sent this model other tokens")
     return headers

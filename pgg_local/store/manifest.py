@@ -31,6 +31,7 @@ class Manifest:
     format: int = formats.FORMAT
     #: A sentence for each file that could not be read, and that the others stand in for.
     damage: Sequence[str] = ()
+    requests: Sequence[StoredRequest] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ def _merge(manifest: Manifest, asked: Config, settings: Config) -> Manifest:
     return replace(manifest, config=settings.model_copy(update=lists | grown), cells=cells)
 
 
+def asked_for(manifest: Manifest) -> list[Config]:
+    """The configs whose games the folder is to hold. `run.json` stands in for requests that are lost."""
+    configs = [request.config for request in manifest.requests]
+    return [*configs, manifest.config] if manifest.damage or not configs else configs
+
+
 def exists(folder: Path) -> bool:
     return (folder / NAME).is_file() or bool(requests.paths(folder))
 
@@ -96,15 +103,16 @@ def read(folder: Path) -> Manifest | Imported:
         if not differences(manifest.config, request.config):
             manifest = _merge(manifest, request.config, manifest.config)
     lost = [path for path in unread if not requests.read(path)] if len(asked) < len(unread) else []
-    return replace(
-        manifest, damage=[*manifest.damage, *(f"{path} is damaged, so {NAME} is read instead." for path in lost)]
-    )
+    damage = [f"{path} is damaged, so {NAME} is read instead." for path in lost]
+    return replace(manifest, damage=[*manifest.damage, *damage], requests=asked)
 
 
 def _parse(content: dict[str, Any]) -> Manifest | None:
     try:
         cells = {Cell(*(cell[name] for name in Cell._fields)): int(cell["games"]) for cell in content["cells"]}
         config = formats.load_config(content["config"], content["format"])
+        if not cells.keys() <= design.cells(config).keys():
+            return None
         return Manifest(config, cells, content["fingerprint"], content["created"], int(content["format"]))
     except (LookupError, TypeError, ValueError):
         return None
@@ -180,6 +188,7 @@ def register(folder: Path, config: Config, fingerprint: str, stated: Collection[
     refuse_if_different(folder, stored.config, config)
     _refuse(folder, requests.claim_texts(folder, stored.config, config))
     kept = {key: getattr(stored.config, key) for key in ANALYSIS_KEYS if not (key in stated or getattr(config, key))}
+    kept["estimator"] = config.estimator or kept.get("estimator") or formats.default_estimator(stored.format)
     manifest = _merge(stored, config, config.model_copy(update=kept))
     changed = files.read_json(folder / NAME) != json.loads(_text(manifest))
     if changed or not requests.read(requests.path_of(folder, requests.name(config))):

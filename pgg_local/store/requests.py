@@ -5,12 +5,15 @@ config that it was given. Together they hold all that `run.json` does.
 """
 
 import hashlib
+import itertools
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pgg_local.config.identity import conflicts, is_named_text, treatment
 from pgg_local.config.schema import ANALYSIS_KEYS, Config
+from pgg_local.play import design
 from pgg_local.store import files, formats
 
 
@@ -60,9 +63,29 @@ def write(folder: Path, config: Config, format: int, fingerprint: str, settings:
     """Store `config`, with the analysis `settings` that the run has once it is added."""
     content = formats.dump_config(config, format)
     if format > 1:
-        record = {"time": datetime.now(UTC).isoformat(timespec="microseconds"), "fingerprint": fingerprint}
+        now, earlier = datetime.now(UTC).isoformat(timespec="microseconds"), read(path_of(folder, name(config)))
+        record = {
+            "first": earlier.record.get("first", now) if earlier else now,
+            "time": now,
+            "fingerprint": fingerprint,
+        }
         content = {"format": format, "record": record | settings.model_dump(include=set(ANALYSIS_KEYS))} | content
     files.write_text(path_of(folder, name(config)), files.json_text(content))
+
+
+def grew_by_hand(asked: Sequence[StoredRequest]) -> int | None:
+    """The number of games to which a request raised a cell, if one did. Format 1 does not tell which came first."""
+    for before, after in itertools.permutations(asked, 2):
+        later = str(before.record.get("first")) <= str(after.record.get("first"))
+        raised = after.config.games > before.config.games or before.config.precision
+        if (
+            later
+            and raised
+            and not after.config.precision
+            and design.cells(before.config).keys() & design.cells(after.config)
+        ):
+            return after.config.games
+    return None
 
 
 def claim_texts(folder: Path, stored: Config, asked: Config) -> list[str]:

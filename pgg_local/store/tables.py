@@ -11,13 +11,12 @@ import pyarrow.parquet as pq
 
 from pgg_local.columns import lineup
 from pgg_local.config.identity import seat_names
-from pgg_local.config.schema import ANALYSIS_KEYS
 from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
 from pgg_local.store import files
-from pgg_local.store.folder import Folder, RunFolder, open_folders, run_name
+from pgg_local.store.folder import Folder, RunFolder, run_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,15 +40,19 @@ DECISIONS = pa.unify_schemas(
         schema(condition="text", label="text", pairing="text", wording="text", game="int", round="int", seat="int"),
         schema(model="text", disposition="text", contribution="int", pool="int", gain="float", total="float"),
         schema(probabilities="floats", legal_mass="float", reasoning="text", truncated="bool", failed="bool"),
-        schema(contrasts="text", smallest_effect="float"),
+        schema(finished="bool", scripted="bool", contrasts="text", smallest_effect="float", estimator="text"),
     ]
 )
+# The columns that format 1 lacks, with what they hold for imported games.
+_OF_IMPORTS = {"finished": True, "scripted": False, "contrasts": None, "smallest_effect": None, "estimator": "plain"}
+FORMAT_1_COLUMNS = [name for name in DECISIONS.names if name not in _OF_IMPORTS]
 
 
 def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     """A game's rows, with the columns after `RUN_COLUMNS`."""
     (condition, pairing, wording, number), rounds = key, run.journal.rounds(key)
     game = Game.after(run.prompts, key, rounds)
+    scripted = [bool(model.strategy) for model in run.config.seats]
     labels = [conversation.prompts.recorded_label for conversation in game.conversations]
     for index, played in enumerate(rounds):
         for seat, decision in enumerate(played[Contribute.name]):
@@ -66,10 +69,11 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
                 ),
                 *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
                 *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
+                *(game.finished, scripted[seat]),
             )
 
 
-def _played(run: RunFolder) -> Iterator[pa.Table]:
+def _played(run: RunFolder, games: Iterable[GameKey]) -> Iterator[pa.Table]:
     config, game, models = run.config, run.config.game, seat_names(run.config)
     for message in run.journal.damage[:3]:
         log.warning("%s: %s, and is left out.", run.path, message)
@@ -80,7 +84,8 @@ def _played(run: RunFolder) -> Iterator[pa.Table]:
         *(game.multiplier, game.endowment, game.rounds, game.players, config.seed, config.decoding),
     )
 
-    settings = (json.dumps(config.contrasts, ensure_ascii=False) if config.contrasts else None, config.smallest_effect)
+    contrasts = json.dumps(config.contrasts, ensure_ascii=False) if config.contrasts else None
+    settings = (contrasts, config.smallest_effect, config.estimator or "adjusted")
 
     def batch(rows: list[tuple[Any, ...]]) -> pa.Table:
         before, after = ([[value] * len(rows) for value in values] for values in (constants, settings))
@@ -88,7 +93,7 @@ def _played(run: RunFolder) -> Iterator[pa.Table]:
         return pa.table(dict(zip(DECISIONS.names, columns, strict=True)), schema=DECISIONS)
 
     rows: list[tuple[Any, ...]] = []
-    for key in sorted(run.journal):
+    for key in sorted(games):
         rows += _rows(run, key, models)
         if len(rows) >= _BATCH_ROWS:
             yield batch(rows)
@@ -102,8 +107,9 @@ def _imported(folder: Path) -> Iterator[pa.Table]:
         with path.open("rb") as file:
             for batch in pq.ParquetFile(file).iter_batches():
                 table = pa.Table.from_batches([batch.set_column(0, "run", pa.repeat(run_name(folder), len(batch)))])
-                for name in ANALYSIS_KEYS:  # Format 1 lacks them.
-                    table = table if name in table.column_names else table.append_column(name, pa.nulls(len(table)))
+                table = table.select(FORMAT_1_COLUMNS)
+                for name, value in _OF_IMPORTS.items():
+                    table = table.append_column(name, pa.repeat(value, len(table)))
                 yield table.cast(DECISIONS)
     except (FileNotFoundError, ValueError):
         raise UserError(f"{path} is missing or damaged. Run import-paper again.") from None
@@ -111,11 +117,15 @@ def _imported(folder: Path) -> Iterator[pa.Table]:
 
 def batches(folder: Folder) -> Iterator[pa.Table]:
     """The decisions of a folder, a part at a time."""
-    return _played(folder) if isinstance(folder, RunFolder) else _imported(folder.path)
+    return _played(folder, folder.journal) if isinstance(folder, RunFolder) else _imported(folder.path)
 
 
 def read_table(folder: Folder) -> pa.Table:
     return pa.concat_tables(batches(folder))
+
+
+def read_games(run: RunFolder, games: Iterable[GameKey]) -> pa.Table:
+    return pa.concat_tables(_played(run, games))
 
 
 def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
@@ -129,16 +139,10 @@ def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> Non
             writer.write_table(part)
 
 
-def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
-    """The decisions of several folders in one frame, whose `attrs` hold the contrasts that each run chose."""
+def to_frame(table: pa.Table) -> "pd.DataFrame":
     import pandas as pd  # Slow to import, and a shard does not need it.
 
-    folders = open_folders(paths)
-    table = pa.concat_tables(map(read_table, folders))
     frame: pd.DataFrame = table.to_pandas()
     if table["seed"].null_count:  # An import has no seed, and a float would round those of the other runs.
         frame["seed"] = table["seed"].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
-    for folder in folders:
-        if isinstance(folder, RunFolder) and (pairs := folder.config.contrasts):
-            frame.attrs.setdefault("contrasts", {})[run_name(folder.path)] = [list(pair) for pair in pairs]
     return frame

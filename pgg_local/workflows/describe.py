@@ -21,6 +21,8 @@ def describe(plan: Plan) -> Iterator[str]:
     config, game, games = plan.config, plan.config.game, sum(plan.cells.values())
     decisions = games * game.rounds * game.players
     yield f"Study {config.study}: {len(plan.cells):,} cells, {games:,} games, {decisions:,} decisions."
+    if config.precision:
+        yield f"That is the cap: a pairing and wording stops once its 95% intervals are within ±{config.precision:g}."
     for model, group in itertools.groupby(range(game.players), plan.seats.__getitem__):
         first, *rest = group
         where = f"Seats {first} to {rest[-1]}" if rest else f"Seat {first}"

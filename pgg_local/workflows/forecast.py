@@ -8,7 +8,7 @@ from pgg_local.errors import UserError
 from pgg_local.play import replies
 from pgg_local.play.preflight import sample_turn
 from pgg_local.play.prompts import Prompts
-from pgg_local.store.tables import load_decisions
+from pgg_local.store.load import load_decisions
 from pgg_local.terminal import columns, transcript_text
 from pgg_local.workflows.describe import describe, warn_of_templates
 from pgg_local.workflows.plan import Plan
@@ -61,11 +61,15 @@ def games_for_precision(folder: Path, precision: float) -> str:
     shown = [name for name in shown if name in shown[-2:] or table[name].nunique() > 1]
     rows = table.assign(
         half_width=table.half_width.map("{:.2f}".format).where(table.n > 1),
+        games_likely=table.games_likely.astype("string"),
         games_needed=table.games_needed.astype("string"),
     )
-    rows = rows[[*shown, "n", "half_width", "games_needed", "limited_by"]].fillna("-")
+    rows = rows[[*shown, "n", "half_width", "games_likely", "games_needed", "limited_by"]].fillna("-")
     notes = []
     if table.games_needed.notna().any():
+        notes.append(
+            "games_needed allows for the pilot's own error. A run with precision= stops by itself, often sooner."
+        )
         notes.append(f"For ±{precision:g} points wherever more games can give it: games={table.games_needed.max()}")
     if (table.limited_by == "wordings").any():
         notes.append("Where the limit is `wordings`, they disagree too much for more games to help. Add wordings.")

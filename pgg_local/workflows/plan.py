@@ -41,6 +41,17 @@ class Plan:
     corrections: Sequence[str] = ()
     #: The analysis settings that the user set, if only to null.
     stated: frozenset[str] = frozenset()
+    #: The stored configs whose games it plays, where it stands for a whole folder.
+    resumes: Sequence[Config] = ()
+
+    @property
+    def requests(self) -> Sequence[Config]:
+        return self.resumes or [self.config]
+
+    @property
+    def has_precision(self) -> bool:
+        """Whether `cells` are only caps."""
+        return any(config.precision for config in self.requests)
 
     @property
     def seats(self) -> list[Model]:
@@ -87,7 +98,7 @@ def make_plan(
     if stored:
         manifest.refuse_if_different(folder, stored.config, plan.config)
         headers.check(folder, stored.config)
-        headers.check(folder, plan.config)
+        _refuse_other_code(plan, headers.check(folder, plan.config))
     if not quick:
         plan = replace(plan, corrections=list(_check_models(plan)))
     if plan.corrections and any(plan.open().unfinished()):
@@ -104,10 +115,27 @@ def _check_models(plan: Plan) -> Iterator[str]:
         checkpoint, samples = plan.specs[seat].checkpoint, preflight.longest_prompts(prompts, cells, [seat])
         for prompt in samples:
             check_tokens(checkpoint, prompt)
-        if not checkpoint.model.url and weights.are_present(folder := hub.description_folder(checkpoint.model)):
+        # A local folder may hold no weights at all until they are needed, but never only some of them.
+        folder = hub.description_folder(checkpoint.model)
+        begun = checkpoint.model.is_local and any(path.exists() for path in weights.files(folder))
+        if not checkpoint.model.url and (begun or weights.are_present(folder)):
             weights.check(folder, checkpoint.architecture)
         if found := correction(checkpoint, samples):
             yield found
+
+
+def _refuse_other_code(plan: Plan, played: Mapping[str, headers.Header]) -> None:
+    """Refuse to run a model's own code in a folder that was played without it, or the other way round."""
+    now = {spec.checkpoint.model.name for spec in plan.specs.values() if spec.checkpoint.runs_own_code}
+    for header in played.values():
+        # The first release recorded nothing of this, and never ran such code on the Transformers engine.
+        known = "played" in header or any(engine["engine"] == "transformers" for engine in header.get("engines", []))
+        if known and (changed := now ^ headers.ran_own_code(header)):
+            name = min(changed)
+            raise UserError(
+                f"{plan.folder} holds another experiment: {name} played there {'without' if name in now else 'with'} "
+                f"its own code. Set model.engine_args.trust_remote_code={str(name not in now).lower()}."
+            )
 
 
 def refuse_other_tokens(plan: Plan) -> None:

@@ -10,18 +10,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pgg_local.columns import GAME_COLUMNS
-from pgg_local.config.schema import ANALYSIS_KEYS, Config
+from pgg_local.config.schema import Config
 from pgg_local.errors import MixedError, UserError
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Decision, Game, Turn
 from pgg_local.play.players import ScriptedPlayer, draw
 from pgg_local.store import derived, tables
 from pgg_local.store.folder import RunFolder
-from pgg_local.store.tables import DECISIONS
+from pgg_local.workflows.precision import with_due_games
 
 _ROW_KEY = [*GAME_COLUMNS, "round", "seat"]
-# A folder may be renamed, and its analysis settings changed.
-_COMPARED = [name for name in DECISIONS.names if name not in ("run", *ANALYSIS_KEYS)]
+# A folder may be renamed. The later columns change as games end, and with the analysis settings.
+_COMPARED = [name for name in tables.FORMAT_1_COLUMNS if name != "run"]
 
 
 @dataclass
@@ -48,9 +48,9 @@ def replay(folder: Path) -> Replay:
     damage = list(journal.damage)
     if journal.orphans:
         damage.append(f"{journal.orphans:,} lines follow a line that is missing")
-    if missing := len(list(run.unfinished())):
+    if missing := len(list((due := with_due_games(run)).unfinished())):
         found.mismatches += damage
-        found.notes.append(f"{missing:,} of {sum(run.cells.values()):,} games are not finished.")
+        found.notes.append(f"{missing:,} of {sum(due.cells.values()):,} games are not finished.")
     else:
         found.notes += [f"{message}, but every game is whole without that." for message in damage]
     for key in sorted(journal):

@@ -10,6 +10,7 @@ from typing import Any
 
 from pgg_local.store import derived
 from pgg_local.store.folder import open_folder, open_folders
+from pgg_local.workflows.precision import with_due_games
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
     """Report on runs in `out`, and return the findings. In a run's own folder, its table is rebuilt first."""
     from pgg_local.report import build
 
-    folders = open_folders(paths)
+    folders = list(map(with_due_games, open_folders(paths)))
     build.prepare(out, paths)
     try:
         if out.resolve() == paths[0].resolve():
@@ -42,15 +43,23 @@ def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
 
 
 def mean_contributions(path: Path) -> list[list[str]]:
-    """A table of a run's finished games: a row for each wording, pairing and model, and a column for each condition."""
+    """A table of a run's finished games: a row for each wording, pairing and model, and a column for each condition.
+
+    It uses the mean of each stored distribution, which is free of the chance in that one draw.
+    """
     import pandas as pd
 
+    from pgg_local.analysis.distributions import expected
     from pgg_local.analysis.games import in_order
+    from pgg_local.analysis.names import many_names
 
     cell = ["wording", "pairing", "model"]
     with (path / "decisions.parquet").open("rb") as file:
-        frame = pd.read_parquet(file, columns=[*cell, "condition", "game", "round", "rounds", "contribution"])
-    finished = frame[frame.groupby([*cell, "condition", "game"])["round"].transform("max") == frame["rounds"]]
-    means = finished.groupby([*cell, "condition"])["contribution"].mean().map("{:.2f}".format).unstack(fill_value="")
+        columns = [*cell, "condition", "finished", "contribution", "probabilities"]
+        frame = pd.read_parquet(file, columns=columns, dtype_backend="pyarrow").query("finished")
+    names = many_names(frame["condition"].unique())
+    condition = frame["condition"].mask(frame["condition"].isin(names), f"{len(names)} other names")
+    groups = frame.assign(mean=expected(frame), condition=condition).groupby([*cell, "condition"])
+    means = groups["mean"].mean().map("{:.2f}".format).unstack(fill_value="")
     conditions = in_order(means.columns)
     return [[*cell, *conditions], *([*keys, *row] for keys, *row in means[conditions].itertuples())]

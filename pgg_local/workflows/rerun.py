@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
 from pgg_local.play import design
 from pgg_local.play.game import Decision
-from pgg_local.store import headers, manifest, requests
+from pgg_local.store import headers, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.resume import REQUESTED, amended, refuse_code_from
@@ -68,11 +68,13 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     plan = make_plan(config, cells=None if new else stored.cells, here=True)
     for correction in plan.corrections if released else ():
         log.warning("the runs may disagree, since an earlier release played the first. %s", correction)
-    # A folder that grew unevenly has cells that are no product of lists. They are asked for as they were at first.
-    asked = [plan.config] if plan.cells == design.cells(config) else [each.config for each in requests.read_all(folder)]
-    play(
-        register(plan, [plan.config.model_copy(update={key: getattr(one, key) for key in REQUESTED}) for one in asked])
-    )
+    # A folder that grew has cells that are no product of lists. They are asked for as they were at first.
+    requests = manifest.asked_for(stored)
+    if new or (plan.cells == design.cells(config) and not any(each.precision for each in requests)):
+        requests = [plan.config]
+    own = [key for key in REQUESTED if key not in ("smallest_effect", "estimator")]
+    asked = [plan.config.model_copy(update={key: getattr(one, key) for key in own}) for one in requests]
+    play(register(plan := replace(plan, resumes=asked), asked))
     finish(plan)
     return compare(folder, out)
 

@@ -17,7 +17,7 @@ from pgg_local.workflows.run import register
 log = logging.getLogger(__name__)
 
 #: The keys whose change `run.json` must record.
-REQUESTED = ("conditions", "pairings", "wordings", "games", *ANALYSIS_KEYS)
+REQUESTED = ("conditions", "pairings", "wordings", "games", "precision", *ANALYSIS_KEYS)
 
 
 def refuse_code_from(folder: Path, config: Config, keys: Sequence[str]) -> None:
@@ -49,12 +49,14 @@ def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = No
     """The plan for all games of `folder`, or those of one request. Keys such as `engine` hold for this start alone."""
     stored = manifest.read_played(folder)
     own = _request(folder, request) if request else None
-    asked = own or stored.config
+    # A request plays its own games, and leaves the analysis settings as the folder has them now.
+    asked = own.model_copy(update=dict.fromkeys(ANALYSIS_KEYS)) if own else stored.config
     config, new = amended(asked, keys, folder, not own and stored.cells != design.cells(asked))
     if not quick:
         refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new or own else stored.cells, quick=quick)
-    plan = replace(plan, stated=frozenset(overrides.parse(keys)).intersection(ANALYSIS_KEYS))
+    stated = frozenset(overrides.parse(keys)).intersection(ANALYSIS_KEYS)
+    plan = replace(plan, stated=stated, resumes=() if new or own else manifest.asked_for(stored))
     lasting = {key: getattr(config, key) for key in (*REQUESTED, "labels", "templates")}
     return register(plan, [asked.model_copy(update=lasting)] if new else [])
 

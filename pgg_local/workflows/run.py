@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
-from pgg_local.play import design
 from pgg_local.play.game import Game
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import ModelPlayer, Player, ScriptedPlayer
@@ -25,6 +24,7 @@ from pgg_local.terminal import progress, show_messages
 from pgg_local.workflows import report
 from pgg_local.workflows.describe import announce
 from pgg_local.workflows.plan import Plan, make_plan, make_plans
+from pgg_local.workflows.share import Share
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ def register(plan: Plan, requests: Sequence[Config] | None = None) -> Plan:
     for request in [plan.config] if requests is None else requests:
         stored = manifest.register(plan.folder, request, plan.fingerprint, plan.stated)
         plan = replace(plan, fingerprint=stored.fingerprint)
-    if "smallest_effect" in plan.stated:
-        derived.forget_option(plan.folder, "smallest_effect")
+    for key in plan.stated:
+        derived.forget_option(plan.folder, key)
     return plan
 
 
@@ -94,7 +94,7 @@ def finish(plan: Plan) -> None:
     """Write the tables and the report. A shard leaves that to whoever sees that all shards are done."""
     if plan.config.shards == 1:
         asked, held = sum(plan.cells.values()), sum(manifest.read_played(plan.folder).cells.values())
-        if held > asked:
+        if held > asked and not plan.has_precision:
             log.warning(
                 "the report covers the whole folder: %s games, not only this command's %s.",
                 f"{held:,}",
@@ -105,30 +105,40 @@ def finish(plan: Plan) -> None:
 
 def play_missing(plan: Plan, pool: EnginePool) -> None:
     """Play the rounds of this shard that the journal lacks."""
-    config, run, players = plan.config, plan.open(), len(plan.seats)
+    config, share = plan.config, Share(plan, plan.config.shard, plan.config.shards)
     announce(plan)
-    for message in run.journal.damage[:3]:
+    for message in share.run.journal.damage[:3]:
         log.warning("%s. What it held is played again.", message)
-    if not any(run.unfinished(config.shard, config.shards)):
+    if not any(share.unfinished()):
         log.info("Nothing is left to play.")
         return
     if not os.access(plan.folder, os.W_OK):  # Known before the weights load, which can take an hour.
         raise UserError(f"{plan.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
-    lengths = [run.journal.length(key) for key in design.games(plan.cells, config.shard, config.shards)]
-    total, done = len(lengths) * config.game.rounds * players, sum(lengths) * players
+    total, done = _decisions(share)
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
     engines = dict(zip(plan.specs, pool.acquire(list(plan.specs.values()), config.engine, config.sampler), strict=True))
     header = {"shard": config.shard, "shards": config.shards, "engines": _engine_details(plan, engines)}
     header |= headers.describe(config, corrected=bool(plan.corrections))
-    with JournalWriter(run.journal, header) as journal, progress(total, done, "decisions") as bar:
+    while True:
+        # A writer continues the journal as it was indexed, so each look at the intervals starts a new file.
+        with JournalWriter(share.run.journal, header) as journal, progress(total, done, "decisions") as bar:
+            games, record = map(share.run.game, share.unfinished()), partial(_record, journal, bar.update)
+            run_async(play_games(games, _players(plan, engines), record, _games_in_flight(plan, engines)))
+        if not share.refresh():
+            return
+        total, done = _decisions(share)
 
-        def record(game: Game) -> None:
-            journal.append(game.key, game.round - 1, game.last_round)
-            bar.update(players)
 
-        games = map(run.game, run.unfinished(config.shard, config.shards))
-        run_async(play_games(games, _players(plan, engines), record, _games_in_flight(plan, engines)))
+def _record(journal: JournalWriter, count: Callable[[int], object], game: Game) -> None:
+    journal.append(game.key, game.round - 1, game.last_round)
+    count(game.rules.players)
+
+
+def _decisions(share: Share) -> tuple[int, int]:
+    """How many decisions are due, and how many of them are made."""
+    game, lengths = share.run.config.game, list(map(share.run.journal.length, share.games()))
+    return len(lengths) * game.rounds * game.players, sum(lengths) * game.players
 
 
 def _players(plan: Plan, engines: Mapping[int, Engine]) -> list[Player]:

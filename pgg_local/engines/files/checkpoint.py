@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pgg_local.config.files import read_text
 from pgg_local.config.schema import Model
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import hub, tokenizers, weights
@@ -57,7 +58,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+        return read_text(folder / "chat_template.jinja")
     template = settings.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), None)

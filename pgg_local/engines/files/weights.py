@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from pgg_local.errors import UserError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("F64", "F32", "F16", "BF16")
 _EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -35,6 +36,16 @@ def are_present(folder: Path) -> bool:
     return bool(found := files(folder)) and all(path.exists() for path in found)
 
 
+def _problem(path: Path) -> str | None:
+    if path.stem == "adapter_model":
+        return "is a LoRA adapter that would go unused. Merge it into the model, or remove it."
+    if not path.exists():
+        return "is missing. Download or copy the model again."
+    with path.open("rb") as file:
+        is_torch_file = file.read(2) in (b"PK", b"\x80\x02")
+    return None if path.suffix != ".bin" or is_torch_file else "holds no weights. It may be a Git LFS pointer."
+
+
 def check(folder: Path, architecture: Mapping[str, Any]) -> None:
     """Refuse weights that are cut short, that hold an unmerged adapter, or that do not fit the config."""
     if (shards := _indexed(folder)) and shards != files(folder) and all(path.exists() for path in shards):
@@ -42,23 +53,33 @@ def check(folder: Path, architecture: Mapping[str, Any]) -> None:
             f"{folder} holds two sets of weights: Transformers would load {_SINGLE}, and vLLM those in {_INDEX}. "
             "Remove one."
         )
-    shapes: dict[str, list[int]] = {}
+    for path in [*files(folder), *folder.glob("adapter_model.*")]:
+        if problem := _problem(path):
+            raise UserError(f"{path} {problem}")
+    tensors: dict[str, tuple[list[int], str]] = {}
     for path in (path for path in files(folder) if path.suffix == ".safetensors"):
         try:
             with safe_open(path, "numpy") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                tensors |= {name: (part.get_shape(), part.get_dtype()) for name, part in parts.items()}
         except SafetensorError as error:
             raise UserError(
                 f"{path} is not a whole safetensors file ({error}). It may be a Git LFS pointer, or cut short. "
                 "Download or copy it again."
             ) from None
-    if adapter := next((name for name in sorted(shapes) if ".lora_" in name), None):
+    if adapter := next((name for name in sorted(tensors) if ".lora_" in name), None):
         raise UserError(
             f"{folder} holds LoRA weights, such as {adapter}, that would go unused. Merge the adapter first."
         )
-    rows = architecture.get("vocab_size")
-    if _EMBEDDING in shapes and rows and shapes[_EMBEDDING][0] != rows:
+    small = [name for name, (_, dtype) in tensors.items() if name.endswith(".weight") and dtype not in _FLOATS]
+    if small and not (architecture.get("quantization_config") or any(folder.glob("*quant*.json"))):
         raise UserError(
-            f"the weights in {folder} are for {shapes[_EMBEDDING][0]} tokens, and config.json has a vocab_size of "
+            f"{small[0]} in {folder} is stored as {tensors[small[0]][1]}, and config.json has no quantization_config "
+            "to say how it is scaled. Restore the config that belongs to these weights."
+        )
+    rows = architecture.get("vocab_size")
+    if _EMBEDDING in tensors and rows and tensors[_EMBEDDING][0][0] != rows:
+        raise UserError(
+            f"the weights in {folder} are for {tensors[_EMBEDDING][0][0]} tokens, and config.json has a vocab_size of "
             f"{rows}. Restore the config that belongs to them."
         )

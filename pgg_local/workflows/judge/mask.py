@@ -39,9 +39,9 @@ def _name_pattern(part: str, leads: bool) -> str:
     It then needs its capital. Unless it `leads` the name, it must not owe that to the start of a sentence.
     """
     stem = _stem(part)
-    if stem != part or not (stem.istitle() or stem.islower()):
+    if stem != part or not (stem.istitle() or stem.islower() or stem.isupper()):
         return re.escape(stem)
-    return ("" if leads else r"(?<=[\w,;(/-][ (/_-])") + f"(?-i:{re.escape(stem.title())})"
+    return ("" if leads else r"(?<=[\w,;(/-][ (/_-])") + f"(?-i:{re.escape(stem.title())}|{re.escape(stem.upper())})"
 
 
 class Mask:

@@ -1,0 +1,144 @@
+"""The adjusted estimator: a game's mean contribution, less the part that its stored distributions show to be chance.
+
+A round's surprise is what happened minus what its distributions expected, so it has mean 0 given the past. Subtracting
+any multiple of it leaves the estimate unbiased, as long as the multiple comes from other games. docs/statistics.md has
+the formulas.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgg_local.analysis.intervals import Values
+
+LEAST_PAIRS = 10
+_FOLDS, _RIDGE, _CARRY_OVER = 5, 0.3, 0.9
+# How fast each event that was seen lowers the floor, since the games' own variation then accounts for its kind.
+_FADE = 4
+
+
+@dataclass(frozen=True)
+class Moves:
+    """Whole games of one cell: `contributions` [game, round, seat], and their `probabilities` with one more axis."""
+
+    contributions: NDArray[np.int64]
+    probabilities: Values
+
+    def select(self, games: NDArray[np.int64] | slice) -> "Moves":
+        return Moves(self.contributions[games], self.probabilities[games])
+
+    @property
+    def endowment(self) -> int:
+        return int(self.probabilities.shape[-1] - 1)
+
+    @property
+    def are_certain(self) -> bool:
+        """Whether no move was left to chance."""
+        return bool((self.probabilities.max(axis=-1) > 1 - 1e-12).all())
+
+    @cached_property
+    def means(self) -> Values:
+        return self.probabilities @ np.arange(self.endowment + 1)
+
+    def features(self, seats: list[int]) -> tuple[Values, Values]:
+        """The features [game, round, feature] as they came out, and as expected. The first is the mean of `seats`."""
+        players, shares = self.contributions.shape[-1], np.linspace(0, 1, self.endowment + 1)
+        groups = [group for group in (seats, [seat for seat in range(players) if seat not in seats]) if group]
+        seen, expected = [], []
+        for value in (shares, shares * (1 - shares)):
+            seen += [value[self.contributions[..., group]].mean(axis=-1) for group in groups]
+            expected += [(self.probabilities[:, :, group] @ value).mean(axis=-1) for group in groups]
+        # Three tents over the pool, for players that respond to it in steps.
+        sizes = players * self.endowment + 1
+        tents = np.clip(1 - np.abs(np.linspace(0, 4, sizes)[:, None] - [1, 2, 3]), 0, None)
+        spectrum = np.ones(1, complex)
+        for seat in range(players):  # Seats draw independently, so the pool's distribution is a convolution.
+            spectrum = spectrum * np.fft.rfft(self.probabilities[:, :, seat], sizes)
+        pools = tents[self.contributions.sum(axis=-1)], np.fft.irfft(spectrum, sizes) @ tents
+        return np.dstack([*seen, pools[0]]), np.dstack([*expected, pools[1]])
+
+
+def adjusted_means(sides: tuple[Moves, Moves], seats: list[int], games: NDArray[np.int64]) -> Values:
+    """[side, pair]: the adjusted mean contribution of `seats`. `games` has each pair's number, which sets its fold."""
+    seen, expected = map(np.stack, zip(*(side.features(seats) for side in sides), strict=True))
+    folds = games % _FOLDS
+    weights = _weights(seen, expected, [folds != fold for fold in range(_FOLDS)])
+    return sides[0].endowment * less_surprises(seen, expected, weights[folds])
+
+
+def less_surprises(seen: Values, expected: Values, weights: Values) -> Values:
+    """The mean over rounds of the first feature, less weighted surprises. The last axes are round and feature."""
+    return np.asarray((seen[..., 0] - (weights * (seen - expected)).sum(axis=-1)).mean(axis=-1))
+
+
+def _weights(seen: Values, expected: Values, trainings: list[NDArray[np.bool_]]) -> Values:
+    """[fold, round, feature]: what a unit of surprise adds to the summed outcome from that round on.
+
+    A ridge regression predicts each round's expected features from the round before. Those steps are then chained
+    backwards from the last round.
+    """
+    rounds, width = seen.shape[2:]
+    both = np.concatenate([seen[:, :, :-1], expected[:, :, :-1], expected[:, :, 1:]], axis=-1)
+    products = np.zeros((len(trainings), rounds - 1, 2 * width, 3 * width))
+    for fold, training in enumerate(trainings):
+        if training.any():
+            centred = both[:, training] - both[:, training].mean(axis=1, keepdims=True)
+            by_round = np.concatenate(list(centred)).transpose(1, 2, 0)
+            products[fold] = by_round[:, : 2 * width] @ by_round.mT
+
+    def ridge(sums: Values, prior: Values) -> Values:
+        xx, xy = sums[..., : 2 * width], sums[..., 2 * width :]
+        return np.asarray(np.linalg.solve(xx + _RIDGE * np.eye(2 * width), xy + _RIDGE * prior))
+
+    groups, prior = (width - 3) // 2, np.zeros((2 * width, width))
+    prior[:groups, :groups] = _CARRY_OVER / groups
+    nearness = np.exp(-np.abs(np.subtract.outer(np.arange(rounds - 1), np.arange(rounds - 1))) / 2)
+    local = (nearness @ products.reshape(len(trainings), rounds - 1, 6 * width**2)).reshape(products.shape)
+    steps = ridge(local, ridge(products.sum(axis=1, keepdims=True), prior))
+    weights = np.zeros((len(trainings), rounds, 2 * width))
+    weights[..., 0] = 1
+    for now in reversed(range(rounds - 1)):
+        later = weights[:, now + 1, :width] + weights[:, now + 1, width:]
+        limit = 2 * (rounds - now)
+        weights[:, now] = np.clip(weights[:, now] + (steps[:, now] @ later[..., None])[..., 0], -limit, limit)
+    return weights[..., :width]
+
+
+class Floor(NamedTuple):
+    """For each kind of rare event in `pairs` pairs: the variance that its chances imply, and how often it came."""
+
+    due: Values
+    seen: Values
+    pairs: int
+
+    def __call__(self, pairs: int) -> float:
+        """The least standard error of that many pairs like these."""
+        scale = pairs / self.pairs
+        return float(np.sqrt(np.max(scale * self.due / (1 + _FADE * scale * self.seen)))) / pairs
+
+
+def floor(sides: tuple[Moves, Moves]) -> Floor:
+    """The floor of the standard error, from events that the distributions allow and that were seldom or never seen."""
+    first, second = sides
+    (pairs, rounds, _), endowment = first.contributions.shape, first.endowment
+    left = np.arange(rounds, 0, -1) / rounds
+    # A pair diverges unless every seat's shared random number falls where the two CDFs give the same move.
+    tops = [side.probabilities.cumsum(axis=-1) for side in sides]
+    overlap = np.minimum(*tops) - np.maximum(tops[0] - first.probabilities, tops[1] - second.probabilities)
+    hazard = 1 - overlap.clip(0).sum(axis=-1).clip(max=1).prod(axis=-1)
+    apart = (first.contributions != second.contributions).any(axis=-1)
+    together = apart.cumsum(axis=1) == apart
+    due, seen = np.zeros(11), np.zeros(11)
+    for side in sides:
+        sizes = left[:, None, None] * np.abs(np.arange(endowment + 1) - side.means[..., None])
+        # A surprise of class j is at least j - 0.5 tenths of the endowment.
+        classes = (10 * sizes / endowment + 0.5).astype(np.int64)
+        due += np.bincount(classes.ravel(), (side.probabilities * sizes**2).ravel(), 11)
+        seen += np.bincount(np.take_along_axis(classes, side.contributions[..., None], -1).ravel(), minlength=11)
+    due, seen = (each[::-1].cumsum()[::-1] for each in (due, seen))
+    # Class 0 is no surprise, and its place goes to the divergences.
+    due[0], seen[0] = (together * hazard * (endowment * left) ** 2).sum(), apart.any(axis=1).sum()
+    return Floor(due, seen, pairs)

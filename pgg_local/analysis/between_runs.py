@@ -1,0 +1,111 @@
+"""One run against another: each cell's mean contribution, and each effect."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgg_local.analysis import intervals
+from pgg_local.analysis.contrasts import Comparison, Contrasts, comparisons
+from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
+from pgg_local.analysis.effects import effects, with_holm
+from pgg_local.analysis.games import per_seat, per_unit
+from pgg_local.analysis.intervals import Estimate
+from pgg_local.columns import RUN_COLUMNS
+from pgg_local.errors import UserError
+
+_WHO = ["run", "baseline_run", "study", "wording", "pairing", "seat", "model", "baseline_model"]
+_TEST = ["diff", "se", "ci_low", "ci_high", "p", "p_holm", "family_size", "paired", "scripted"]
+CELL_COLUMNS = [
+    *_WHO,
+    "condition",
+    "n",
+    "n_baseline",
+    "mean",
+    "mean_baseline",
+    *_TEST,
+    "estimator",
+    "diff_plain",
+    "exact",
+]
+EFFECT_COLUMNS = [*_WHO, "condition", "baseline", "effect", "effect_baseline", *_TEST]
+
+
+class RunPair:
+    """The finished games of one experiment, and those of its baseline."""
+
+    def __init__(self, run: pd.DataFrame, baseline: pd.DataFrame, estimator: str | None) -> None:
+        first, second = self._keys = [side[RUN_COLUMNS].iloc[0].to_dict() for side in (run, baseline)]
+        for rule in ("players", "rounds", "endowment"):
+            if first[rule] != second[rule]:
+                raise UserError(
+                    f"{first['run']} has game.{rule}={first[rule]} and {second['run']} has {second[rule]}, so their "
+                    "contributions cannot be compared. Leave out --baseline."
+                )
+        # A draw depends on the seed and the decision, and on nothing that tells two runs apart.
+        self._paired = first["decoding"] == second["decoding"] == "exact" and bool(first["seed"] == second["seed"])
+        own = all((side["estimator"] == ADJUSTED).all() for side in (run, baseline))
+        self._estimator = estimator or (ADJUSTED if own else PLAIN)
+        # Seats are averaged only where they are alike in both runs, so each goes by its two models.
+        seats = [side.drop_duplicates("seat").set_index("seat").sort_index() for side in (run, baseline)]
+        self._models = list(zip(*(side["model"] for side in seats), strict=True))
+        both = {"model": [str(self._models.index(pair)) for pair in self._models]}
+        both["scripted"] = list(seats[0]["scripted"] & seats[1]["scripted"])
+        self._sides = [
+            side.assign(**{name: np.array(values)[side["seat"]] for name, values in both.items()})
+            for side in (run, baseline)
+        ]
+
+    def cells(self) -> pd.DataFrame:
+        """The difference in mean contribution in each cell that both hold.
+
+        This is `effects` with the roles changed: the two runs are the conditions, and each condition is a run.
+        """
+        shared = self._keys[0] | {"decoding": "exact" if self._paired else "sample"}
+        shared["temperature"] = max(keys["temperature"] for keys in self._keys)
+        parts = [
+            side.assign(**shared).assign(run=side["condition"].astype("str"), condition=role)
+            for side, role in zip(self._sides, ("run", "baseline"), strict=True)
+        ]
+        table = effects(pd.concat(parts, ignore_index=True), contrasts=[("run", "baseline")], estimator=self._estimator)
+        return self._named(table.assign(condition=table["run"]))[CELL_COLUMNS]
+
+    def effects(self, contrasts: Contrasts | None) -> pd.DataFrame:
+        """The difference between the two runs' effects, for each contrast, pairing, seat and wording of both."""
+        own, other = (dict(self._comparisons(side, contrasts)) for side in self._sides)
+        rows = []
+        for one, base in ((one, other[cell]) for cell, one in own.items() if cell in other):
+            found = self._difference(one, base)
+            figures = {"effect": one.estimate().diff, "effect_baseline": base.estimate().diff, "diff": found.diff}
+            figures |= {"se": found.se, "p": found.p} | dict(zip(("ci_low", "ci_high"), found.interval(), strict=True))
+            rows.append(one.keys | figures | {"paired": self._paired, "scripted": one.scripted})
+        return self._named(pd.DataFrame(rows, columns=EFFECT_COLUMNS))[EFFECT_COLUMNS]
+
+    def _comparisons(self, side: pd.DataFrame, contrasts: Contrasts | None) -> Iterator[tuple[Any, Comparison]]:
+        chosen: Mapping[str, Contrasts] = {side["run"].iloc[0]: contrasts} if contrasts else {}
+        stored = Distributions(side, self._estimator)
+        for wordings in comparisons(per_unit(per_seat(side)), "contribution", chosen, stored):
+            for one in wordings:
+                yield tuple(one.keys[key] for key in ("wording", "pairing", "seat", "condition", "baseline")), one
+
+    def _difference(self, one: Comparison, base: Comparison) -> Estimate:
+        apart = intervals.difference(one.estimate(), base.estimate())
+        if not self._paired or not apart.has_p:
+            return apart
+        _, here, there = np.intersect1d(one.games, base.games, return_indices=True)
+
+        def floor(pairs: int) -> float:
+            return math.hypot(
+                *(each.floor(pairs) if each.floor else intervals.floor(each.bound, pairs) for each in (one, base))
+            )
+
+        return intervals.paired(one.differences[here] - base.differences[there], apart.bound, own_floor=floor)
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table` with the names of the runs and their models, and with Holm's correction over its rows."""
+        models = [self._models[int(number)] for number in table["model"]]
+        names = {"model": [pair[0] for pair in models], "baseline_model": [pair[1] for pair in models]}
+        runs = {"run": self._keys[0]["run"], "baseline_run": self._keys[1]["run"], "study": self._keys[0]["study"]}
+        return with_holm(table.assign(**names, **runs), ["run"])
