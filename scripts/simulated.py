@@ -58,7 +58,13 @@ def decisions(
         parts.append(pd.DataFrame(cell | {"contribution": given.ravel(), "total": gain.cumsum(axis=1).ravel()}))
     flat = np.concatenate([moves.probabilities.ravel() for moves in cells.values()])
     lists = pa.ListArray.from_arrays(np.arange(0, len(flat) + 1, ENDOWMENT + 1, dtype=np.int32), flat)
-    settings = {"run": "planted", "study": "controls", "lineup": lineup(models), "temperature": 1.0, "multiplier": 1.6}
+    settings: dict[str, Any] = {
+        "run": "planted",
+        "study": "controls",
+        "lineup": lineup(models),
+        "temperature": 1.0,
+        "multiplier": 1.6,
+    }
     settings |= {"endowment": ENDOWMENT, "rounds": rounds, "players": players, "seed": 0, "decoding": "exact"}
     return pd.concat(parts, ignore_index=True).assign(
         probabilities=pd.arrays.ArrowExtensionArray(lists), **settings | run

@@ -7,7 +7,6 @@ the formulas.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,7 +106,8 @@ def _weights(seen: Values, expected: Values, trainings: list[NDArray[np.bool_]])
     return weights[..., :width]
 
 
-class Floor(NamedTuple):
+@dataclass(frozen=True)
+class Floor:
     """For each kind of rare event in `pairs` pairs: the variance that its chances imply, and how often it came."""
 
     due: Values

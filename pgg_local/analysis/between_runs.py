@@ -37,7 +37,7 @@ class RunPair:
     """The finished games of one experiment, and those of its baseline."""
 
     def __init__(self, run: pd.DataFrame, baseline: pd.DataFrame, estimator: str | None) -> None:
-        first, second = self._keys = [side[RUN_COLUMNS].iloc[0].to_dict() for side in (run, baseline)]
+        first, second = self._keys = [{key: side[key].iloc[0] for key in RUN_COLUMNS} for side in (run, baseline)]
         for rule in ("players", "rounds", "endowment"):
             if first[rule] != second[rule]:
                 raise UserError(

@@ -31,7 +31,7 @@ def unseen(rows: pd.DataFrame) -> pd.Series:
 def bound(contrasts: Sequence[pd.DataFrame]) -> float:
     """The largest effect that is not ruled out. A cell that lacks a contrast, or repeats one game, rules out none."""
     rows = pd.concat(contrasts, ignore_index=True)
-    limits = np.maximum(rows["equivalence_bound"], unseen(rows))
+    limits = rows["equivalence_bound"].clip(lower=unseen(rows))
     return float(limits.where(rows["p"].notna(), rows["endowment"].max()).max())
 
 

@@ -49,7 +49,7 @@ def gather(
 def _flagged(frame: pd.DataFrame, flag: str) -> NDArray[np.bool_]:
     if flag == FAILED:
         return in_games_with(frame, frame["failed"])
-    return ~in_games_with(frame, frame["contribution"] > 0) & frame["finished"].to_numpy(dtype=bool)
+    return np.asarray(~in_games_with(frame, frame["contribution"] > 0) & frame["finished"].to_numpy(dtype=bool))
 
 
 def _count(decisions: pd.DataFrame) -> int:

@@ -17,7 +17,7 @@ _LOOKS = {
 }
 _CAPTION = (
     f"Each point is one name's effect against {BASELINE}. The band is where the other names predict that one more name "
-    "falls, 95 times in 100."
+    "falls at least 95 times in 100, allowing for the error of the games."
 )
 
 
