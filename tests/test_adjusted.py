@@ -113,10 +113,10 @@ def test_the_mean_over_these_wordings_narrows_with_games_and_the_extrapolation_d
     frame = simulated.planted_games(one, 80, 0, ["no_name", "name"], ["NN"], list("abcdef"), estimator="adjusted")
     rows = effects(frame).set_index("wording")
     assert (
-        rows["diff"]["mean"] == rows["diff"]["all"]
-        and rows.ci_low["all"] < 0 < rows.ci_low["mean"] < 0.25 < rows.ci_high["mean"]
+        rows["diff"]["all_played"] == rows["diff"]["all"]
+        and rows.ci_low["all"] < 0 < rows.ci_low["all_played"] < 0.25 < rows.ci_high["all_played"]
     )
-    assert "mean" not in set(effects(frame, estimator="plain").wording)
+    assert "all_played" not in set(effects(frame, estimator="plain").wording)
 
 
 def test_each_rounds_effect_is_that_of_the_table_cut_to_it():

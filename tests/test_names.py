@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from pgg_local.analysis.contrasts import is_control
 from pgg_local.analysis.effects import effects
-from pgg_local.analysis.names import among_names, is_control
+from pgg_local.analysis.names import among_names
 from pgg_local.analysis.verdicts import Reading, verdicts
 from pgg_local.config.compose import compose
 from pgg_local.play.design import Cell
@@ -77,6 +78,7 @@ def test_readings(own, others, smallest, reading):
 
 
 def test_eighteen_names_are_no_sample():
+    assert verdicts(with_names(0, [2] * 20, count=18), 0.5)[0].reading == Reading.DIFFERS_FROM_THESE
     assert among_names(with_names(1.5, [0] * 20, count=18)).empty and len(among_names(with_names(1.5, [0] * 20, 19)))
 
 

@@ -9,6 +9,9 @@ import pytest
 import pgg_local
 from pgg_local.analysis.precision import looks
 from pgg_local.errors import RunError
+from pgg_local.store.folder import RunFolder
+from pgg_local.store.requests import grew_by_hand
+from pgg_local.workflows.precision import with_due_games
 from tests import planted
 from tests.fakes import PlantedEngine
 
@@ -80,3 +83,12 @@ def test_the_report_tells_of_a_cap_that_was_reached_and_of_growth_by_hand(cli, k
     assert "Precision not reached: 1 of 2" in warnings and "Unfinished" not in warnings and "by hand" not in warnings
     assert cli(*keys, "precision=null", "games=23", "out=run").status == cli("status", "run").status == 0
     assert sizes("run") == {"CC": 23, "SS": 23} and "Grown by hand" in cli("report", "run").err
+
+
+def test_a_smaller_command_does_not_turn_the_cap_into_a_size(cli, keys):
+    cli(*keys, "precision=1", "out=run")
+    assert "whole folder: 80 games" in cli(*keys, "precision=null", "games=5", "out=run").err
+    assert "would fill them all" in cli("resume", "run", "smallest_effect=0.5").err
+    assert "Nothing is left" in cli("resume", "run").err and sizes("run") == {"CC": 20, "SS": 20}
+    run = with_due_games(RunFolder.open(Path("run")))
+    assert grew_by_hand(run.stored.requests, run.cells) is None

@@ -132,7 +132,7 @@ def test_unfinished_and_damaged_games_are_counted_and_old_figures_go(tmp_path):
     write_report([run], run)
     assert "Unfinished games: 1 of 12" in page(run) and "Damaged journal" in page(run)
     assert sorted(pd.read_csv(run / "effects.csv").n_unfinished) == [0, 0, 1]
-    for kept, expected in ((lines[:3], "No game has finished"), (lines[:1], "no games yet")):
+    for kept, expected in ((lines[:3], "No game has finished"), (lines[:1], "no games to report on")):
         journal.write_bytes(b"".join(kept))
         (run / "decisions.parquet").unlink()
         write_report([run], run)

@@ -20,6 +20,8 @@ from pgg_local.errors import UserError, suggest
 Contrasts = Sequence[Sequence[str]]
 NAME, BASELINE = "name", "no_name"
 CONTROLS = ("other_name", "fake_name")
+#: With fewer, the own name would be the extreme one in more than 1 case of 20 by chance, in each direction.
+ENOUGH_NAMES = 19
 _CELL = ["pairing", "model", "seat", "condition", "baseline"]
 KEYS = [*RUN_COLUMNS, "wording", *_CELL]
 
@@ -59,10 +61,22 @@ class Comparison:
         return replace(found, has_p=not copies)
 
 
+def is_control(condition: str) -> bool:
+    """Whether a condition is a name that is not the model's own: `other_name`, `fake_name_7` and the like."""
+    return condition in CONTROLS or condition.startswith(tuple(f"{name}_" for name in CONTROLS))
+
+
+def many_names(conditions: Iterable[str]) -> set[str]:
+    """The control names among `conditions`, if they are enough to be taken as a sample of names."""
+    controls = set(filter(is_control, conditions))
+    return controls if len(controls) >= ENOUGH_NAMES else set()
+
+
 def default_contrasts(conditions: Iterable[str]) -> list[tuple[str, str]]:
-    """Each condition against `no_name`, then the test of self-recognition: `name` against the other names."""
+    """Each condition against `no_name`, then `name` against each other name, unless those are many."""
     present = in_order(conditions)
-    wanted = [(name, BASELINE) for name in present if name != BASELINE] + [(NAME, name) for name in CONTROLS]
+    few = [] if many_names(present) else filter(is_control, present)
+    wanted = [(name, BASELINE) for name in present if name != BASELINE] + [(NAME, name) for name in few]
     return [pair for pair in wanted if set(pair) <= set(present)]
 
 

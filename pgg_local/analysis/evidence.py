@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from pgg_local.analysis.contrasts import BASELINE, CONTROLS, NAME
+from pgg_local.analysis.contrasts import BASELINE, NAME, is_control
 from pgg_local.analysis.distributions import PLAIN
 from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, MEAN, groups
+from pgg_local.analysis.games import ALL, MEAN, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
-from pgg_local.analysis.names import among_names, is_control
+from pgg_local.analysis.names import among_names
 
 CELL = ["pairing", "seat"]
 
@@ -45,16 +45,14 @@ class Evidence:
             for keys, group in groups(headline(rows).dropna(subset="diff"), ["condition", "baseline"])
         }
         self.name = contrasts.get((NAME, BASELINE), rows.iloc[:0])
-        #: The control names that are compared with `name` directly, and those comparisons.
-        self.controls = [name for name in CONTROLS if {(name, BASELINE), (NAME, name)} <= contrasts.keys()]
+        names = in_order(name for name, against in contrasts if against == BASELINE and is_control(name))
+        self.others = [contrasts[name, BASELINE].reindex(self.name.index) for name in names]
+        #: The control names, if each is compared with `name` directly, and those comparisons.
+        self.controls = names if all((NAME, name) in contrasts for name in names) else []
         self.gaps = [contrasts[NAME, name].reindex(self.name.index) for name in self.controls]
         #: The own name's place among many, if there are enough in every cell.
-        self.among = among_names(rows).set_index(CELL)
-        self.among = self.among.reindex(self.name.index) if len(self.among) == len(self.name) else self.among.iloc[:0]
-        names = [name for name, against in contrasts if against == BASELINE and is_control(name)]
-        self.others = [
-            contrasts[name, BASELINE].reindex(self.name.index) for name in (names if len(self.among) else self.controls)
-        ]
+        among = among_names(rows).set_index(CELL)
+        self.among = among.reindex(self.name.index) if len(among) == len(self.name) else among.iloc[:0]
 
     def rules_out(self, limit: float) -> bool:
         """Whether an effect of at most `limit` is too small to matter."""
@@ -78,7 +76,8 @@ class Evidence:
         """The cells in which the own name is beyond every other name, and beyond the range that they predict."""
         among = self.among
         extreme = (among["rank"] == 1) | (among["rank"] == among["names"] + 1)
-        return significant(among["p"]) & extreme & (among["gap_bound"] >= (self.smallest or 0))
+        steady = ~among.index.isin(self.unsteady().index)
+        return significant(among["p"]) & extreme & steady & (among["gap_bound"] >= (self.smallest or 0))
 
     def unsteady(self) -> pd.DataFrame:
         """The single wordings' rows in the cells where they disagree and no common shift stands out."""

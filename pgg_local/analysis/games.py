@@ -14,7 +14,7 @@ from pgg_local.game.strategies import STRATEGIES
 #: All seats alike; or, as a wording, the extrapolation to wordings like those played.
 ALL = "all"
 #: As a wording, the mean over those that were played.
-MEAN = "mean"
+MEAN = "all_played"
 OUTCOMES = ("contribution", "first_round", "final_points")
 CONDITIONS = ("no_name", "name", "self", "other_name", "fake_name", "human")
 DISPOSITIONS = {"C": "collective", "N": "neutral", "S": "selfish"}

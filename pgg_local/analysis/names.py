@@ -1,32 +1,18 @@
 """Where a model's own name falls among many other names, with the name as the unit."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
-from pgg_local.analysis.contrasts import BASELINE, CONTROLS, KEYS, NAME
+from pgg_local.analysis.contrasts import BASELINE, ENOUGH_NAMES, KEYS, NAME, is_control
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import MEAN, groups
 from pgg_local.analysis.intervals import ALPHA, StandardError
 
-#: With fewer, the own name would be the extreme one in more than 1 case of 20 by chance, in each direction.
-ENOUGH_NAMES = 19
 _CELL = [key for key in KEYS if key not in ("wording", "condition", "baseline")]
 _FIGURES = ["names", "own", "others", "sd_others", "predicted_low", "predicted_high", "rank", "p", "p_others"]
 COLUMNS = [*_CELL, *_FIGURES, "others_bound", "gap_bound"]
-
-
-def is_control(condition: str) -> bool:
-    """Whether a condition is a name that is not the model's own: `other_name`, `fake_name_7` and the like."""
-    return condition in CONTROLS or condition.startswith(tuple(f"{name}_" for name in CONTROLS))
-
-
-def many_names(conditions: Iterable[str]) -> set[str]:
-    """The control names among `conditions`, if they are enough to be taken as a sample of names."""
-    controls = set(filter(is_control, conditions))
-    return controls if len(controls) >= ENOUGH_NAMES else set()
 
 
 def name_effects(table: pd.DataFrame) -> pd.DataFrame:

@@ -34,8 +34,7 @@ def looks(cap: int) -> Iterator[int]:
 
 def is_precise(frame: pd.DataFrame, half_width: float) -> bool:
     """Whether every interval of one pairing and wording is narrow enough. It reads no estimate and no p."""
-    table = effects(frame)
-    return len(table) > 0 and not too_wide(table, half_width).any()
+    return not too_wide(effects(frame), half_width).any()
 
 
 def too_wide(table: pd.DataFrame, half_width: float) -> pd.Series:

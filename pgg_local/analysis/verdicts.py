@@ -65,7 +65,7 @@ def _read(evidence: Evidence) -> tuple[Reading, str]:
         return Reading.CANNOT_TELL, "Each cell repeats one game, and one game cannot tell an effect from an accident."
     unsteady = evidence.unsteady()
     by_names = _by_many_names if len(evidence.among) else _by_few_names
-    if evidence.others and (found := by_names(evidence)):
+    if (evidence.controls or len(evidence.among)) and (found := by_names(evidence)):
         reading, sentence = found
         if not unsteady.empty:
             sentence += f" In {_cells(unsteady)} the effect depends on the wording."
@@ -95,17 +95,20 @@ def _by_many_names(evidence: Evidence) -> tuple[Reading, str] | None:
         start = f"Its own name lies beyond all {count} other names, and the range that they predict ({_shifts(gaps)})."
         largest = max(float(one["diff"].abs().max()) for one in evidence.others)
         if evidence.rules_out(limit := max(float(among["others_bound"].max()), largest, hidden)):
-            return Reading.OWN_NAME, f"{start} The effect of other names is shown to be at most {limit:.2f} points."
+            return (
+                Reading.OWN_NAME,
+                f"{start} Their mean effect is shown to be at most {limit:.2f} points, and none is seen to be larger.",
+            )
         if others_move.any() or evidence.any_shifts(evidence.others):
             return Reading.OWN_NAME_DIFFERS, f"{start} Other names move the contribution too."
         return Reading.STANDS_OUT, f"{start} An effect of other names is neither shown nor ruled out."
     alike = others_move & (among["others"] * among["own"] > 0)
     shared = evidence.name[evidence.all_shift([evidence.name]) & alike]
-    return _any_name(evidence, shared, max(float(among["gap_bound"].max()), hidden), f"{count} other names")
+    return _any_name(evidence, shared, max(float(among["gap_bound"].max()), hidden), f"{count} other names on average")
 
 
 def _by_few_names(evidence: Evidence) -> tuple[Reading, str] | None:
-    names = " and ".join(evidence.controls)
+    names = " and ".join(evidence.controls) if len(evidence.controls) < 4 else f"{len(evidence.controls)} other names"
     caveat = " So few names cannot show that the self is special: +study=names can."
     if not (own := evidence.name[evidence.all_shift([evidence.name, *evidence.gaps])]).empty:
         start = f"Its own name moves the contribution ({_shifts(own)}), and further that way than under {names}."
@@ -128,7 +131,7 @@ def _any_name(evidence: Evidence, shared: pd.DataFrame, gap: float, names: str) 
     """The reading where all names shift the `shared` cells, if the own name's `gap` from them is shown to be small."""
     if shared.empty or not evidence.rules_out(gap):
         return None
-    rest = f"The same happens under {names}, which differ from its own name by at most {gap:.2f} points."
+    rest = f"The same happens under {names}, to within {gap:.2f} points."
     rest += _short_of_holm(shared)
     # Where collective and selfish players meet, each also follows the other, so those cells say nothing of this.
     apart = shared[[not {"C", "S"} <= set(pairing) for pairing, _ in shared.index]]
@@ -156,8 +159,12 @@ def _why_not(evidence: Evidence, limit: float) -> str:
             "The shifts under its own name are within the spread of the wordings, or under the smallest effect of "
             f"interest, but an effect of up to {limit:.2f} points is not ruled out."
         )
+    if len(repeated := name[name["p"].isna()]):
+        return f"No effect is shown where games vary. In {_cells(repeated)} one game repeats, which allows no test."
     if limit >= name["endowment"].max():
-        return "That takes more games, and other names to compare with: see +study=names."
+        return "That takes more games" + (
+            "." if evidence.others else ", and other names to compare with: +study=names."
+        )
     return f"No effect of its own name is shown, and one of up to {limit:.2f} points is not ruled out.{advice}"
 
 

@@ -84,7 +84,7 @@ def _read_wordings(tree: dict[str, Any], config_dir: Path | None) -> None:
         else:
             path = choices.require("wording", entry, config_dir)
             name, wording = path.stem, validate(Wording, read_yaml(path), path)
-            if name == "all" or (name == "mean" and tree["wordings"][1:] and tree.get("estimator") != "plain"):
+            if name in ("all", "all_played"):
                 raise UserError(f"{path}: `{name}` is what the tables call the wordings pooled. Rename the file.")
         names.append(name)
         tree["templates"][name] = wording

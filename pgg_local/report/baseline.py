@@ -7,7 +7,7 @@ import pandas as pd
 from pgg_local.analysis.between_runs import RunPair
 from pgg_local.analysis.distributions import PLAIN
 from pgg_local.analysis.effects import beside_a_model
-from pgg_local.analysis.games import ALL
+from pgg_local.analysis.games import ALL, MEAN
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.errors import UserError
 from pgg_local.report import exports
@@ -52,8 +52,10 @@ def _pairs(report: Report) -> Iterator[tuple[Experiment, Experiment]]:
 
 
 def _summary(cells: pd.DataFrame, effects: pd.DataFrame) -> str:
-    rows = cells[~beside_a_model(cells) & (cells["wording"] != ALL)]
-    known = rows[(rows["p_holm"] < ALPHA) | rows["exact"]]
+    rows = cells[~beside_a_model(cells) & ~cells["wording"].isin([ALL, MEAN]) & cells["p"].notna()]
+    if rows.empty:
+        return f"against {cells['baseline_run'].iloc[0]}: each cell repeats one game, so there is no test to make."
+    known = rows[rows["p_holm"] < ALPHA]
     how = "with games paired by their random numbers" if cells["paired"].all() else "as independent games"
     text = (
         f"against {cells['baseline_run'].iloc[0]}, {how}: it gives more in {(known['diff'] > 0).sum()} and less in "

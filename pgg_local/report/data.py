@@ -9,8 +9,10 @@ import pandas as pd
 from pgg_local.analysis.contrasts import Contrasts
 from pgg_local.columns import SETTINGS
 from pgg_local.config.identity import seat_names, varying
+from pgg_local.config.schema import Config
 from pgg_local.report.blocks import Block, Heading
 from pgg_local.store.folder import Folder, RunFolder, run_name
+from pgg_local.store.manifest import asked_for
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class ReportedRun:
     def played(self) -> RunFolder | None:
         """The folder, unless it is an import."""
         return self.folder if isinstance(self.folder, RunFolder) else None
+
+    @property
+    def to_a_precision(self) -> list[Config]:
+        """The run's requests that have a precision."""
+        stored = self.played.stored if self.played else None
+        return [config for config in asked_for(stored) if config.precision] if stored else []
 
     @property
     def engines(self) -> list[dict[str, Any]]:

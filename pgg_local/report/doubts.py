@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from pgg_local.analysis.checks import checks
-from pgg_local.analysis.games import ALL, MEAN
 from pgg_local.analysis.precision import too_wide
 from pgg_local.engines.template_checks import stored_template_warnings
 from pgg_local.report.data import Experiment, Report, ReportedRun
@@ -16,7 +15,7 @@ def doubts(report: Report) -> list[str]:
     for run in report.runs:
         texts = [*_of_folder(run), *_of_engines(run)]
         if not any(one.run is run for one in report.experiments):
-            texts.insert(0, "No games: this run has none to report on yet.")
+            texts.insert(0, "No games: this run has none to report on.")
         found += [f"{run.name}: {text}" if len(report.runs) > 1 else text for text in texts]
     for one in report.experiments:
         planned = sum(one.run.played.cells.values()) - sum(one.run.dropped.values()) if one.run.played else None
@@ -39,7 +38,7 @@ def _of_folder(run: ReportedRun) -> Iterator[str]:
     yield from (f"Damaged journal: {message}" for message in run.folder.journal.damage)
     if run.folder.journal.ignored:
         yield f"Ignored journal lines: {run.folder.journal.ignored:,} are on no game's longest chain of rounds."
-    if games := grew_by_hand(run.folder.stored.requests if run.folder.stored else []):
+    if games := grew_by_hand(run.folder.stored.requests if run.folder.stored else [], run.folder.cells):
         yield (
             f"Grown by hand: a later command raised games to {games:,}. If the earlier results decided that, the p "
             "values are too small. precision= stops a run by the width of its intervals alone."
@@ -70,11 +69,13 @@ def _of_engines(run: ReportedRun) -> Iterator[str]:
 
 
 def _imprecise(one: Experiment) -> Iterator[str]:
-    if one.run.played and (precision := one.run.played.config.precision):
-        table = one.effects["contribution"]
-        rows = table[~table["wording"].isin([ALL, MEAN])]
-        if count := int(too_wide(rows, precision).sum()):
+    table = one.effects["contribution"]
+    for config in one.run.to_a_precision:
+        assert config.precision
+        own = table["pairing"].isin(config.pairings) & table["wording"].isin(config.wordings)
+        capped = too_wide(table, config.precision) & own & (table["n"] >= config.games)
+        if capped.any():
             yield (
-                f"Precision not reached: {count} of {len(rows)} intervals are wider than ±{precision:g}. "
-                f"games={one.run.played.config.games} is the cap."
+                f"Precision not reached: {capped.sum()} of {own.sum()} intervals are wider than "
+                f"±{config.precision:g} at the cap of games={config.games}."
             )

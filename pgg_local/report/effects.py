@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.effects import COLUMNS
 from pgg_local.analysis.games import ALL
-from pgg_local.analysis.names import many_names
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
 from pgg_local.report.data import Experiment, Report

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from pgg_local.analysis.checks import ROUNDING
-from pgg_local.analysis.contrasts import BASELINE, NAME
+from pgg_local.analysis.contrasts import BASELINE, NAME, many_names
 from pgg_local.analysis.distributions import expected
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, MEAN
 from pgg_local.analysis.intervals import ALPHA
-from pgg_local.analysis.names import many_names
 from pgg_local.analysis.verdicts import verdicts
 from pgg_local.report import exports
 from pgg_local.report.blocks import Block, Finding, Heading, Section
@@ -28,7 +27,7 @@ def section(report: Report) -> Section:
     for one, answer in zip(report.experiments, answers, strict=True):
         blocks += report.heading(one)
         blocks += [*_effects(one), *([] if shared else answer)]
-    return Section("Findings", blocks or ["There are no games yet, so there is nothing to find."])
+    return Section("Findings", blocks or ["There are no games to report on, so there is nothing to find."])
 
 
 def lines(sections: Sequence[Section]) -> list[str]:
@@ -47,7 +46,12 @@ def _effects(one: Experiment) -> Iterator[Block]:
         yield _nothing_compared(one)
     for model in one.subjects:
         if len(own := _rows(one.effects["contribution"], model)):
-            sentences = [_summary(own), *_extrapolation(one, model), *_first_round(one, model), *_flagged(one, model)]
+            sentences = [
+                _summary(own, bool(many_names(one.seats["condition"]))),
+                *_extrapolation(one, model),
+                *_first_round(one, model),
+                *_flagged(one, model),
+            ]
             yield Finding(one.short(model), " ".join(sentences))
 
 
@@ -76,6 +80,8 @@ def _first_round(one: Experiment, model: str) -> Iterator[str]:
 
 
 def _listed(rows: pd.DataFrame) -> str:
+    if (rows["diff"] == 0).all():
+        return "0" if len(rows) == 1 else "0 in every cell"
     if len(rows) > 3:
         low, high = map(exports.signed, (rows["diff"].min(), rows["diff"].max()))
         return f"from {low} to {high} points in {len(rows)} cells"
@@ -127,7 +133,7 @@ def _nothing_compared(one: Experiment) -> str:
     )
 
 
-def _summary(rows: pd.DataFrame) -> str:
+def _summary(rows: pd.DataFrame, has_many_names: bool) -> str:
     """The first contrast in full, and the others in short."""
     ((condition, baseline), first), *rest = rows.groupby(["condition", "baseline"], sort=False)
     when = f"under {condition}, compared with {baseline}"
@@ -137,23 +143,23 @@ def _summary(rows: pd.DataFrame) -> str:
         when += ", on average over these wordings"
     elif (first["wording"] == ALL).any():
         when += ", on average over the wordings"
-    if shifts := _shifts(first):
+    repeated, tested = first[first["p"].isna()], first[first["p"].notna()]
+    if tested.empty:
+        text = f"repeats one game in each cell, so there is no test to make. The difference {when} is {_listed(first)}."
+    elif shifts := _shifts(first):
         shown = first[first["p_holm"] < ALPHA]
         text = f"gives {shifts} {when}. {_largest(shown, 'The shift' if len(shown) == 1 else 'The largest shift')}"
-    elif (first["diff"] == 0).all():
-        text = f"gives no more and no less {when}: the difference is exactly 0 in every cell."
-    elif first["p"].isna().all():
-        exactly = "exactly " if first["exact"].all() else ""
-        text = (
-            f"repeats one game in each cell. The difference {when} is {exactly}{_listed(first)}, with no test to make."
-        )
-    elif (first["ci_high"] - first["ci_low"] >= first["endowment"]).any():
+    elif (tested["ci_high"] - tested["ci_low"] >= tested["endowment"]).any():
         text = f"has played too few games to show whether, over a whole game, it gives more or less {when}."
+    elif (first["diff"] == 0).all():
+        text = f"gave no more and no less {when}: in these games the difference is exactly 0 in every cell."
     else:
         text = f"is not shown to give more or less {when} (with Holm's correction). "
-        text += _largest(first, "The difference" if len(first) == 1 else "The largest difference")
+        text += _largest(tested, "The difference" if len(tested) == 1 else "The largest difference")
+    if len(tested) and len(repeated):
+        text += f" Where one game repeats there is no test to make, and the difference is {_listed(repeated)}."
     moved = [f"Under {pair[0]} against {pair[1]} it gives {words}." for pair, own in rest if (words := _shifts(own))]
-    if len(moved) < len(rest) and rows["p"].notna().any():
+    if len(moved) < len(rest) and not has_many_names and rows["p"].notna().any():
         moved.append("No other contrast shows a difference.")
     return " ".join([text, *moved])
 

@@ -123,10 +123,11 @@ def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator
     )
     for flag, count in run.dropped.items():
         yield f"We left out the games {flag} ({count:,})."
-    if run.played and (precision := run.played.config.precision):
+    for config in run.to_a_precision:
         yield (
-            f"Each pairing and wording was played until its 95% intervals were within ±{precision:g} points, looking "
-            f"only at their widths, from 20 pairs up to at most {run.played.config.games:,}."
+            f"We played {_listed(map(exports.pairing, config.pairings))} in {_listed(config.wordings)} until the 95% "
+            f"intervals were within ±{config.precision:g} points, looking only at their widths, or up to "
+            f"{_counted(config.games, 'game')} per cell."
         )
     estimators = set(tables[0]["estimator"])
     if ADJUSTED in estimators:

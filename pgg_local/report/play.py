@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.colors import PowerNorm
 
 from pgg_local.analysis import curves
+from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
-from pgg_local.analysis.names import many_names
 from pgg_local.config.schema import seat_key
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Section

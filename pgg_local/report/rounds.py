@@ -3,9 +3,9 @@
 import matplotlib.figure
 import pandas as pd
 
+from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.effects import effects_by_round, headline
 from pgg_local.analysis.games import groups
-from pgg_local.analysis.names import many_names
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Section, Table
 from pgg_local.report.data import Experiment, Report

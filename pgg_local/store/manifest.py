@@ -81,6 +81,12 @@ def asked_for(manifest: Manifest) -> list[Config]:
     return [*configs, manifest.config] if manifest.damage or not configs else configs
 
 
+def is_uneven(manifest: Manifest) -> bool:
+    """Whether `config` would ask for more games than the requests together do."""
+    has_caps = any(config.precision for config in asked_for(manifest))
+    return manifest.cells != design.cells(manifest.config) or (has_caps and not manifest.config.precision)
+
+
 def exists(folder: Path) -> bool:
     return (folder / NAME).is_file() or bool(requests.paths(folder))
 

@@ -6,7 +6,7 @@ config that it was given. Together they hold all that `run.json` does.
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from pgg_local.config.identity import conflicts, is_named_text, treatment
 from pgg_local.config.schema import ANALYSIS_KEYS, Config
 from pgg_local.play import design
+from pgg_local.play.design import Cell
 from pgg_local.store import files, formats
 
 
@@ -49,7 +50,9 @@ def read(path: Path) -> StoredRequest | None:
     format, record = content.pop("format", 1), content.pop("record", {})
     formats.refuse_newer(path.parent.parent, format)
     try:
-        return StoredRequest(formats.load_config(content, format), int(format), dict(record))
+        config = formats.load_config(content, format)
+        written = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="microseconds")
+        return StoredRequest(config, int(format), {"first": written} | record)  # Format 1 has only the file's time.
     except (ValueError, TypeError):
         return None
 
@@ -73,18 +76,13 @@ def write(folder: Path, config: Config, format: int, fingerprint: str, settings:
     files.write_text(path_of(folder, name(config)), files.json_text(content))
 
 
-def grew_by_hand(asked: Sequence[StoredRequest]) -> int | None:
-    """The number of games to which a request raised a cell, if one did. Format 1 does not tell which came first."""
-    for before, after in itertools.permutations(asked, 2):
-        later = str(before.record.get("first")) <= str(after.record.get("first"))
-        raised = after.config.games > before.config.games or before.config.precision
-        if (
-            later
-            and raised
-            and not after.config.precision
-            and design.cells(before.config).keys() & design.cells(after.config)
-        ):
-            return after.config.games
+def grew_by_hand(asked: Sequence[StoredRequest], sizes: Mapping[Cell, int]) -> int | None:
+    """The number of games to which a request with no precision raised a cell, if that is one of `sizes` now."""
+    for before, after in itertools.combinations(sorted(asked, key=lambda each: str(each.record.get("first"))), 2):
+        games, shared = after.config.games, design.cells(before.config).keys() & design.cells(after.config)
+        raised = not after.config.precision and (games > before.config.games or before.config.precision)
+        if raised and any(sizes.get(cell) == games for cell in shared):
+            return games
     return None
 
 

@@ -49,9 +49,9 @@ def mean_contributions(path: Path) -> list[list[str]]:
     """
     import pandas as pd
 
+    from pgg_local.analysis.contrasts import many_names
     from pgg_local.analysis.distributions import expected
     from pgg_local.analysis.games import in_order
-    from pgg_local.analysis.names import many_names
 
     cell = ["wording", "pairing", "model"]
     with (path / "decisions.parquet").open("rb") as file:

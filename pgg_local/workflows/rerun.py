@@ -63,7 +63,7 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     released = headers.from_first_release(headers.check(folder, stored.config))
     if out.resolve() == folder.resolve():
         raise UserError("--out is the run itself. Give a new folder.")
-    config, new = amended(stored.config, keys, out, stored.cells != design.cells(stored.config))
+    config, new = amended(stored.config, keys, out, manifest.is_uneven(stored))
     refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new else stored.cells, here=True)
     for correction in plan.corrections if released else ():

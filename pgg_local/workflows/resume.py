@@ -51,7 +51,7 @@ def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = No
     own = _request(folder, request) if request else None
     # A request plays its own games, and leaves the analysis settings as the folder has them now.
     asked = own.model_copy(update=dict.fromkeys(ANALYSIS_KEYS)) if own else stored.config
-    config, new = amended(asked, keys, folder, not own and stored.cells != design.cells(asked))
+    config, new = amended(asked, keys, folder, not own and manifest.is_uneven(stored))
     if not quick:
         refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new or own else stored.cells, quick=quick)

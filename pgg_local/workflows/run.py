@@ -19,11 +19,13 @@ from pgg_local.play.game import Game
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import ModelPlayer, Player, ScriptedPlayer
 from pgg_local.store import derived, headers, manifest
+from pgg_local.store.folder import RunFolder
 from pgg_local.store.journal import JournalWriter
 from pgg_local.terminal import progress, show_messages
 from pgg_local.workflows import report
 from pgg_local.workflows.describe import announce
 from pgg_local.workflows.plan import Plan, make_plan, make_plans
+from pgg_local.workflows.precision import with_due_games
 from pgg_local.workflows.share import Share
 
 log = logging.getLogger(__name__)
@@ -93,7 +95,10 @@ def play(plan: Plan) -> None:
 def finish(plan: Plan) -> None:
     """Write the tables and the report. A shard leaves that to whoever sees that all shards are done."""
     if plan.config.shards == 1:
-        asked, held = sum(plan.cells.values()), sum(manifest.read_played(plan.folder).cells.values())
+        stored = manifest.read_played(plan.folder)
+        asked, held = sum(plan.cells.values()), sum(stored.cells.values())
+        if held > asked and not plan.has_precision:  # Some of those may be caps.
+            held = sum(with_due_games(RunFolder.of(plan.folder, stored)).cells.values())
         if held > asked and not plan.has_precision:
             log.warning(
                 "the report covers the whole folder: %s games, not only this command's %s.",
