@@ -109,7 +109,7 @@ def show_players(simulations: int) -> bool:
         for pairs in (10, 20, 50):
             found = [
                 (adjusted(each), np.subtract(*means(each)).mean())
-                for each in samples(policies, pairs, players, simulations)
+                for each in samples(policies, pairs, players, simulations * 50 // pairs)
             ]
             shares.append(covered((estimate for estimate, _ in found), truth))
             ratios.append(
@@ -144,7 +144,9 @@ def show_real(folders: list[str]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", metavar="DIR", help="runs with one model in every seat, and one wording")
-    parser.add_argument("--simulations", type=int, default=400, help="for each figure, and half as many at the stop")
+    parser.add_argument(
+        "--simulations", type=int, default=400, help="for each figure. Small ordinary runs get more, and the stop half"
+    )
     args = parser.parse_args()
     if args.folders:
         show_real(args.folders)
