@@ -161,3 +161,10 @@ def test_games_needed_says_when_games_cannot_do_it_or_the_pilot_cannot_tell():
 def test_a_pilots_half_width_is_that_of_its_effect(games):
     pilot = small(OWN, games=games)
     assert games_needed(pilot, 0.25).half_width[0] == half_width(pilot)
+
+
+def test_holm_equals_that_of_statsmodels():
+    from statsmodels.stats.multitest import multipletests
+
+    table = effects(small(OWN, conditions=["no_name", "name", "human"], pairings=["CC", "CS"], paired=False, games=3))
+    assert list(table.p_holm) == pytest.approx(list(multipletests(table.p, method="holm")[1]))

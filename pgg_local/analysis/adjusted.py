@@ -112,12 +112,21 @@ class Floor:
 
     due: Values
     seen: Values
+    #: How often its chances say that it should have come.
+    likely: Values
     pairs: int
 
     def __call__(self, pairs: int) -> float:
         """The least standard error of that many pairs like these."""
-        scale = pairs / self.pairs
-        return float(np.sqrt(np.max(scale * self.due / (1 + _FADE * scale * self.seen)))) / pairs
+        return self._size(pairs, self.seen * pairs / self.pairs)
+
+    def at_worst(self, pairs: int) -> float:
+        """The floor of that many new pairs, if each kind of event comes seldom by chance, and so lowers it little."""
+        likely = self.likely * pairs / self.pairs
+        return self._size(pairs, np.floor(likely - 2.5 * np.sqrt(likely)).clip(0))
+
+    def _size(self, pairs: int, seen: Values) -> float:
+        return float(np.sqrt(np.max(self.due * pairs / self.pairs / (1 + _FADE * seen)))) / pairs
 
 
 def floor(sides: tuple[Moves, Moves]) -> Floor:
@@ -131,14 +140,16 @@ def floor(sides: tuple[Moves, Moves]) -> Floor:
     hazard = 1 - overlap.clip(0).sum(axis=-1).clip(max=1).prod(axis=-1)
     apart = (first.contributions != second.contributions).any(axis=-1)
     together = apart.cumsum(axis=1) == apart
-    due, seen = np.zeros(11), np.zeros(11)
+    due, seen, likely = np.zeros((3, 11))
     for side in sides:
         sizes = left[:, None, None] * np.abs(np.arange(endowment + 1) - side.means[..., None])
         # A surprise of class j is at least j - 0.5 tenths of the endowment.
         classes = (10 * sizes / endowment + 0.5).astype(np.int64)
         due += np.bincount(classes.ravel(), (side.probabilities * sizes**2).ravel(), 11)
         seen += np.bincount(np.take_along_axis(classes, side.contributions[..., None], -1).ravel(), minlength=11)
-    due, seen = (each[::-1].cumsum()[::-1] for each in (due, seen))
+        likely += np.bincount(classes.ravel(), side.probabilities.ravel(), 11)
+    due, seen, likely = (each[::-1].cumsum()[::-1] for each in (due, seen, likely))
     # Class 0 is no surprise, and its place goes to the divergences.
     due[0], seen[0] = (together * hazard * (endowment * left) ** 2).sum(), apart.any(axis=1).sum()
-    return Floor(due, seen, pairs)
+    likely[0] = (together * hazard).sum()
+    return Floor(due, seen, likely, pairs)

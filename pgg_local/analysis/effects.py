@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.stats.multitest import multipletests
 
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import KEYS, Comparison, Contrasts, chosen, comparisons
@@ -102,11 +101,9 @@ def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) ->
 
 
 def _holm(p: pd.Series) -> pd.Series:
-    """Holm's adjustment over the tests that could be made."""
-    adjusted = p.astype("float64")
-    if (made := adjusted.notna()).sum() > 1:
-        adjusted[made] = multipletests(adjusted[made], method="holm")[1]
-    return adjusted
+    """Holm's adjustment over the tests that could be made. statsmodels' own runs the garbage collector at each call."""
+    made = p.dropna().sort_values()
+    return (made * np.arange(len(made), 0, -1)).cummax().clip(upper=1).reindex(p.index)
 
 
 def _row(wordings: Sequence[Comparison], estimate: Estimate) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from pgg_local.errors import UserError
 _SIZES = range(2, 10**12)
 # The chance that a pilot's variance is further below the true one than is allowed for.
 _PILOT_RISK = 0.005
-_FLOOR_ALLOWANCE = 1.2
 
 
 def looks(cap: int) -> Iterator[int]:
@@ -90,10 +89,10 @@ def _expected(pilot: Comparison, size: int, cautious: bool) -> Estimate:
     samples = [pilot.differences] if pilot.paired else [pilot.values, pilot.baseline]
     factor = math.sqrt(max(map(_variance_factor, samples)))
     ((error, df),) = found.errors
-    # The plain floor is fixed, and the adjusted one varies a little with the events that a sample happens to hold.
-    least = _FLOOR_ALLOWANCE * error if pilot.floor else error
-    widened = max(least, factor * found.se) if found.floored else factor * error
-    return replace(found, errors=(StandardError(widened, df),), floored=found.floored and widened == least)
+    # The plain floor is fixed, and the adjusted one varies with the events that a sample happens to hold.
+    least = max(pilot.floor.at_worst(size) if pilot.floor else 0, error if found.floored else 0)
+    widened = max(least, factor * (found.se if found.floored else error))
+    return replace(found, errors=(StandardError(widened, df),), floored=widened == least)
 
 
 def _variance_factor(sample: Values) -> float:
