@@ -151,9 +151,9 @@ def _seconds(contender: Contender) -> float:
 
 
 def as_one_run(folders: list[Path]) -> pd.DataFrame:
-    """Runs that differ in their seed are independent games of one experiment."""
+    """Runs that differ in their seed are independent games of one experiment. Only pairing is measured."""
     frame = pgg_local.load(*folders)
-    return frame.assign(game=frame.groupby(["seed", "game"]).ngroup(), seed=0, run="benchmark")
+    return frame.assign(game=frame.groupby(["seed", "game"]).ngroup(), seed=0, run="benchmark", estimator="plain")
 
 
 def summarise(results: dict[str, list[Result]], frame: pd.DataFrame) -> Result:
