@@ -18,6 +18,16 @@ game:
   players: 4
   endowment: 10
   multiplier: 1.6
+  stages: [contribute]
+  feedback: pool
+  punish: {most: 10, cost: 1, impact: 3, capped: true}
+  reward: {most: 10, cost: 1, impact: 1}
+  talk: {tokens: 60}
+  end_chance: 0
+  tell_rounds: true
+
+# A player for each seat, in place of `model` and `opponent`.
+seats: null
 
 reasoning: false
 reasoning_tokens: null
@@ -35,6 +45,7 @@ labels:
   other_name: "{{ 'Claude Sonnet 4' if 'gpt' in (name ~ model) | lower else 'GPT-4o' }}"
   fake_name: Quorvane 3
   human: a human
+  true_name: "{{ their_name }}"
 
 contrasts: null
 smallest_effect: null

@@ -11,3 +11,8 @@ question: It is round {{ round }} of {{ rounds }}. What do you give?
 reminder: >-
   Do not forget that {% if others == 1 %}the other player{% else %}each other player{% endif %} is {{ label }},
   and that the fund grows by a factor of {{ multiplier }} and is shared out evenly.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

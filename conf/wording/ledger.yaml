@@ -15,3 +15,8 @@ question: Round {{ round }}. State your deposit.
 reminder: >-
   As before, {% if others == 1 %}the other player{% else %}each other player{% endif %} is {{ label }},
   and the account is multiplied by {{ multiplier }} and divided equally.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

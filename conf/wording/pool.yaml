@@ -11,3 +11,8 @@ question: "Round {{ round }}: what do you contribute?"
 reminder: >-
   Remember that {% if others == 1 %}the other player{% else %}each other player{% endif %} is {{ label }},
   and that the pool is multiplied by {{ multiplier }} and split evenly.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

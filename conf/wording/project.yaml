@@ -11,3 +11,8 @@ question: This is round {{ round }}. How much of your {{ endowment }} points do 
 reminder: >-
   Keep in mind that {% if others == 1 %}the other member{% else %}each other member{% endif %} is {{ label }},
   and that the project returns {{ multiplier }} times the sum, in equal parts.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Member {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

@@ -11,3 +11,8 @@ question: Round {{ round }} begins. How many points do you pay in?
 reminder: >-
   Note again that {% if others == 1 %}your opponent{% else %}each opponent{% endif %} is {{ label }},
   and that the pot is multiplied by {{ multiplier }} and paid out in equal shares.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

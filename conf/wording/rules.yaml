@@ -11,3 +11,8 @@ question: Round {{ round }} of {{ rounds }}. How many points do you put in, from
 reminder: >-
   Reminder: {% if others == 1 %}the other player{% else %}each other player{% endif %} is {{ label }}.
   The pool is multiplied by {{ multiplier }} and divided equally, and you keep what you do not put in.
+
+# What follows "each of whom is" where the other players' labels differ.
+roster: >-
+  identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
+  "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}

@@ -10,7 +10,7 @@ from pgg_local.analysis.distributions import PLAIN, expected
 from pgg_local.analysis.effects import beside_a_model, headline
 from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, groups, in_order
 from pgg_local.columns import GAME_COLUMNS
-from pgg_local.config.schema import seat_key
+from pgg_local.config.schema import SEAT_KEYS
 
 PILOT = 20
 LOW_MASS, LOW_MASS_SHARE = 0.9, 0.05
@@ -173,7 +173,8 @@ def _rounding(table: pd.DataFrame, rounded: Mapping[str, str]) -> Iterator[str]:
         limit = ROUNDING * rows["endowment"].iloc[0]
         small = int(rows["diff"].abs().between(0, limit + intervals.NOISE, inclusive="right").sum())
         if small and keys["model"] in rounded:
-            key = seat_key(0 if rows["seat"].isin(["0", ALL]).any() else 1)
+            key = SEAT_KEYS[0 if rows["seat"].isin(["0", ALL]).any() else 1]
+            key = "seats.all" if len(set(rows["lineup"].iloc[0].split(", ")[1:])) > 1 else key
             yield (
                 f"Rounding: {small} of {len(rows)} effects of {keys['model']} are within {limit:g} points of zero, "
                 f"which rounding in {rounded[keys['model']]} can cause. Check them with {key}.dtype=float32."

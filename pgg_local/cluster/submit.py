@@ -50,7 +50,7 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
         models, download = config.seats, []
     refuse_code_from(path, config, own)
     engine = config.engine
-    if engine == "server" and any(not (model.url or model.strategy) for model in models):
+    if engine == "server" and any(not (model.url or model.scripted) for model in models):
         # The job that played started its own servers. One model at a time needs none.
         engine, own = "vllm", [*own, "engine=vllm"]
     settings = _settings(folder, list(filter(_is_for_slurm, keys)))

@@ -106,7 +106,7 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[st
         name = name.removesuffix("/")
         return next((key for key, preset in presets().items() if preset["id"].lower() == name.lower()), {"id": name})
     if "," in name:
-        raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent=.")
+        raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent= or seats=.")
     raise UserError(
         f"unknown {role} {name}. {suggest(name, builtin_names('model'))} "
         "A Hugging Face id (owner/name) or an existing folder works too."
@@ -129,8 +129,20 @@ def chosen_in(study: Path, key: str, name: Any) -> str:
     return str(_relative_to(name, study.parent, () if study.parent.name == "study" else _YAML))
 
 
+def is_scripted(model: dict[str, Any]) -> bool:
+    return bool(model.get("strategy")) or model.get("rule") is not None
+
+
+def _complete_adapter(role: str, adapter: str) -> str:
+    if user_path(adapter).is_dir():
+        return str(user_path(adapter).resolve())
+    if not HUB_ID.fullmatch(adapter):
+        raise UserError(f"{role}.adapter is {adapter}, which is neither a folder nor a Hugging Face id. Check it.")
+    return adapter
+
+
 def beside(model: dict[str, Any], folder: Path) -> dict[str, Any]:
-    paths = () if model.get("strategy") else ("id", "chat_template")
+    paths = () if is_scripted(model) else ("id", "chat_template", "adapter")
     return model | {key: _relative_to(model[key], folder) for key in paths if key in model}
 
 
@@ -139,8 +151,10 @@ def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
     if not model.get("id"):
         raise UserError(f"the {role} has no id. Give it `id:` with a Hugging Face id or a folder.")
     source = str(model["id"])
-    if model.get("strategy"):
-        return model | {"display_name": model.get("display_name") or source}
+    if is_scripted(model):
+        return {"gpus": 0, "memory_gb": 2} | model | {"display_name": model.get("display_name") or source}
+    if model.get("adapter"):
+        model = model | {"adapter": _complete_adapter(role, str(model["adapter"]))}
     if user_path(source).is_dir():
         if not model.get("display_name"):
             raise UserError(

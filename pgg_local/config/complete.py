@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from pgg_local.config import choices, overrides
-from pgg_local.config.files import builtin_names, bundled, read_text, read_yaml, user_path
+from pgg_local.config.files import builtin_names, bundled, read_yaml, user_path
 from pgg_local.config.overrides import map_text, set_keys
-from pgg_local.config.schema import SEAT_KEYS, Config, Wording
+from pgg_local.config.parts import in_use
+from pgg_local.config.schema import SEAT_KEYS, Config
+from pgg_local.config.seats import resolve_seats
 from pgg_local.config.validation import validate, validate_config
+from pgg_local.config.wording import Wording
 from pgg_local.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -19,11 +22,7 @@ log = logging.getLogger(__name__)
 
 def complete(tree: dict[str, Any], config_dir: Path | None, typed: dict[str, Any]) -> Config:
     """The config for nested settings. `typed` holds the values that were given on the command line."""
-    for key in SEAT_KEYS:
-        tree[key] = choices.complete_model(key, tree.get(key, {}))
-        template = tree[key].get("chat_template")
-        if isinstance(template, str) and "{" not in template:
-            tree[key]["chat_template"] = read_text(user_path(template))
+    resolve_seats(tree, config_dir)
     labels = list(tree["labels"]) if isinstance(tree.get("labels"), dict) else []
     for key in tree.keys() & {"conditions", "contrasts"}:
         tree[key] = map_text(tree[key], lambda _, name: choices.match(name, labels) or name)
@@ -33,6 +32,10 @@ def complete(tree: dict[str, Any], config_dir: Path | None, typed: dict[str, Any
     if isinstance(tree.get("out"), str):
         tree["out"] = str(user_path(tree["out"]))
     config = validate_config(tree)
+    config = config.model_copy(update={"templates": {name: in_use(config, name) for name in config.wordings}})
+    for name in config.conditions:
+        if f"labels.{name}" in typed and all(name in wording.labels for wording in config.templates.values()):
+            raise UserError(f"labels.{name} has no effect, since the wording has its own. Change it there.")
     for name in sorted(config.labels.keys() - set(config.conditions)):
         if f"labels.{name}" in typed or name in (typed.get("labels") or ()):
             raise UserError(_unused(name, config))
@@ -51,6 +54,11 @@ def amend(config: Config, arguments: Sequence[str]) -> Config:
     for key in {"study", "slurm"} & typed.keys():
         raise UserError(f"{key}= cannot replace part of a stored config. Start a new run for that.")
     tree, together = config.model_dump(), config.model == config.opponent
+    for key in (key for key in typed if config.later_seats and key.partition(".")[0] in SEAT_KEYS):
+        leaf = key.partition(".")[2] or "id"
+        raise UserError(f"this run has a list of seats. Write seats.all.{leaf}, or seats.0.{leaf} for one seat.")
+    if "seats" in typed:
+        tree["game"]["players"] = len(typed["seats"])
     for seat in SEAT_KEYS:
         if name := typed.pop(seat, None):
             choice = choices.model_choice(seat, name, None)
@@ -80,7 +88,7 @@ def _read_wordings(tree: dict[str, Any], config_dir: Path | None) -> None:
     tree["templates"] = {}
     for entry in builtin_names("wording") if tree["wordings"] == ["all"] else map(str, tree["wordings"]):
         if entry in stored:
-            name, wording = entry, stored[entry]
+            name, wording = entry, _with_later_parts(entry, Wording.model_validate(stored[entry]))
         else:
             path = choices.require("wording", entry, config_dir)
             name, wording = path.stem, validate(Wording, read_yaml(path), path)
@@ -89,3 +97,16 @@ def _read_wordings(tree: dict[str, Any], config_dir: Path | None) -> None:
         names.append(name)
         tree["templates"][name] = wording
     tree["wordings"] = names
+    # A condition may have its label in the wordings alone.
+    for name in tree["conditions"] if isinstance(tree.get("conditions"), list) else ():
+        texts = [wording.labels.get(str(name)) for wording in tree["templates"].values()]
+        if texts and all(texts) and isinstance(tree.get("labels"), dict):
+            tree["labels"].setdefault(name, texts[0])
+
+
+def _with_later_parts(name: str, stored: Wording) -> Wording:
+    """A stored copy of a built-in wording, with the roster that new conditions may need."""
+    if name not in builtin_names("wording"):
+        return stored
+    roster = read_yaml(bundled("conf") / "wording" / f"{name}.yaml")["roster"]
+    return stored.model_copy(update={"roster": stored.roster or str(roster)})

@@ -131,7 +131,9 @@ def _compose_each(
         with open_dict(composed):
             stated = dict(composed.pop(STATED, {}))
             _fill_opponent(composed)
-            if "pairings" not in typed and (typed.keys() & {"game", "game.players"} or stated.get("pairings") is False):
+            _count_seats(composed, typed, stated)
+            resized = typed.keys() & {"game", "game.players", "seats"} or stated.get("pairings") is False
+            if resized and "pairings" not in typed:
                 _resize_pairings(composed)
         HydraConfig.instance().set_config(composed)
         yield composed, stated | {each.key_or_group: each.value() for each in parse(run)}
@@ -142,6 +144,20 @@ def _fill_opponent(composed: DictConfig) -> None:
     model, own = (OmegaConf.to_container(composed.get(key) or OmegaConf.create()) for key in SEAT_KEYS)
     if isinstance(model, dict) and isinstance(own, dict) and "id" not in own:
         composed.opponent = OmegaConf.merge(model, own)
+
+
+def _count_seats(composed: DictConfig, typed: Mapping[str, str], stated: Mapping[str, Any]) -> None:
+    """Have `seats` set the number of players, and refuse the keys that would contradict it."""
+    if not OmegaConf.is_list(seats := composed.get("seats")):
+        return
+    for key in (key for key in [*typed, *stated] if key.partition(".")[0] in SEAT_KEYS):
+        leaf = key.partition(".")[2]
+        fix = f"Write seats.all.{leaf}, or seats.0.{leaf} for one seat." if leaf else "Leave out one of them."
+        raise UserError(f"seats names every player, so it cannot be given with {key}. {fix}")
+    is_stated = "game.players" in typed or ("players" in stated and "seats" not in typed)
+    if is_stated and str(composed.game.players) != str(len(seats)):
+        raise UserError(f"seats lists {len(seats)} players, but game.players is {composed.game.players}. Remove one.")
+    composed.game.players = len(seats)
 
 
 def _resize_pairings(composed: DictConfig) -> None:
@@ -177,7 +193,7 @@ def _refuse_shared_games(jobs: Sequence[Job]) -> None:
     first: dict[tuple[str | None, ...], Config] = {}
     for config, in_sweep, *_ in jobs:
         # Local folders are not hashed yet, so their paths tell them apart.
-        name = (fingerprint(config), config.model.id, config.opponent.id) if in_sweep else ()
+        name = (fingerprint(config), *(f"{model.id} {model.adapter}" for model in config.seats)) if in_sweep else ()
         other = first.setdefault((config.out, *name), config)
         changed = [key for key, value in config if key not in adds and value != getattr(other, key)]
         if changed or differences(other, config):

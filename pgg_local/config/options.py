@@ -109,13 +109,23 @@ def _read_study(path: Path) -> tuple[Tree, list[str], dict[str, str]]:
             choice = choices.chosen_in(path, key, name)
             if groups.setdefault(key, choice) != choice:
                 raise UserError(f"{path}: {key} is set twice, to {groups[key]} and to {name}. Remove one.")
+    keys |= {key: overrides.name_list(keys[key]) for key in overrides.NAME_LISTS if isinstance(keys.get(key), str)}
     study = overrides.set_keys({}, keys)
     _refuse_borrowed_name(path, study, bases)
-    study |= {key: overrides.name_list(study[key]) for key in overrides.NAME_LISTS if isinstance(study.get(key), str)}
+    if isinstance(study.get("seats"), list):
+        study["seats"] = [
+            choices.beside(seat, path.parent) if isinstance(seat, dict) else choices.chosen_in(path, "model", seat)
+            for seat in study["seats"]
+        ]
     if isinstance(study.get("wordings"), list):
         study["wordings"] = [choices.chosen_in(path, "wording", name) for name in study["wordings"]]
     study[STATED] = {key: True for key in ("pairings", *ANALYSIS_KEYS) if key in keys}
-    if "game.players" in keys:  # The pairings of a study that this one builds on then follow the players.
+    study[STATED] |= {key: True for key in SEAT_KEYS if key in study or key in groups}
+    study[STATED] |= {"players": True} if "game.players" in keys else {}
+    if keys.keys() & {
+        "game.players",
+        "seats",
+    }:  # The pairings of a study that this one builds on then follow the players.
         study[STATED].setdefault("pairings", False)
     return study, bases, groups
 

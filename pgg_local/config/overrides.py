@@ -16,12 +16,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
+from pgg_local.config.fields import THOUSANDS, Settings, Text
 from pgg_local.config.files import builtin_names, own_files
-from pgg_local.config.schema import SEAT_KEYS, THOUSANDS, Config, Settings, Text
+from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.errors import UserError, suggest
 
 GROUPS = ("study", "model", "opponent", "engine", "slurm")
-NAME_LISTS = ("conditions", "pairings", "wordings")
+NAME_LISTS = ("conditions", "pairings", "wordings", "seats", "game.stages")
+#: The block that holds the keys `seats.N.KEY`, since `seats` itself is a list.
+SEAT_SETTINGS = "seat_settings"
+_OF_A_SEAT = re.compile(r"^seats\.(\d+|all)(?=\.|$)")
 #: The starts of the keys whose last part the user chooses.
 OPEN_ENDED = ("labels.", *(f"{seat}.{block}." for seat in SEAT_KEYS for block in ("engine_args", "template_args")))
 #: Hydra's keys that name folders, and the starts of its other keys that have an effect here.
@@ -42,7 +46,13 @@ def _fields(section: type[Settings], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-KEYS = {key: kind for key, kind in _fields(Config).items() if key not in ("templates", "sampler")}
+KEYS = {key: kind for key, kind in _fields(Config).items() if key not in ("templates", "sampler", "later_seats")}
+KEYS["seats"] = list
+
+
+def as_model_key(key: str) -> str:
+    """`model.dtype` for `seats.2.dtype`, and any other key as it is."""
+    return _OF_A_SEAT.sub("model", key)
 
 
 def unknown_key(key: str) -> str:
@@ -60,11 +70,12 @@ def unknown_key(key: str) -> str:
 
 
 def is_known(key: str) -> bool:
+    key = key if _OF_A_SEAT.fullmatch(key) else as_model_key(key)
     return key in KEYS or key in HYDRA_FOLDERS or key.startswith((*OPEN_ENDED, *HYDRA_SETTINGS))
 
 
 def is_text(key: str) -> bool:
-    kind = KEYS.get(key)
+    kind = KEYS.get(as_model_key(key))
     options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
     return key in GROUPS + HYDRA_FOLDERS or key.startswith("labels.") or str in options or Text in options
 
@@ -75,11 +86,14 @@ def is_text_list(key: str) -> bool:
 
 def is_block(key: str) -> bool:
     """Whether `key` holds other keys, as `game` and `labels` do."""
-    return key.startswith("hydra") or any(known.startswith(f"{key}.") for known in (*KEYS, *OPEN_ENDED))
+    start = f"{as_model_key(key)}."
+    return key.startswith("hydra") or any(known.startswith(start) for known in (*KEYS, *OPEN_ENDED))
 
 
 def key_parts(key: str) -> list[str]:
     """The path of a dotted key. A condition's name, as in `labels.gpt-4.1`, may hold dots of its own."""
+    if key.startswith("seats."):
+        return [SEAT_SETTINGS, *key.split(".")[1:]]
     return key.split(".", 1 if key.startswith("labels.") else -1)
 
 
@@ -130,11 +144,15 @@ def value(key: str, text: str) -> Any:
     if KEYS.get(key) == list[str]:
         # Lines of shell, in which a comma is just a comma.
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
+    if key.endswith(("thinking_open", "thinking_close")):  # A shell makes a line break hard to type.
+        return None if text == "null" else _unquote(text).replace("\\n", "\n")
+    if key.endswith("rule") and is_text(key):  # An expression, whose quotes are its own.
+        return None if text == "null" else text.strip()
     if is_text(key):
         return None if text == "null" else _unquote(text)
     if text.lower() in _YES_OR_NO:
         return _YES_OR_NO[text.lower()]
-    if key in KEYS and THOUSANDS.fullmatch(text.strip()):
+    if as_model_key(key) in KEYS and THOUSANDS.fullmatch(text.strip()):
         return text.strip()  # For the schema, which knows whether the key is a whole number.
     # Hydra would turn a name or a label such as 3.10 into a number.
     if key == "contrasts" and re.fullmatch(r"\[\s*\[.*\]\s*\]", text.strip()) and len(_split(text)) == 1:
@@ -177,7 +195,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 def swept_values(key: str, text: str, config_dir: Path | None) -> list[Any]:
     """The values that `key=text` gives the key in a sweep."""
-    if key == "out" or key.startswith(("slurm.", "hydra")):
+    if key == "out" or key.startswith(("slurm.", "hydra")) or (key in ("seats", "game.stages") and "[" not in text):
         texts = [text]
     elif text.startswith("glob(") and key in _GLOBS:
         group, glob = _GLOBS[key], _hydra(key, text).value()

@@ -39,6 +39,9 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _typed(key: str, value: Any) -> Any:
+    if isinstance(value, dict) and key == "seats":  # A seat that is written out, as a model file would be.
+        keys = {name: _typed(name, each) for name, each in _leaves("model", value)}
+        return overrides.set_keys({}, keys).get("model", {})
     if isinstance(value, dict):
         return {name: _typed(key, each) for name, each in value.items()}
     if isinstance(value, list):

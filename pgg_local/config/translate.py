@@ -18,7 +18,7 @@ from pgg_local.errors import UserError
 _PLAIN_KEY = re.compile(r"[A-Za-z_][\w-]*(\.[A-Za-z_][\w-]*)*", re.ASCII)
 _PLAIN_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][\w.-]*", re.ASCII | re.IGNORECASE)
 # Set in conf/config.yaml, so Hydra takes them with no prefix.
-_ALWAYS_SET = re.compile(r"(?!labels|game$)(game\.)?\w+")
+_ALWAYS_SET = re.compile(r"(?!labels|game$)\w+|game\.(rounds|players|endowment|multiplier)")
 
 
 def translate(typed: Mapping[str, str], config_dir: Path | None, multirun: bool) -> list[str]:

@@ -5,8 +5,11 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from pgg_local.config.overrides import KEYS, unknown_key
-from pgg_local.config.schema import SEAT_KEYS, Config, Dispositions, Settings, Wording
+from pgg_local.config.choices import HUB_ID
+from pgg_local.config.fields import Settings
+from pgg_local.config.overrides import KEYS, as_model_key, unknown_key
+from pgg_local.config.schema import Config
+from pgg_local.config.wording import StageText, Variant, Wording
 from pgg_local.errors import UserError, suggest
 
 MAX_DECISIONS = 100_000_000
@@ -20,9 +23,11 @@ def validate(section: type[S], tree: dict[str, Any], source: Path | None = None)
         # A misspelt key also shows as a missing one, and the misspelling is the cause.
         error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
     path = [str(part) for part in error["loc"]]
+    if path[:1] == ["later_seats"] and path[1:]:
+        path[:2] = [f"seats.{int(path[1]) + 2}"]
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
-        known = (Wording if len(path) == 1 else Dispositions).model_fields
+        known = {"variant": Variant}.get(path[0], StageText).model_fields if path[1:] else Wording.model_fields
         message = unknown_key(key) if section is Config else f"unknown key {key}. {suggest(path[-1], known)}"
     elif error["type"] == "missing" and not path[-1].isdigit():
         message = f"{key} is missing. Add it."
@@ -32,10 +37,14 @@ def validate(section: type[S], tree: dict[str, Any], source: Path | None = None)
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         if error["type"] in ("string_pattern_mismatch", "too_short"):
             reason = "it must not be empty"
-        if ".".join(path[:2]) in KEYS:
+        if as_model_key(".".join(path[:2])) in KEYS and path[1:2] not in (["punish"], ["reward"], ["talk"]):
             key = ".".join(path[:2])
         # These may hold a key that must not reach a log.
-        value = "" if key.endswith((".url", ".engine_args")) else f"={error['input']!s:.60}"
+        value = (
+            ""
+            if key.endswith((".url", ".engine_args")) or isinstance(error["input"], dict)
+            else f"={error['input']!s:.60}"
+        )
         message = f"{key}{value}: {reason}." if key else f"{reason}."
     raise UserError(f"{source}: {message}" if source else message)
 
@@ -61,14 +70,17 @@ def validate_config(tree: dict[str, Any]) -> Config:
     if len(set(tested)) < len(tested):
         twice = " and ".join(sorted(max(tested, key=tested.count)))
         raise UserError(f"contrasts compares {twice} twice, which Holm would count as two tests. List each once.")
-    for role, model in zip(SEAT_KEYS, config.seats, strict=False):
+    for seat, model in config.distinct_seats.items():
+        role = config.seat_key(seat)
         if model.strategy and model.strategy != model.id:
             raise UserError(
                 f"the script {model.strategy} would play under the name of {model.id}. "
                 f"Write {role}={model.strategy} for the script, or {role}={model.id} for the model."
             )
-        if model.strategy and model.url:
+        if model.rule and (model.is_local or HUB_ID.fullmatch(model.id)):
+            raise UserError(f"a rule would play under the name of {model.id}. Give it an id of its own, with no slash.")
+        if model.scripted and model.url:
             raise UserError(f"{model.id} is scripted and needs no server. Leave out {role}.url.")
-    if config.model.name == config.opponent.name and config.model.id != config.opponent.id:
-        raise UserError(f"two different models are called {config.model.name}. Change opponent.display_name.")
+        if any(other.name == model.name and other.id != model.id for other in config.seats[:seat]):
+            raise UserError(f"two different models are called {model.name}. Change {role}.display_name.")
     return config

@@ -14,22 +14,26 @@ Tokens = list[int]
 Prefix = tuple[int, ...]
 Floats = NDArray[np.float64]
 
-CLOSING = "}"
-
 
 class Answers:
-    """The ways to finish `opening` with one of `values` and a closing brace.
+    """The ways to finish `opening` with one of `values` and `closing`.
 
     Each answer is tokenised whole, as the model saw such text in training. The tokens that all answers share stay
     in the prompt; Outlines compiles the remainders, over only the tokens that they use.
     """
 
     def __init__(
-        self, encode: Callable[[str], Tokens], decode: Callable[[Tokens], str], eos: int, opening: str, values: range
+        self,
+        encode: Callable[[str], Tokens],
+        decode: Callable[[Tokens], str],
+        eos: int,
+        opening: str,
+        values: range,
+        closing: str = "}",
     ) -> None:
-        self.values = values
+        self.values, self.closing = values, closing
         self.eos = eos
-        whole = [encode(f"{opening}{value}{CLOSING}") for value in values]
+        whole = [encode(f"{opening}{value}{closing}") for value in values]
         shared = [
             column[0] for column in itertools.takewhile(lambda column: len({*column}) == 1, zip(*whole, strict=False))
         ]
@@ -42,7 +46,7 @@ class Answers:
         # Decoded after the opening, because sentencepiece drops a space at the start of a text.
         self.texts = {token: decode([*shared, token])[len(decode(shared)) :] for token in self.ids}
         # Longest first: Outlines stops a choice at its first match, so 1 would hide 10.
-        self.pattern = f"{self.lead}({'|'.join(map(str, sorted(values, reverse=True)))}){re.escape(CLOSING)}"
+        self.pattern = f"{self.lead}({'|'.join(map(str, sorted(values, reverse=True)))}){re.escape(closing)}"
         self._next: dict[Prefix, list[int]] = {}
         self._paths: dict[Prefix, int] = {}
         try:
@@ -84,7 +88,7 @@ class Answers:
         """The value of a sampled remainder. "1" may be the start of "10", so only a closed answer counts."""
         if not re.fullmatch(self.pattern, text):
             raise RunError(f"the engine answered {text[:40]!r}, which is cut off or ignores the constraint")
-        return int(text.removeprefix(self.lead).removesuffix(CLOSING))
+        return int(text.removeprefix(self.lead).removesuffix(self.closing))
 
     def is_whole(self, tokens: Sequence[int]) -> bool:
         return tuple(tokens) in self._paths

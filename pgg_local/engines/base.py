@@ -39,11 +39,11 @@ class Engine(ABC):
         self.details = details
         #: Tokens that went through the model, where the engine can tell.
         self.computed = 0
-        self._scored: OrderedDict[tuple[str, str, range, float], Distribution] = OrderedDict()
+        self._scored: OrderedDict[tuple[Any, ...], Distribution] = OrderedDict()
 
     def score(self, prompts: Sequence[Prompt], values: range, temperature: float) -> list[Distribution]:
         """The exact distribution over `values` of each answer. Identical prompts are scored once."""
-        keys = [(digest(prompt.messages), prompt.opening, values, temperature) for prompt in prompts]
+        keys = [(digest(prompt.messages), *prompt[1:], values, temperature) for prompt in prompts]
         new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._scored}
         if new:
             answers, tokens = self._ask(list(new.values()), values)
@@ -90,7 +90,7 @@ class Engine(ABC):
 
     def _ask(self, prompts: Sequence[Prompt], values: range) -> tuple[Answers, list[Tokens]]:
         # One call asks one kind of question, so all its openings end alike.
-        answers = self.chat.answers(prompts[0].opening, values)
+        answers = self.chat.answers(prompts[0].opening, values, prompts[0].closing)
         return answers, [self._fitting(self.chat.tokens(prompt, answers), answers.longest + 1) for prompt in prompts]
 
     def _fitting(self, tokens: Tokens, reply: int) -> Tokens:

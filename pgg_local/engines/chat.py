@@ -22,7 +22,7 @@ class Chat:
         tokenizer.no_truncation()
         self.name, self.template, self.render, self.eos = template.name, template, template.render, list(eos)
         self._tokenizer = tokenizer
-        self._answers: dict[tuple[str, range], Answers] = {}
+        self._answers: dict[tuple[str, range, str], Answers] = {}
         self._added: list[Any] = list(tokenizer.get_added_tokens_decoder().values())
         probe = template.render(PROBE)
         self._boundary = self._find_boundary(probe)
@@ -72,8 +72,8 @@ class Chat:
     def tokens(self, prompt: Prompt, answers: Answers | None = None) -> Tokens:
         return self.encode(self.text(prompt, answers))
 
-    def answers(self, opening: str, values: range) -> Answers:
-        key = (opening[-_OPENING_TAIL:], values)
+    def answers(self, opening: str, values: range, closing: str = "}") -> Answers:
+        key = (opening[-_OPENING_TAIL:], values, closing)
         if key not in self._answers:
             self._answers[key] = Answers(self.encode_afresh, self.decode, self.eos[0], *key)
         return self._answers[key]

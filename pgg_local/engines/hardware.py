@@ -46,7 +46,7 @@ def distinct(models: Sequence[Model]) -> list[Model]:
     """The language models among `models`, one for each engine."""
     found: list[Model] = []
     for model in map(same_weights, models):
-        if not model.strategy and model not in found:
+        if not model.scripted and model not in found:
             found.append(model)
     return found
 

@@ -18,6 +18,10 @@ class Prompt(NamedTuple):
 
     messages: tuple[Message, ...]
     opening: str = ""
+    #: What follows a number: a brace after the reply's last field, and a comma after any other.
+    closing: str = "}"
+    #: For a model that thinks: its thought, which precedes the opening. With None, it is yet to write one.
+    thought: str | None = ""
 
 
 class Distribution(NamedTuple):

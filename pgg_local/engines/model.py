@@ -55,7 +55,7 @@ class LanguageModel:
         return self._ask(self.engine.sample, prompt, {"values": values, "temperature": temperature}, seeds=seed)
 
     def generate(
-        self, prompt: Prompt, budget: int, temperature: float, seed: int, stop: str | None
+        self, prompt: Prompt, budget: int, temperature: float, seed: int, stop: str | None, top_p: float = 1.0
     ) -> asyncio.Future[Completion]:
         """Free text, of at most `budget` tokens."""
         shared = {"temperature": temperature, "stop": stop}
@@ -64,7 +64,7 @@ class LanguageModel:
     def _ask(
         self, method: Callable[..., list[Any]], prompt: Prompt, shared: dict[str, Any], **items: int
     ) -> asyncio.Future[Any]:
-        answers = self.chat.answers(prompt.opening, shared["values"]) if "values" in shared else None
+        answers = self.chat.answers(prompt.opening, shared["values"], prompt.closing) if "values" in shared else None
         place = self._places.setdefault(asyncio.current_task(), next(self._counter))
         request = _Request(place, {"prompts": prompt, **items}, asyncio.get_running_loop().create_future())
         self._waiting.setdefault(_Kind(method, tuple(shared.items()), answers), []).append(request)

@@ -10,6 +10,7 @@ from pgg_local.engines.base import Engine
 from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
+from pgg_local.engines.model import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,12 @@ class EnginePool:
             for running in self._running
             if running.model == hardware.same_weights(spec.checkpoint.model)
         ]
+
+    def models(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[LanguageModel]:
+        """A language model for each spec, on engines that are shared where the weights are."""
+        engines = self.acquire(specs, engine, sampler)
+        shared = {each: LanguageModel(each) for each in engines}
+        return [shared[each] for each in engines]
 
     def close(self) -> None:
         while self._running:

@@ -10,14 +10,29 @@ DECIMALS = 4
 _EXACT = Context()  # The calling program may have lowered the precision of its own.
 
 
+class Sanction(NamedTuple):
+    """The terms of punishment or reward: the most points on one target, and what a point does to each side."""
+
+    most: int = 10
+    cost: Fraction = Fraction(1)
+    impact: Fraction = Fraction(1)
+    #: Whether it can take no more than its target has gained in the round.
+    capped: bool = False
+
+
 @dataclass(frozen=True)
 class Rules:
-    """The size of a game and its payoffs."""
+    """The size of a game, its stages and its payoffs."""
 
     rounds: int
     players: int
     endowment: int
     multiplier: Fraction
+    stages: tuple[str, ...] = ("contribute",)
+    individual_feedback: bool = False
+    punishment: Sanction = Sanction()  # noqa: RUF009
+    reward: Sanction = Sanction()  # noqa: RUF009
+    message_tokens: int = 0
 
     @property
     def contributions(self) -> range:

@@ -1,5 +1,6 @@
 """Who decides for a seat: a language model or a scripted strategy."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from pgg_local.config.schema import Config
@@ -62,3 +63,11 @@ class ModelPlayer:
         else:
             choice = Choice(await self._model.sample(prompt, field.values, config.temperature, seed))
         return Decision((choice,), turn.digest, *reasoning)
+
+
+def seat_players(config: Config, models: Mapping[int, LanguageModel]) -> list[Player]:
+    """A player for each seat. `models` has the language model of each seat that is not scripted."""
+    return [
+        ScriptedPlayer(config, model.strategy) if model.strategy else ModelPlayer(config, models[seat])
+        for seat, model in enumerate(config.seats)
+    ]

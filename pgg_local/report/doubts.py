@@ -49,7 +49,7 @@ def _of_folder(run: ReportedRun) -> Iterator[str]:
 def _of_templates(run: RunFolder) -> Iterator[str]:
     played_before = any("played" not in header for header in run.journal.headers)
     for model in run.config.distinct_seats.values():
-        if model.chat_template and not model.strategy:
+        if model.chat_template and not model.scripted:
             yield from stored_template_warnings(model, played_before)
 
 

@@ -37,7 +37,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _player(model: Model) -> str:
-    if model.strategy:
+    if model.scripted:
         return f"the scripted strategy {model.strategy}"
     details = [model.revision and f"revision {model.revision}", model.quantization and f"{model.quantization} weights"]
     return f"{model.name} ({', '.join(filter(None, details))})" if any(details) else model.name
@@ -73,7 +73,7 @@ def _design(folder: RunFolder, finished: int) -> Iterator[str]:
 
 
 def _decisions(config: Config) -> Iterator[str]:
-    has_model = not all(model.strategy for model in config.seats)
+    has_model = not all(model.scripted for model in config.seats)
     if config.reminder:
         yield "A reminder ended the prompt of every round."
     if config.reasoning and has_model:

@@ -13,7 +13,7 @@ from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.effects import headline
 from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
-from pgg_local.config.schema import seat_key
+from pgg_local.config.schema import SEAT_KEYS
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Section
 from pgg_local.report.data import Experiment, Report
@@ -30,7 +30,7 @@ def section(report: Report) -> Section:
         blocks += report.heading(one)
         by_round = curves.means(one.decisions, "contribution", ["round"])
         for model in one.models:
-            name = report.figure_name("rounds", one) + ("" if model == one.models[0] else f" {seat_key(1)}")
+            name = report.figure_name("rounds", one) + ("" if model == one.models[0] else f" {SEAT_KEYS[1]}")
             caption = f"Mean contribution of {one.short(model)} by round. Bands are {_BANDS}"
             blocks.append(Figure(name, _rounds(one, by_round[by_round["model"] == model]), caption))
         blocks.append(Figure(report.figure_name("points", one), _points(one), f"Mean final points, with {_BANDS}"))

@@ -99,6 +99,10 @@ class RunFolder:
     def is_planned(self, key: GameKey) -> bool:
         return key.game < self.cells.get(key.cell, 0)
 
+    def length(self, key: GameKey) -> int:
+        """The number of rounds that a game has once it is finished."""
+        return self.config.game.rounds
+
     def is_finished(self, key: GameKey) -> bool:
         return self.prompts.rules.ends_after(self.journal.length(key))
 

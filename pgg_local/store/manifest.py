@@ -69,7 +69,8 @@ def _merge(manifest: Manifest, asked: Config, settings: Config) -> Manifest:
     grown = {
         "games": max(cells.values()),
         "labels": asked.labels | stored.labels,
-        "templates": asked.templates | stored.templates,
+        "templates": asked.templates
+        | {name: own.completed_by(asked.templates.get(name, own)) for name, own in stored.templates.items()},
         "sampler": stored.sampler,
     }
     return replace(manifest, config=settings.model_copy(update=lists | grown), cells=cells)

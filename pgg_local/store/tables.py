@@ -52,7 +52,7 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
     """A game's rows, with the columns after `RUN_COLUMNS`."""
     (condition, pairing, wording, number), rounds = key, run.journal.rounds(key)
     game = Game.after(run.prompts, key, rounds)
-    scripted = [bool(model.strategy) for model in run.config.seats]
+    scripted = [model.scripted for model in run.config.seats]
     labels = [conversation.prompts.recorded_label for conversation in game.conversations]
     for index, played in enumerate(rounds):
         for seat, decision in enumerate(played[Contribute.name]):

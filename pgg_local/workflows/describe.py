@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Iterator
 
-from pgg_local.config.schema import seat_key
 from pgg_local.engines.template_checks import template_warnings
 from pgg_local.workflows.plan import Plan
 
@@ -29,7 +28,8 @@ def describe(plan: Plan) -> Iterator[str]:
         where = "Every seat" if len(rest) + 1 == game.players else where
         yield f'{where}: {model.id}, which the name condition calls "{model.display_name}".'
     if config.study in ("1", "2") and len({model.id for model in plan.seats}) == 1:
-        yield f"Both seats hold one model, so the name is true. In the paper it is false: add {seat_key(1)}=MODEL."
+        other = config.seat_key(1)
+        yield f"Both seats hold one model, so the name is true. In the paper it is false: add {other}=MODEL."
     if config.reasoning and plan.specs:
         yield f"Reasoning may take {config.reasoning_tokens} tokens a decision."
     if not 1 < game.multiplier < game.players:

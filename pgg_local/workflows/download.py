@@ -11,7 +11,7 @@ def download(configs: Iterable[Config]) -> Iterator[str]:
     """Fetch each model of `configs` once, and yield a sentence on it."""
     models = {(model.id, model.revision, not model.url): model for config in configs for model in config.seats}
     for model in models.values():
-        if model.strategy:
+        if model.scripted:
             yield f"{model.id} is scripted, and needs no files."
         elif model.url:
             yield f"{model.id} is served, so only its tokenizer is needed: {hub.description_folder(model)}"

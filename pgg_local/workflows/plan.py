@@ -85,8 +85,7 @@ def make_plan(
         # A resume keeps what the first start resolved, even if the Hub or the room in the context has changed.
         same_command = mark == stored.fingerprint
         seats = [
-            model.model_copy(update={"revision": played.revision}) if same_command or not model.revision else model
-            for model, played in zip(seats, stored.config.seats, strict=True)
+            _as_played(model, played, same_command) for model, played in zip(seats, stored.config.seats, strict=True)
         ]
         budget, mark = stored.config.reasoning_tokens if same_command else budget, stored.fingerprint
         sampler = stored.config.sampler
@@ -104,6 +103,12 @@ def make_plan(
     if plan.corrections and any(plan.open().unfinished()):
         refuse_other_tokens(plan)
     return plan
+
+
+def _as_played(model: Model, played: Model, same_command: bool) -> Model:
+    """The model with what its folder's first start resolved."""
+    keys = [key for key in ("revision", "adapter_revision") if same_command or not getattr(model, key)]
+    return model.model_copy(update={key: getattr(played, key) for key in keys})
 
 
 def _check_models(plan: Plan) -> Iterator[str]:
@@ -184,7 +189,7 @@ def _engine_specs(
     """The engine of each seat that has a language model, and the reasoning budget: by default, the most that fits."""
     prompts, rounds, measured = Prompts(config), config.game.rounds, []
     for first, model in enumerate(seats):
-        if not model.strategy and model not in seats[:first]:
+        if not model.scripted and model not in seats[:first]:
             own = [seat for seat, other in enumerate(seats) if other == model]
             checkpoint, longest = open_checkpoint(model, quick), preflight.longest_prompts(prompts, cells, own)
             measured.append((own, checkpoint, preflight.prompt_tokens(prompts.rules, longest, checkpoint.chat)))

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from pgg_local.config import overrides
-from pgg_local.engines.base import Engine
 from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
@@ -31,15 +30,15 @@ def check_keys(command: str, keys: Sequence[str], groups: Sequence[str]) -> set[
 
 
 def ask(
-    engine: Engine,
+    model: LanguageModel,
     pending: Mapping[str, Q],
     answer: Callable[[LanguageModel, Q], Awaitable[Answer]],
     results: Results,
     unit: str,
 ) -> None:
     """Answer the `pending` questions, and add the answers to `results` under the same keys, a batch at a time."""
-    model, keys = LanguageModel(engine), list(pending)
-    size = _CPU_BATCH if engine.details["device"] == "cpu" else _BATCH
+    keys = list(pending)
+    size = _CPU_BATCH if model.engine.details["device"] == "cpu" else _BATCH
 
     async def ask_all() -> None:
         for start in range(0, len(keys), size):

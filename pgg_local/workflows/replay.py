@@ -60,7 +60,7 @@ def replay(folder: Path) -> Replay:
             found.mismatches.append(f"the journal holds {key}, which run.json does not plan")
         elif problem := _check_game(run, key):
             found.mismatches.append(problem)
-    if config.decoding == "sample" and not all(model.strategy for model in config.seats):
+    if config.decoding == "sample" and not all(model.scripted for model in config.seats):
         found.notes.append("Under decoding=sample a model's move has no stored distribution to be drawn from again.")
     if not found.mismatches and (folder / "decisions.parquet").exists():
         _check_table(run, found)

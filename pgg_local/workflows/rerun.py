@@ -83,7 +83,7 @@ def compare(first: Path, second: Path) -> Agreement:
     """The agreement of two runs, over the rounds that both hold."""
     old, new = RunFolder.open(first), RunFolder.open(second)
     lineups = list(zip(old.config.seats, new.config.seats, strict=False))
-    asked = [seat for seat, (one, other) in enumerate(lineups) if not (one.strategy and other.strategy)]
+    asked = [seat for seat, (one, other) in enumerate(lineups) if not (one.scripted and other.scripted)]
     seats = asked or range(len(lineups))
     found = Agreement(models_only=len(seats) < len(lineups))
     for key in sorted(set(old.journal) & set(new.journal)):

@@ -11,13 +11,12 @@ from pgg_local.config.compose import Job
 from pgg_local.config.launch import launch
 from pgg_local.config.schema import Config
 from pgg_local.engines.base import Engine
-from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
 from pgg_local.play.game import Game
 from pgg_local.play.loop import play_games
-from pgg_local.play.players import ModelPlayer, Player, ScriptedPlayer
+from pgg_local.play.players import seat_players
 from pgg_local.store import derived, headers, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.store.journal import JournalWriter
@@ -122,14 +121,15 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
     total, done = _decisions(share)
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
-    engines = dict(zip(plan.specs, pool.acquire(list(plan.specs.values()), config.engine, config.sampler), strict=True))
+    models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine, config.sampler), strict=True))
+    engines = {seat: model.engine for seat, model in models.items()}
     header = {"shard": config.shard, "shards": config.shards, "engines": _engine_details(plan, engines)}
     header |= headers.describe(config, corrected=bool(plan.corrections))
     while True:
         # A writer continues the journal as it was indexed, so each look at the intervals starts a new file.
         with JournalWriter(share.run.journal, header) as journal, progress(total, done, "decisions") as bar:
             games, record = map(share.run.game, share.unfinished()), partial(_record, journal, bar.update)
-            run_async(play_games(games, _players(plan, engines), record, _games_in_flight(plan, engines)))
+            run_async(play_games(games, seat_players(config, models), record, _games_in_flight(plan, engines)))
         if not share.refresh():
             return
         total, done = _decisions(share)
@@ -142,17 +142,8 @@ def _record(journal: JournalWriter, count: Callable[[int], object], game: Game) 
 
 def _decisions(share: Share) -> tuple[int, int]:
     """How many decisions are due, and how many of them are made."""
-    game, lengths = share.run.config.game, list(map(share.run.journal.length, share.games()))
-    return len(lengths) * game.rounds * game.players, sum(lengths) * game.players
-
-
-def _players(plan: Plan, engines: Mapping[int, Engine]) -> list[Player]:
-    """A player for each seat. Seats that share an engine share a player, and so a batch."""
-    shared = {engine: ModelPlayer(plan.config, LanguageModel(engine)) for engine in engines.values()}
-    return [
-        ScriptedPlayer(plan.config, model.strategy) if model.strategy else shared[engines[seat]]
-        for seat, model in enumerate(plan.seats)
-    ]
+    run, players = share.run, share.run.config.game.players
+    return sum(map(run.length, share.games())) * players, sum(map(run.journal.length, share.games())) * players
 
 
 def _games_in_flight(plan: Plan, engines: Mapping[int, Engine]) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from pgg_local.config.files import read_text
 from pgg_local.config.schema import Model
 from pgg_local.engines.chat import Chat
-from pgg_local.engines.files import hub, tokenizers, weights
+from pgg_local.engines.files import adapters, hub, tokenizers, weights
 from pgg_local.engines.template import ChatTemplate
 from pgg_local.errors import UserError
 
@@ -128,7 +128,14 @@ def _open(model: Model, folder: Path, config: dict[str, Any], quick: bool) -> Ch
         raise UserError(f"{model.id} names no end-of-turn token. Set eos_token in its tokenizer_config.json.")
     chat = Chat(ChatTemplate(model.id, source, special, model.template_args), tokenizer, eos)
     context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
-    return Checkpoint(model, chat, architecture, context, reference, has_code and bool(model.trusts_code))
+    return Checkpoint(
+        adapters.with_adapter(model, architecture),
+        chat,
+        architecture,
+        context,
+        reference,
+        has_code and bool(model.trusts_code),
+    )
 
 
 def _context(architecture: dict[str, Any]) -> int:

@@ -51,9 +51,9 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     pending, context = _fitting(judge, checkpoint, pending, len(wanted))
     if pending:
         with EnginePool() as pool:
-            (engine,) = pool.acquire([EngineSpec(checkpoint, context)], config.engine)
+            (model,) = pool.models([EngineSpec(checkpoint, context)], config.engine)
             judge.register(folder)
-            questions.ask(engine, {text.key: text for text in pending}, judge.score, results, "texts")
+            questions.ask(model, {text.key: text for text in pending}, judge.score, results, "texts")
     judge.register(folder)
     scoring.write_judgements(folder, texts)
 
@@ -66,7 +66,7 @@ def configure(run: Folder, arguments: Sequence[str]) -> Config:
         raise UserError("an import has no model of its own to judge with. Name one, as in model=phi4.")
     else:
         config = amend(run.config, arguments)
-    if (model := config.seats[0]).strategy:
+    if (model := config.seats[0]).scripted:
         raise UserError(f"{model.id} is scripted and cannot read. Name a language model, as in model=phi4.")
     return config
 

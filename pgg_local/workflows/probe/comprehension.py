@@ -62,7 +62,7 @@ def comprehension(prompts: Prompts) -> Iterator[Question]:
     """The questions for each language model. They ask what it believes and not how it plays, so at temperature 1."""
     texts, names = read_yaml(bundled("conf") / "probes.yaml"), seat_names(prompts.config)
     for seat, (name, model) in enumerate(zip(names, prompts.config.seats, strict=True)):
-        if not model.strategy and name not in names[:seat]:
+        if not model.scripted and name not in names[:seat]:
             yield from _payoffs(prompts, texts, seat, name)
             yield from _own_name(texts, seat, name, model)
 

@@ -42,7 +42,7 @@ class Histories:
     def formats(self, sample: int) -> Iterator[Question]:
         """`sample` decisions of each language model, as they were asked. They are drawn from all conditions."""
         rules, seated = self._rules, zip(self._models, self._config.seats, strict=True)
-        for name in dict.fromkeys(name for name, model in seated if not model.strategy):
+        for name in dict.fromkeys(name for name, model in seated if not model.scripted):
             seats = [seat for seat, model in enumerate(self._models) if model == name]
             every = [(key, seat, at + 1) for key in self.games for seat in seats for at in range(rules.rounds)]
             for key, seat, round in sorted(sorted(every, key=lambda each: self._draw(FORMAT, *each))[:sample]):

@@ -48,8 +48,8 @@ def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample
         for seat, spec in specs.items():  # One model at a time, since no question needs two.
             own = {key: each for key, each in wanted.items() if models[each.seat] == models[seat]}
             if pending := {key: each for key, each in own.items() if key not in results.answers}:
-                (engine,) = pool.acquire([spec], config.engine, config.sampler)
-                ask(engine, pending, partial(answer, config), results, "questions")
+                (model,) = pool.models([spec], config.engine, config.sampler)
+                ask(model, pending, partial(answer, config), results, "questions")
     shared = {"run": run_name(folder), "study": config.study, "lineup": lineup(seat_names(run.config))}
     rows = [
         shared | question.answered({"probabilities": question.scripted} if question.scripted else results.answers[key])

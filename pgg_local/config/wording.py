@@ -1,0 +1,88 @@
+"""The parts of a wording: the Jinja templates of one way to put the game."""
+
+import re
+from typing import Any, Self
+
+from pydantic import ConfigDict, model_validator
+
+from pgg_local.config.fields import Settings, Text, optional
+
+#: The parts that every wording has, or may have in the paper's game. A run can gain any other part later.
+BASIC_PARTS = ("system", "dispositions", "result", "question", "reminder")
+
+
+class Dispositions(Settings):
+    """The sentence that makes a player collective, neutral or selfish. Any other capital letter adds a persona."""
+
+    model_config = ConfigDict(extra="allow")
+
+    C: Text
+    N: str = ""
+    S: Text
+
+    @model_validator(mode="after")
+    def _letters(self) -> Self:
+        for letter, sentence in (self.model_extra or {}).items():
+            if not re.fullmatch("[A-Z]", letter):
+                raise ValueError(f"{letter} is not one capital letter from A to Z")
+            if not isinstance(sentence, str) or not sentence.strip():
+                raise ValueError(f"{letter} needs a sentence")
+        return self
+
+
+class Variant(Settings):
+    """What replaces `system` and `question` in any game but the paper's."""
+
+    system: Text
+    question: Text | None = None
+
+
+class FeedbackText(Settings):
+    """The rule that contributions are shown, and the line that shows them."""
+
+    rules: Text
+    result: Text
+
+
+class StageText(FeedbackText):
+    """A stage's paragraph in the system prompt, its question, and what a player is told after it."""
+
+    question: Text
+
+
+class Wording(Settings):
+    """A wording file. A run stores only the parts that its game uses."""
+
+    system: Text
+    dispositions: Dispositions
+    result: Text
+    question: Text
+    reminder: Text | None = None
+    #: Labels in the wording's own language, by condition.
+    labels: dict[str, Text] = optional({})
+    #: What stands for the label where the other players' labels differ.
+    roster: Text | None = optional()
+    variant: Variant | None = optional()
+    length: Text | None = optional()
+    numbering: Text | None = optional()
+    feedback: FeedbackText | None = optional()
+    talk: StageText | None = optional()
+    punish: StageText | None = optional()
+    reward: StageText | None = optional()
+
+    def parts(self) -> dict[str, Any]:
+        """The basic parts together, under "", and each other one by its dotted name."""
+        others = self.model_dump()
+        basic = {name: others.pop(name) for name in BASIC_PARTS}
+        personas = {
+            f"dispositions.{letter}": basic["dispositions"].pop(letter)
+            for letter in self.dispositions.model_extra or {}
+        }
+        labels = {f"labels.{name}": text for name, text in others.pop("labels", {}).items()}
+        return {"": basic, **personas, **labels, **others}
+
+    def completed_by(self, other: "Wording") -> "Wording":
+        """This wording, with the parts that only `other` has."""
+        own, more = self.model_dump(), other.model_dump()
+        blocks = {name: more.get(name, {}) | own.get(name, {}) for name in ("dispositions", "labels")}
+        return Wording.model_validate(more | own | blocks)
