@@ -74,7 +74,7 @@ BAD_KEYS = [
     ("labels.name=x labels.no_name=x", ["no_name and name give identical prompts"]),
     ("labels.name={{nme}}", ["labels.name", "Did you mean name?"]),
     ("labels.name={{name.__class__.__mro__}}", ["not a valid template"]),
-    ("model.engine_args.enable_lora=true", ["merge the adapter"]),
+    ("model.engine_args.enable_lora=true", ["model.adapter"]),
     ("model.url=http://me:secret@127.0.0.1:1", ["model.url: must hold no key"]),
     ("engine=server", ["model.url"]),
     ("+study=3 model=llama4", ["8 x H100", "no GPU", "submit"]),
