@@ -36,7 +36,8 @@ def ours(first: Plan) -> Contender:
     pool = EnginePool()
     atexit.register(pool.close)
     engine = pool.acquire(list(first.specs.values()), first.config.engine)[0]
-    engine.score([Prompt(messages, replies.opening(None)) for messages in WARM_UP], range(11), 1.0)
+    answers = engine.chat.answers(opening := replies.opening(None), range(11))
+    engine.read([engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP], answers.branches, answers.ids)
 
     def play(plan: Plan) -> Result:
         engine.forget()

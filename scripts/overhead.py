@@ -5,6 +5,7 @@ prompt is new and none is saved by being scored before. Each size runs in a fres
 """
 
 import argparse
+import asyncio
 import json
 import os
 import resource
@@ -20,31 +21,29 @@ import numpy as np
 from pgg_local.config.compose import compose
 from pgg_local.engines.answers import Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.messages import Distribution, Prompt
+from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool, EngineSpec
+from pgg_local.engines.scheduling import Stream
+from pgg_local.errors import RunError
 from pgg_local.terminal import columns
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.run import play_missing, register
 
 
 class InstantEngine(Engine):
-    """Answers at random. With `verify`, it checks every prompt's tokens against those of the whole text."""
+    """Answers at random. It is asked as vLLM is, which costs us more than whole batches do."""
 
-    def __init__(self, spec: EngineSpec, verify: bool) -> None:
+    streams = True
+
+    def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec.checkpoint.chat, spec.context, 10**9, {"engine": "instant"})
-        self._random, self._verify = np.random.default_rng(0), verify
-        self.verified = 0
+        self._random = np.random.default_rng(0)
 
-    def score(self, prompts: Sequence[Prompt], values: range, temperature: float) -> list[Distribution]:
-        for prompt in prompts if self._verify else []:
-            answers = self.chat.answers(prompt.opening, values)
-            afresh = self.chat.encode_afresh(self.chat.render(prompt.messages) + answers.stem(prompt.opening))
-            if self.chat.tokens(prompt, answers) != afresh:
-                raise SystemExit(f"tokens differ from those of the whole prompt: {prompt}")
-            self.verified += 1
-        return super().score(prompts, values, temperature)
-
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+    def read(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+    ) -> Floats:
         return np.log(self._random.dirichlet(np.ones(len(ids)), (len(prompts), len(prefixes))))
 
     def constrain(self, *_: object, **__: object) -> NoReturn:
@@ -56,30 +55,45 @@ class InstantEngine(Engine):
         pass
 
 
-class InstantPool(EnginePool):
-    """Gives every seat the one engine."""
+class Verifying(LanguageModel):
+    """Checks every prompt's tokens against those of the whole text."""
 
-    def __init__(self, engine: Engine) -> None:
+    verified = 0
+
+    def score(self, prompt: Prompt, values: range, temperature: float) -> asyncio.Future[Distribution]:
+        answers = self.chat.answers(prompt.opening, values, prompt.closing)
+        if self.chat.tokens(prompt, answers) != self.chat.encode_afresh(self.chat.text(prompt, answers)):
+            raise RunError(f"tokens differ from those of the whole prompt: {prompt}")
+        self.verified += 1
+        return super().score(prompt, values, temperature)
+
+
+class OneModel(EnginePool):
+    """Gives every seat the one model."""
+
+    def __init__(self, model: LanguageModel) -> None:
         super().__init__()
-        self._engine = engine
+        self._model = model
 
-    def acquire(self, specs: Sequence[EngineSpec], engine: str, sampler: str = "") -> list[Engine]:
-        return [self._engine] * len(specs)
+    def models(self, specs: Sequence[EngineSpec], engine: str, sampler: str = "") -> list[LanguageModel]:
+        return [self._model] * len(specs)
 
 
 def measure(keys: list[str], games: int, verify: bool) -> dict[str, float]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with tempfile.TemporaryDirectory() as folder:
         plan = make_plan(compose(["study=2", *keys, f"games={games}", f"out={folder}"]))
-        engine = InstantEngine(plan.specs[0], verify)
+        model = (Verifying if verify else LanguageModel)(
+            InstantEngine(plan.specs[0]), plan.specs[0].checkpoint, Stream()
+        )
         started = time.perf_counter()
-        play_missing(register(plan), InstantPool(engine))
+        play_missing(register(plan), OneModel(model))
         seconds = time.perf_counter() - started
     return {
         "decisions": sum(plan.cells.values()) * plan.config.game.rounds * plan.config.game.players,
         "seconds": seconds,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "verified": engine.verified,
+        "verified": getattr(model, "verified", 0),
     }
 
 

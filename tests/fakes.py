@@ -66,10 +66,11 @@ class PlantedEngine(Engine):
         self.behaviour, self.writer = behaviour, writer
         self.batches, self.closed, self.revision = [], False, spec.checkpoint.model.revision
 
-    def read(self, prompts, prefixes, ids):
+    def read(self, prompts, prefixes, ids, adapter=None):
         texts = [self.chat.decode(prompt) for prompt in prompts]
         self.batches.append(texts)
         weights = [np.asarray(self.behaviour(text), float) for text in texts]
+        closing = "," if self.chat.encode_afresh(",")[-1] in ids else "}"
         table = np.empty((len(prompts), len(prefixes), len(ids)))
         for width in {len(each) for each in weights}:
             rows = [row for row, each in enumerate(weights) if len(each) == width]
@@ -77,7 +78,7 @@ class PlantedEngine(Engine):
 
             def mass(tokens, stacked=stacked, width=width):
                 start = self.chat.decode(list(tokens))
-                return stacked[:, [f"{value}}}".startswith(start) for value in range(width)]].sum(axis=1)
+                return stacked[:, [f"{value}{closing}".startswith(start) for value in range(width)]].sum(axis=1)
 
             for at, prefix in enumerate(prefixes):
                 # A tiny floor, as a real model has, so that no prefix is impossible.
@@ -89,7 +90,7 @@ class PlantedEngine(Engine):
         logprobs = self.read([request.tokens for request in requests], answers.branches, answers.ids)
         rows = zip(requests, answers.distribution(logprobs, temperature)[0], strict=True)
         values = [np.random.default_rng(request.seed).choice(answers.values, p=row) for request, row in rows]
-        return [self.chat.encode_afresh(f"{value}}}") for value in values]
+        return [self.chat.encode_afresh(f"{value}{answers.closing}") for value in values]
 
     def write(self, requests, temperature, stop):
         completions = []

@@ -1,5 +1,6 @@
 """Checks that every real engine must pass, against a plain fp32 forward pass that shares no code with it."""
 
+import asyncio
 from functools import cache
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy import stats
 
 from pgg_local.config.compose import compose
 from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.threads import run_async
 from pgg_local.play import replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
@@ -18,9 +20,45 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALUES = range(11)
 
 
-def start(pool, *keys):
+class Blocking:
+    """A language model that is asked a batch at a time. All else is its engine's."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def __getattr__(self, name):
+        return getattr(self.model.engine, name)
+
+    @staticmethod
+    def _all(ask, *lists):
+        async def ask_all():
+            return await asyncio.gather(*map(ask, *lists))
+
+        return run_async(ask_all())
+
+    def score(self, prompts, values, temperature):
+        return self._all(lambda prompt: self.model.score(prompt, values, temperature), prompts)
+
+    def whole_mass(self, prompts, values):
+        return self._all(lambda prompt: self.model.whole_mass(prompt, values), prompts)
+
+    def sample(self, prompts, values, temperature, seeds):
+        return self._all(lambda prompt, seed: self.model.sample(prompt, values, temperature, seed), prompts, seeds)
+
+    def generate(self, prompts, budgets, temperature, seeds, stop=None, top_p=1.0):
+        def ask(prompt, budget, seed):
+            return self.model.generate(prompt, budget, temperature, seed, stop, top_p)
+
+        return self._all(ask, prompts, budgets, seeds)
+
+
+def seats(pool, *keys):
     plan = make_plan(compose(["out=/nonexistent/run", *keys]))
-    return pool.acquire(list(plan.specs.values()), plan.config.engine)[0]
+    return list(map(Blocking, pool.models([plan.specs[seat] for seat in sorted(plan.specs)], plan.config.engine)))
+
+
+def start(pool, *keys):
+    return seats(pool, *keys)[0]
 
 
 @cache
@@ -91,3 +129,10 @@ def check_generation(engine):
     story = Prompt((Message("user", "Tell a story."),))
     first, again, other = (each.text for each in engine.generate([story] * 3, [8] * 3, 1.0, [1, 1, 2]))
     assert first == again != other
+    assert engine.generate([story], [8], 1.0, [2], top_p=1e-6) == engine.generate([story], [8], 0.0, [0])
+    done = Prompt((Message("user", "Say only OK."),), "OK.")
+    assert engine.generate([done], [60], 0.0, [0], "<|im_end|>") == [(ended.text + "<|im_end|>", ended.tokens, "stop")]
+    # After the end of a turn comes a control token that ends none.
+    after = Prompt(done.messages, "OK.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n")
+    assert engine.generate([after], [9], 0.0, [0], "<|im_start|>") == [("<|im_start|>", 1, "stop")]
+    assert engine.generate([after], [9], 0.0, [0], "<|im_start|>assistant\n")[0].text == "<|im_start|>assistant\n"

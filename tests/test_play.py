@@ -1,5 +1,6 @@
 """Whole runs, through the command line, on engines with planted behaviour."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -126,15 +127,16 @@ def test_two_models_keep_their_seats_and_work_at_once(cli, plant, small_model, t
     together = threading.Barrier(2, timeout=20)
 
     class Remote(PlantedEngine):
-        remote = True
+        streams = True
 
         def __init__(self, spec):
             gives = 9 if spec.checkpoint.model.display_name == "Tiny" else 2
             super().__init__(spec, lambda text: np.eye(11)[gives])
 
-        def score(self, **arguments):
-            together.wait()
-            return super().score(**arguments)
+        async def read_async(self, *arguments):
+            if not self.batches:
+                await asyncio.to_thread(together.wait)
+            return self.read(*arguments)
 
     plant(Remote)
     other = [f"opponent={write_model(tmp_path / 'other', note=1)}", "opponent.display_name=Other"]

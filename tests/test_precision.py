@@ -53,17 +53,18 @@ def test_each_pairing_stops_at_the_first_look_that_is_narrow_enough(cli, keys):
     assert "100%" in cli("rerun", "run", "--out", "again").out and sizes("again") == sizes("run")
 
 
-def test_shards_and_an_interrupted_run_stop_where_a_whole_one_does(cli, keys, plant):
+def test_shards_and_an_interrupted_run_stop_where_a_whole_one_does(cli, keys, plant, monkeypatch):
+    monkeypatch.setattr("pgg_local.engines.model._REMEMBERED", 0)  # So that every round reaches the engine.
     cli(*keys, "out=whole")
     assert "--array=0-1\n" in cli("submit", *keys, "out=parts", "shards=5", "--dry-run").out
     assert cli(*keys, "out=parts", "shard=1", "shards=2").status == 0 and cli("status", "parts").status == 1
 
     class Failing(PlantedEngine):
-        def score(self, prompts, **options):
+        def read(self, *arguments):
             self.calls = getattr(self, "calls", 0) + 1
             if self.calls == 3:  # Just after the first look, when every game that was begun is finished.
                 raise RunError("it died")
-            return super().score(prompts, **options)
+            return super().read(*arguments)
 
     plant(Failing, behaviour=behaviour)
     assert cli(*keys, "out=parts", "shard=0", "shards=2").status == 1

@@ -15,13 +15,13 @@ class Echo(RequestEngine):
     """The log-probability of a token is minus the sum of the sequence up to and including it."""
 
     def __init__(self, **fault):
-        super().__init__(SimpleNamespace(eos=[0]), 100, 100, {})
+        super().__init__(SimpleNamespace(eos=[0], control_token_in=lambda text: None), 100, 100, {})
         self.fault, self.requests = fault, []
 
     def complete(self, requests):
         self.requests += requests
         replies = []
-        for prompt, sampling in requests:
+        for prompt, sampling, _ in requests:
             tokens = [sampling.get("allowed_token_ids", [9])[0]] * sampling["max_tokens"]
             rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in IDS} for at in range(len(tokens))]
             replies.append(Reply("text", tokens, rows, "length", None)._replace(**self.fault))

@@ -63,11 +63,10 @@ def test_every_engine_argument_exists(preset):
 
 @official
 def test_every_sampling_parameter_exists():
-    answers = Chat(ChatTemplate("small", CHATML, {}, {}), small_tokenizer(), [1]).answers(
-        '{"contribution": ', range(11)
-    )
+    chat = Chat(ChatTemplate("small", CHATML, {}, {}), small_tokenizer(), [1])
+    answers = chat.answers('{"contribution": ', range(11))
     writings = [Writing([1], 0, 5)]
-    made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', [1])
+    made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', chat)
     made += requests.constraining(writings, answers, 1.0)
     passed = {name for request in made for name in request.sampling}
     assert passed | {"detokenize"} <= members("sampling_params.py", "SamplingParams")

@@ -110,7 +110,11 @@ def served(plan: Plan) -> Iterator[Plan]:
                     _wait(server.is_ready, servers, deadline)
         _wait(lambda: all(server.is_ready() for server in servers), servers, deadline)
         for seat, (checkpoint, context) in specs.items():
-            url = next(server.url for server in servers if server.model == hardware.same_weights(checkpoint.model))
+            url = next(
+                server.url
+                for server in servers
+                if hardware.same_weights(server.model) == hardware.same_weights(checkpoint.model)
+            )
             specs[seat] = EngineSpec(
                 replace(checkpoint, model=checkpoint.model.model_copy(update={"url": url})), context
             )

@@ -8,6 +8,10 @@ from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model
 from pgg_local.errors import UserError
 
+# What may differ between the seats of one engine: how it is asked, and what a job should request for it.
+_PER_SEAT = [key for key in Model.model_fields if key.startswith(("adapter", "thinking")) or "template" in key]
+_HINTS = ["needs_gpu", "gated", "hardware", "memory_gb", "time"]
+
 
 class Placement(NamedTuple):
     """The engine and the GPUs that run a model."""
@@ -38,17 +42,25 @@ def cpu_dtype(asked: str) -> str:
 
 
 def same_weights(model: Model) -> Model:
-    """The model's settings without its display name. Seats that agree on these share an engine."""
-    return model.model_copy(update={"display_name": "-"})
+    """The settings with which the model's weights are loaded. Seats that agree on these share an engine."""
+    reset = {key: Model.model_fields[key].get_default(call_default_factory=True) for key in _PER_SEAT + _HINTS}
+    return model.model_copy(update=reset | {"display_name": "-"})
 
 
 def distinct(models: Sequence[Model]) -> list[Model]:
-    """The language models among `models`, one for each engine."""
+    """The language models among `models`, one for each engine. Each asks for the most that any of its seats does."""
     found: list[Model] = []
-    for model in map(same_weights, models):
-        if not model.scripted and model not in found:
+    for model in (same_weights(model) for model in models if not model.scripted):
+        if model not in found:
             found.append(model)
-    return found
+    return [_with_hints(model, [seat for seat in models if same_weights(seat) == model]) for model in found]
+
+
+def _with_hints(model: Model, seats: Sequence[Model]) -> Model:
+    hints = {key: max(getattr(seat, key) for seat in seats) for key in ("needs_gpu", "gated", "memory_gb")}
+    hints["hardware"] = next((seat.hardware for seat in seats if seat.hardware), None)
+    hints["time"] = max((seat.time for seat in seats), key=lambda time: ("-" in time, len(time), time))
+    return model.model_copy(update=hints)
 
 
 def _vllm_runs_on_cpu() -> bool:

@@ -1,95 +1,115 @@
-"""A language model as its callers see it: one request at a time. The requests are batched for its engine."""
+"""A language model as its callers see it: a chat template and an adapter on an engine, one request at a time."""
 
 import asyncio
-import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Protocol
 
-from pgg_local.engines.base import Engine
-from pgg_local.engines.messages import Completion, Distribution, Prompt
-from pgg_local.engines.threads import in_caller_thread, in_new_thread
+from pgg_local.engines.answers import Answers, Tokens
+from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.files import adapters
+from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.messages import Completion, Distribution, Prompt, digest
+from pgg_local.engines.scheduling import Kind, Scheduler
+from pgg_local.errors import RunError
 
-
-class _Kind(NamedTuple):
-    """What the requests of one batch have in common: the engine's method, and the arguments that they share."""
-
-    method: Callable[..., list[Any]]
-    shared: tuple[tuple[str, Hashable], ...]
-    answers: Hashable
+_REMEMBERED = 20_000
 
 
-class _Request(NamedTuple):
-    place: int
-    #: The request's own item of each argument that is a list.
-    items: dict[str, Any]
-    reply: asyncio.Future[Any]
+class Meter(Protocol):
+    """Is told the length of each sequence that a task has an engine hold."""
+
+    def __call__(self, engine: Engine, tokens: int) -> None: ...
+
+
+#: The meter of the current task.
+METER: ContextVar[Meter] = ContextVar("meter", default=lambda engine, tokens: None)
+
+
+def settings(checkpoint: Checkpoint) -> str:
+    """All that tells a model from the others on its engine. Seats that agree on it share batches and scores."""
+    return checkpoint.model.model_dump_json(exclude={"display_name"})
 
 
 class LanguageModel:
-    """Gathers the requests of many tasks, and sends them to an engine in batches.
+    """Turns conversations into tokens and replies into answers. Equal prompts are scored once."""
 
-    A batch goes when no task has anything to add, and never after a set time. A model's arithmetic varies with the
-    batch, so this is what makes one command always give the same games.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.chat = engine, engine.chat
-        self._waiting: dict[_Kind, list[_Request]] = {}
-        self._sender: asyncio.Task[None] | None = None
-        # A task keeps the place of its first request, however many more it needs than the others.
-        self._places: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self._counter = itertools.count()
+    def __init__(self, engine: Engine, checkpoint: Checkpoint, scheduler: Scheduler) -> None:
+        self.engine, self.chat, self.adapter = engine, checkpoint.chat, adapters.of(checkpoint.model)
+        self._settings, self._scheduler = settings(checkpoint), scheduler
+        self._scoring: dict[Hashable, tuple[list[asyncio.Future[Distribution]], int]] = {}
 
     def score(self, prompt: Prompt, values: range, temperature: float) -> asyncio.Future[Distribution]:
         """The exact distribution of the answer over `values`."""
-        return self._ask(self.engine.score, prompt, {"values": values, "temperature": temperature})
+        key = (self._settings, digest(prompt.messages), *prompt[1:], values, temperature)
+        reply: asyncio.Future[Distribution] = asyncio.get_running_loop().create_future()
+        if known := self.engine.scored.get(key):
+            self.engine.scored.move_to_end(key)
+            reply.set_result(known[0])
+            METER.get()(self.engine, known[1])
+        elif asked := self._scoring.get(key):
+            asked[0].append(reply)
+            METER.get()(self.engine, asked[1])
+        else:
+            answers, tokens = self._question(prompt, values)
+            self._scoring[key] = [reply], len(tokens)
+            scoring = self._scheduler.add(Kind(self._distributions, (answers, temperature)), tokens)
+            scoring.add_done_callback(partial(self._share, key))
+        return reply
 
     def whole_mass(self, prompt: Prompt, values: range) -> asyncio.Future[float]:
         """The unconstrained probability of a whole legal answer."""
-        return self._ask(self.engine.whole_mass, prompt, {"values": values})
+        answers, tokens = self._question(prompt, values)
+        return self._scheduler.add(Kind(self._whole_masses, (answers,)), tokens)
 
     def sample(self, prompt: Prompt, values: range, temperature: float, seed: int) -> asyncio.Future[int]:
-        """One of `values`, sampled token by token."""
-        return self._ask(self.engine.sample, prompt, {"values": values, "temperature": temperature}, seeds=seed)
+        """One of `values`, sampled token by token under Outlines."""
+        answers, tokens = self._question(prompt, values)
+        request = Writing(tokens, seed, answers.longest + 1, adapter=self.adapter)
+        return self._scheduler.add(Kind(self._values, (answers, temperature)), request)
 
     def generate(
         self, prompt: Prompt, budget: int, temperature: float, seed: int, stop: str | None, top_p: float = 1.0
     ) -> asyncio.Future[Completion]:
-        """Free text, of at most `budget` tokens."""
-        shared = {"temperature": temperature, "stop": stop}
-        return self._ask(self.engine.generate, prompt, shared, budgets=budget, seeds=seed)
+        """Free text, of at most `budget` tokens. It is never shared between prompts."""
+        request = Writing(self._fitting(self.chat.tokens(prompt), budget), seed, budget, top_p, self.adapter)
+        return self._scheduler.add(Kind(self._texts, (temperature, stop), writes=True), request)
 
-    def _ask(
-        self, method: Callable[..., list[Any]], prompt: Prompt, shared: dict[str, Any], **items: int
-    ) -> asyncio.Future[Any]:
-        answers = self.chat.answers(prompt.opening, shared["values"], prompt.closing) if "values" in shared else None
-        place = self._places.setdefault(asyncio.current_task(), next(self._counter))
-        request = _Request(place, {"prompts": prompt, **items}, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault(_Kind(method, tuple(shared.items()), answers), []).append(request)
-        if not self._sender or self._sender.done():
-            self._sender = asyncio.create_task(self._send_all())
-        return request.reply
+    def _question(self, prompt: Prompt, values: range) -> tuple[Answers, Tokens]:
+        answers = self.chat.answers(prompt.opening, values, prompt.closing)
+        return answers, self._fitting(self.chat.tokens(prompt, answers), answers.longest + 1)
 
-    async def _send_all(self) -> None:
-        while self._waiting:
-            count = 0
-            while count < (count := sum(map(len, self._waiting.values()))):
-                await asyncio.sleep(0)
-            # Text goes first, since each text is followed by an answer, and those can then share a batch.
-            kind = min(self._waiting, key=lambda kind: kind.answers is not None)
-            await self._send(kind, sorted(self._waiting.pop(kind), key=lambda request: request.place))
+    def _fitting(self, tokens: Tokens, reply: int) -> Tokens:
+        if len(tokens) + reply > (context := self.engine.context):
+            raise RunError(
+                f"a prompt of {len(tokens)} tokens and a reply of {reply} do not fit the context of {context}"
+            )
+        METER.get()(self.engine, len(tokens))
+        return tokens
 
-    async def _send(self, kind: _Kind, batch: list[_Request]) -> None:
-        lists = {name: [request.items[name] for request in batch] for name in batch[0].items}
-        start = in_new_thread if self.engine.remote else in_caller_thread
-        try:
-            replies = await asyncio.wrap_future(start(partial(kind.method, **dict(kind.shared), **lists)))
-            for request, reply in zip(batch, replies, strict=True):
-                if not request.reply.done():
-                    request.reply.set_result(reply)
-        except Exception as error:
-            for request in batch:
-                if not request.reply.done():
-                    request.reply.set_exception(error)
+    def _share(self, key: Hashable, scoring: asyncio.Future[Distribution]) -> None:
+        """Give a score, or its error, to all who asked for it."""
+        replies, length = self._scoring.pop(key)
+        if not (error := scoring.exception()):
+            self.engine.scored[key] = scoring.result(), length
+            if len(self.engine.scored) > _REMEMBERED:
+                self.engine.scored.popitem(last=False)
+        for reply in replies:
+            if not reply.done():
+                reply.set_exception(error) if error else reply.set_result(scoring.result())
+
+    async def _distributions(self, prompts: list[Tokens], answers: Answers, temperature: float) -> list[Distribution]:
+        logprobs = await self.engine.read_async(prompts, answers.branches, answers.ids, self.adapter)
+        probabilities, masses = answers.distribution(logprobs, temperature)
+        return list(map(Distribution, map(tuple, probabilities.tolist()), masses.tolist()))
+
+    async def _whole_masses(self, prompts: list[Tokens], answers: Answers) -> list[float]:
+        logprobs = await self.engine.read_async(prompts, answers.prefixes, answers.ids, self.adapter)
+        return list(answers.whole_mass(logprobs).tolist())
+
+    async def _values(self, requests: list[Writing], answers: Answers, temperature: float) -> list[int]:
+        return list(map(answers.value_of, await self.engine.constrain_async(requests, answers, temperature)))
+
+    async def _texts(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
+        return await self.engine.write_async(requests, temperature, stop)

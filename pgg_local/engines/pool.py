@@ -10,7 +10,8 @@ from pgg_local.engines.base import Engine
 from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
-from pgg_local.engines.model import LanguageModel
+from pgg_local.engines.model import LanguageModel, settings
+from pgg_local.engines.scheduling import Batches, Stream
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class EnginePool:
     def acquire(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[Engine]:
         """An engine for each spec. Specs with the same weights get the same one."""
         models = hardware.distinct([spec.checkpoint.model for spec in specs])
-        wanted = list(zip(models, hardware.place(models, engine), strict=True))
+        wanted = list(zip(map(hardware.same_weights, models), hardware.place(models, engine), strict=True))
         for running in list(self._running):
             if running[:2] not in wanted or running.engine.context < largest(running.model, specs).context:
                 self._running.remove(running)
@@ -78,9 +79,11 @@ class EnginePool:
 
     def models(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[LanguageModel]:
         """A language model for each spec, on engines that are shared where the weights are."""
-        engines = self.acquire(specs, engine, sampler)
-        shared = {each: LanguageModel(each) for each in engines}
-        return [shared[each] for each in engines]
+        batches, made = Batches(), dict[str, LanguageModel]()
+        for spec, each in zip(specs, self.acquire(specs, engine, sampler), strict=True):
+            if (key := settings(spec.checkpoint)) not in made:
+                made[key] = LanguageModel(each, spec.checkpoint, Stream() if each.streams else batches)
+        return [made[settings(spec.checkpoint)] for spec in specs]
 
     def close(self) -> None:
         while self._running:
@@ -95,5 +98,5 @@ class EnginePool:
 
 def largest(model: Model, specs: Iterable[EngineSpec]) -> EngineSpec:
     """The spec with the longest context among those for the weights of `model`."""
-    own = [spec for spec in specs if hardware.same_weights(spec.checkpoint.model) == model]
+    own = [spec for spec in specs if hardware.same_weights(spec.checkpoint.model) == hardware.same_weights(model)]
     return max(own, key=lambda spec: spec.context)

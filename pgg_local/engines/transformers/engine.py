@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.messages import Completion
@@ -103,7 +104,9 @@ class TransformersEngine(Engine):
                     self._cache.release(span.slots)
                 spans, rows, new, held = [], [], 0, 0
 
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+    def read(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+    ) -> Floats:
         # A prefix and those that extend it token by token are read from one sequence.
         chains: list[list[Prefix]] = []
         for prefix in sorted(prefixes):
@@ -133,10 +136,14 @@ class TransformersEngine(Engine):
                 logits = torch.cat(list(self._prefill([(requests[number].tokens, 1) for number in active])))
                 slots = {number: self._hold(requests[number].tokens) for number in active}
                 while active:
-                    for number, row in zip(list(active), logits, strict=True):
-                        tokens = written[number]
-                        legal = mask(number, tokens, row) if mask else row
-                        tokens.append(draw(legal, temperature, requests[number].seed, len(tokens), self.sampler))
+                    if mask:
+                        logits = torch.stack(
+                            [mask(number, written[number], row) for number, row in zip(active, logits, strict=True)]
+                        )
+                    seeds, top_p = [requests[each].seed for each in active], [requests[each].top_p for each in active]
+                    drawn = draw(logits, temperature, seeds, len(written[active[0]]), self.sampler, top_p)
+                    for number, token in zip(list(active), drawn, strict=True):
+                        (tokens := written[number]).append(token)
                         if len(tokens) == requests[number].budget or finished(number, tokens):
                             self._cache.keep(packed(requests[number].tokens + tokens[:-1]), slots[number])
                             self._cache.release(slots.pop(number))
@@ -175,7 +182,8 @@ class TransformersEngine(Engine):
 
         completions = []
         for request, tokens in zip(requests, self._decode(requests, temperature, finished), strict=True):
-            ended = tokens[-1] in self.chat.eos
+            # A stop string may itself end the turn, and then it counts as the stop.
+            ended = tokens[-1] in self.chat.eos and not (stop and self.chat.decode(tokens[-len(stop) :]).endswith(stop))
             # Decoded after the prompt's end, because sentencepiece drops a space at the start of a text.
             before = request.tokens[-1:]
             text = self.chat.decode(before + tokens[: len(tokens) - ended])[len(self.chat.decode(before)) :]

@@ -1,4 +1,6 @@
-"""Draw one token from a row of logits. The random numbers come from the CPU, so they are the same on any device."""
+"""Draw a token from each row of logits. The random numbers come from the CPU, so they are the same on any device."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -7,26 +9,53 @@ from torch import Tensor
 from pgg_local.config.schema import Sampler
 from pgg_local.errors import RunError
 
+# Logits that are worked on at once, in float64: what stays in a CPU's cache, and what keeps a GPU busy.
+_VALUES = {"cpu": 2**18, "cuda": 2**24}
 
-def draw(logits: Tensor, temperature: float, seed: int, step: int, sampler: Sampler) -> int:
-    """The token at position `step` of the request with `seed`."""
-    top = logits.max()
-    if not top.isfinite():
+
+def draw(
+    logits: Tensor,
+    temperature: float,
+    seeds: Sequence[int],
+    step: int,
+    sampler: Sampler,
+    top_p: Sequence[float] | None = None,
+) -> list[int]:
+    """The token at position `step` of each request. A row's draw depends on its own seed, and on no other row."""
+    tops = logits.amax(1, keepdim=True)
+    if not tops.isfinite().all():
         raise RunError("the model gave NaN or impossible logits. If it runs in float16, try bfloat16")
     if temperature == 0:
-        return int(logits.argmax())
-    scaled = (logits - top).double() / temperature
-    return _gumbel_max(scaled, seed, step) if sampler == "gumbel" else _inverse_cdf(scaled, seed, step)
+        return logits.argmax(1).tolist()
+    pick, size = _gumbel_max if sampler == "gumbel" else _inverse_cdf, _VALUES[logits.device.type] // logits.shape[1]
+    drawn = []
+    for first in range(0, len(logits), size := max(size, 1)):
+        rows = slice(first, first + size)
+        scaled = (logits[rows] - tops[rows]).double().div_(temperature)
+        if top_p and min(top_p[rows]) < 1:
+            scaled = _nucleus(scaled, top_p[rows])
+        drawn.append(pick(scaled, seeds[rows], step))
+    return torch.cat(drawn).tolist()
 
 
-def _gumbel_max(logits: Tensor, seed: int, step: int) -> int:
+def _nucleus(logits: Tensor, top_p: Sequence[float]) -> Tensor:
+    """Only the fewest likeliest tokens whose probabilities add up to `top_p`, and any that tie with the last."""
+    ordered = logits.sort(1, descending=True).values
+    limits = logits.new_tensor([each if each < 1 else 2.0 for each in top_p])[:, None]
+    last = torch.searchsorted(ordered.softmax(1).cumsum(1), limits).clamp_(max=logits.shape[1] - 1)
+    return logits.masked_fill_(logits < ordered.gather(1, last), -torch.inf)
+
+
+def _gumbel_max(logits: Tensor, seeds: Sequence[int], step: int) -> Tensor:
     """Each token has noise of its own, so rounding changes the draw about as often as it moves probability."""
-    uniform = torch.from_numpy(np.random.default_rng([seed, step]).random(len(logits))).to(logits.device)
-    return int((logits - uniform.log_().neg_().log_()).argmax())
+    uniform = np.empty(logits.shape)
+    for row, seed in zip(uniform, seeds, strict=True):
+        np.random.default_rng([seed, step]).random(out=row)
+    return logits.sub_(torch.from_numpy(uniform).to(logits.device).log_().neg_().log_()).argmax(1)
 
 
-def _inverse_cdf(logits: Tensor, seed: int, step: int) -> int:
+def _inverse_cdf(logits: Tensor, seeds: Sequence[int], step: int) -> Tensor:
     """The sampler of format 1. Rounding in any token shifts all that follow it, so batches change far more draws."""
-    cumulative = logits.exp().cumsum(0)
-    number = np.random.default_rng(seed).random(step + 1)[-1]
-    return int(torch.searchsorted(cumulative, cumulative[-1] * number, right=True))
+    cumulative = logits.exp_().cumsum(1)
+    numbers = logits.new_tensor([[np.random.default_rng(seed).random(step + 1)[-1]] for seed in seeds])
+    return torch.searchsorted(cumulative, cumulative[:, -1:] * numbers, right=True)[:, 0]

@@ -118,7 +118,7 @@ class VllmEngine(RequestEngine):
         return result
 
     def complete(self, requests: list[Request]) -> list[Reply]:
-        replies, computed = self._call("complete", [tuple(request) for request in requests])
+        replies, computed = self._call("complete", [request[:2] for request in requests])
         self.computed += computed
         return [Reply(*reply) for reply in replies]
 

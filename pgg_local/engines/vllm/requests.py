@@ -1,5 +1,6 @@
 """Our requests in vLLM's terms. `LLM.generate` and `vllm serve` take the same sampling parameters."""
 
+import asyncio
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
@@ -7,7 +8,10 @@ import numpy as np
 
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.chat import Chat
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.messages import Completion
+from pgg_local.engines.threads import in_new_thread
 from pgg_local.errors import RunError
 
 # All stated, because a server fills what is left out from the model's generation_config.json.
@@ -27,6 +31,7 @@ class Request(NamedTuple):
 
     tokens: Tokens
     sampling: dict[str, Any]
+    adapter: Adapter | None = None
 
 
 class Reply(NamedTuple):
@@ -52,14 +57,16 @@ def _visits(prefixes: list[Prefix]) -> list[list[Prefix]]:
     return visits
 
 
-def reading(prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> list[Request]:
+def reading(
+    prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+) -> list[Request]:
     """The requests that read log-probabilities. Raw ones come before `allowed_token_ids`, so forcing changes none."""
     base = _PLAIN | {"temperature": 0.0, "logprobs": 0, "logprob_token_ids": ids, "ignore_eos": True}
     plans = [
         (list(visit[0]), base | {"max_tokens": len(visit), "allowed_token_ids": list(visit[-1][-1:]) or ids})
         for visit in _visits(prefixes)
     ]
-    return [Request(prompt + prefix, sampling) for prompt in prompts for prefix, sampling in plans]
+    return [Request(prompt + prefix, sampling, adapter) for prompt in prompts for prefix, sampling in plans]
 
 
 def _read(replies: list[Reply], prompts: int, prefixes: list[Prefix], ids: list[int]) -> Floats:
@@ -85,7 +92,12 @@ def _read(replies: list[Reply], prompts: int, prefixes: list[Prefix], ids: list[
 
 
 def _sampling(request: Writing, temperature: float) -> dict[str, Any]:
-    return _PLAIN | {"temperature": temperature, "seed": request.seed, "max_tokens": request.budget}
+    return _PLAIN | {
+        "temperature": temperature,
+        "top_p": request.top_p,
+        "seed": request.seed,
+        "max_tokens": request.budget,
+    }
 
 
 def constraining(requests: list[Writing], answers: Answers, temperature: float) -> list[Request]:
@@ -95,7 +107,9 @@ def constraining(requests: list[Writing], answers: Answers, temperature: float) 
         "allowed_token_ids": [*answers.ids, answers.eos],
         "stop_token_ids": [answers.eos],
     }
-    return [Request(request.tokens, _sampling(request, temperature) | constraint) for request in requests]
+    return [
+        Request(request.tokens, _sampling(request, temperature) | constraint, request.adapter) for request in requests
+    ]
 
 
 def _constrained(reply: Reply) -> Tokens:
@@ -103,19 +117,27 @@ def _constrained(reply: Reply) -> Tokens:
     return reply.tokens
 
 
-def writing(requests: list[Writing], temperature: float, stop: str | None, eos: list[int]) -> list[Request]:
-    ending = {"stop": [stop] if stop else [], "stop_token_ids": eos, "include_stop_str_in_output": False}
-    return [
-        Request(request.tokens, _sampling(request, temperature) | ending | {"skip_special_tokens": False})
-        for request in requests
-    ]
+def writing(requests: list[Writing], temperature: float, stop: str | None, chat: Chat) -> list[Request]:
+    """The requests for free text. A stop that is a control token also goes by its id, which no tokenizer can hide."""
+    control = chat.encode_afresh(stop)[-1:] if stop and chat.control_token_in(stop) == stop else []
+    ending = {
+        "stop": [stop] if stop else [],
+        "stop_token_ids": [*chat.eos, *control],
+        "include_stop_str_in_output": False,
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+    }
+    return [Request(request.tokens, _sampling(request, temperature) | ending, request.adapter) for request in requests]
 
 
-def _written(reply: Reply) -> Completion:
+def _written(reply: Reply, stop: str | None, chat: Chat) -> Completion:
     if _finish(reply) == "length":
         return Completion(reply.text, len(reply.tokens), "length")
     if isinstance(reply.stop_reason, str):
         return Completion(reply.text + reply.stop_reason, len(reply.tokens), "stop")
+    # vLLM leaves the token that it stopped at out of the text.
+    if stop and (text := reply.text + chat.decode(reply.tokens[-1:])).endswith(stop):
+        return Completion(text, len(reply.tokens), "stop")
     return Completion(reply.text, len(reply.tokens), "eos")
 
 
@@ -129,17 +151,33 @@ def _finish(reply: Reply) -> str:
 class RequestEngine(Engine):
     """An engine that is vLLM behind some transport."""
 
-    remote = True
-
     @abstractmethod
     def complete(self, requests: list[Request]) -> list[Reply]:
         """A reply to each request, in order."""
 
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
-        return _read(self.complete(reading(prompts, prefixes, ids)), len(prompts), prefixes, ids)
+    async def complete_async(self, requests: list[Request]) -> list[Reply]:
+        return await asyncio.wrap_future(in_new_thread(lambda: self.complete(requests)))
+
+    def read(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+    ) -> Floats:
+        return _read(self.complete(reading(prompts, prefixes, ids, adapter)), len(prompts), prefixes, ids)
 
     def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
-        return [_constrained(reply) for reply in self.complete(constraining(requests, answers, temperature))]
+        return list(map(_constrained, self.complete(constraining(requests, answers, temperature))))
 
     def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
-        return [_written(reply) for reply in self.complete(writing(requests, temperature, stop, self.chat.eos))]
+        replies = self.complete(writing(requests, temperature, stop, self.chat))
+        return [_written(reply, stop, self.chat) for reply in replies]
+
+    async def read_async(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats:
+        return _read(await self.complete_async(reading(prompts, prefixes, ids, adapter)), len(prompts), prefixes, ids)
+
+    async def constrain_async(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
+        return list(map(_constrained, await self.complete_async(constraining(requests, answers, temperature))))
+
+    async def write_async(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
+        replies = await self.complete_async(writing(requests, temperature, stop, self.chat))
+        return [_written(reply, stop, self.chat) for reply in replies]

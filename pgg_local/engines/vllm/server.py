@@ -1,9 +1,11 @@
 """A model behind `vllm serve`. We render and tokenise the prompts, so it is asked exactly what `engine=vllm` is."""
 
+import asyncio
 import json
 import logging
 import math
 import re
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +14,10 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Writing
 from pgg_local.engines.files import hub
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.threads import in_new_thread
 from pgg_local.engines.vllm import server_checks
 from pgg_local.engines.vllm.connection import Connection, ForeignReplyError, RefusedError
 from pgg_local.engines.vllm.engine import with_fp32_head
@@ -50,7 +54,7 @@ class ServerEngine(RequestEngine):
         concurrency, timeout, retries = settings(model)
         self._connection = Connection(model.url, concurrency, timeout, retries)
         self._server = f"the server at {self._connection.url}"
-        self._constrains = False
+        self._constraint_check: Future[None] | None = None
         self._fp32_head = json.dumps(with_fp32_head({}, hub.description_folder(model)))
         try:
             served = self._identify(model, context)
@@ -121,8 +125,8 @@ class ServerEngine(RequestEngine):
         """Why the server cannot score exactly, if it cannot."""
         ids = sorted({self.chat.encode_afresh(char)[-1] for char in "0123456789AITY}"})
         plain = reading(self._probes(), [()], ids)
-        free = [Request(tokens, sampling | {"allowed_token_ids": None}) for tokens, sampling in plain]
-        forced = [Request(tokens, sampling | {"allowed_token_ids": ids[:1]}) for tokens, sampling in plain]
+        free = [Request(tokens, sampling | {"allowed_token_ids": None}) for tokens, sampling, _ in plain]
+        forced = [Request(tokens, sampling | {"allowed_token_ids": ids[:1]}) for tokens, sampling, _ in plain]
         try:
             replies = self.complete(free + forced)
         except RefusedError as error:
@@ -152,20 +156,21 @@ class ServerEngine(RequestEngine):
         spelt, narrowed = self.complete([Request(prompt, {"temperature": 0.0} | each) for each in (pattern, only)])
         if spelt.text.strip() != _FORCED_TEXT or narrowed.tokens != [token, token]:
             raise UserError(f"{self._server} ignores the constraint on its answers. Use vLLM 0.32 or later.")
-        self._constrains = True
 
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
+    async def read_async(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats:
         if self._cannot_score:
             raise UserError(f"{self._cannot_score}, or use decoding=sample.")
-        return super().read(prompts, prefixes, ids)
+        return await super().read_async(prompts, prefixes, ids, adapter)
 
-    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
-        if not self._constrains:
-            self._check_constraint()
-        return super().constrain(requests, answers, temperature)
+    async def constrain_async(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
+        self._constraint_check = self._constraint_check or in_new_thread(self._check_constraint)
+        await asyncio.shield(asyncio.wrap_future(self._constraint_check))
+        return await super().constrain_async(requests, answers, temperature)
 
     def complete(self, requests: list[Request]) -> list[Reply]:
-        bodies = [{"model": self._name, "prompt": tokens, **sampling, **_ALWAYS} for tokens, sampling in requests]
+        bodies = [{"model": self._name, "prompt": tokens, **sampling, **_ALWAYS} for tokens, sampling, _ in requests]
         answers = self._connection.post_all("/v1/completions", bodies)
         return [self._reply(answer, request) for answer, request in zip(answers, requests, strict=True)]
 
