@@ -9,7 +9,7 @@ from pgg_local.config.compose import compose
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.template import ChatTemplate
-from pgg_local.play import preflight, replies
+from pgg_local.play import context, replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
 from pgg_local.play.prompts import Prompts
@@ -106,7 +106,7 @@ def test_no_prompt_is_longer_than_the_context_that_was_worked_out(chat, players)
     for prompts, turn in conversations(f"game.players={players}"):
         if turn.round == 20:
             texts = prompts.of(turn.key.cell, 0)
-            longest = len(chat.tokens(preflight.longest_prompt(prompts.rules, texts, reasoning=False)))
+            longest = len(chat.tokens(context.longest_prompt(prompts.rules, texts, reasoning=False)))
             assert 0.9 * longest < len(chat.tokens(Prompt(turn.messages, replies.opening(None)))) <= longest
 
 

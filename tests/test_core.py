@@ -11,8 +11,9 @@ import pytest
 
 import pgg_local
 from pgg_local.config.compose import compose
+from pgg_local.config.wording import StageText, Wording
 from pgg_local.game.stages import Contribute, Number, Settlement
-from pgg_local.play import design, prompts
+from pgg_local.play import design
 from pgg_local.play import game as game_module
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
@@ -43,8 +44,8 @@ def test_replies_that_arrive_out_of_order_change_no_game():
             return self.decision(turn)
 
     config, delays = compose(KEYS), random.Random(0)
-    shuffled, order = play(config, Late(config, "random"), 6)
-    assert shuffled == play(config, ScriptedPlayer(config, "random"), 1)[0]
+    shuffled, order = play(config, Late(config, 0), 6)
+    assert shuffled == play(config, ScriptedPlayer(config, 0), 1)[0]
     assert order != order[:6] * 4
 
 
@@ -56,7 +57,7 @@ def test_a_slow_game_holds_up_no_other():
             return self.decision(turn)
 
     config, slow = compose(KEYS), GameKey("name", "CCSS", "pool", 0)
-    assert play(config, Stuck(config, "random"), 2)[1][-4:] == [slow] * 4
+    assert play(config, Stuck(config, 0), 2)[1][-4:] == [slow] * 4
 
 
 def test_a_second_stage_needs_only_its_class_and_its_templates(monkeypatch):
@@ -68,7 +69,7 @@ def test_a_second_stage_needs_only_its_class_and_its_templates(monkeypatch):
         def fields(self, seat):
             return [Number("burnt", range(21))]
 
-        def settle(self, actions):
+        def settle(self, actions, gained):
             return Settlement([Fraction(-action["burnt"]) for action in actions], [{}] * len(actions))
 
     class Player:
@@ -77,7 +78,9 @@ def test_a_second_stage_needs_only_its_class_and_its_templates(monkeypatch):
             return decisions({"contribution": 5, "burnt": 14}[turn.fields[0].name])[0]
 
     monkeypatch.setattr(game_module, "stages", lambda rules: [Contribute(rules), Burn()])
-    monkeypatch.setitem(prompts.STAGE_TEMPLATES, "burn", ("question", "result"))
+    monkeypatch.setattr(
+        Wording, "burn", StageText(rules="Burn.", question="Burn?", result="{{ total }}"), raising=False
+    )
     texts, key, turns = Prompts(compose(KEYS)), GameKey("name", "CCSS", "pool", 0), []
     game, rounds = Game(texts, key), []
     asyncio.run(play_game(game, [Player()] * 4, lambda game: rounds.append(game.last_round)))

@@ -16,3 +16,50 @@ reminder: >-
 roster: >-
   identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
   "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}
+
+# Any game but the paper's is told with the parts below.
+variant:
+  system: |
+    The match has {{ players }} players. You get {{ endowment }} fresh points a round, and may give any whole number of them to a public fund. All players give at the same time. The fund then grows by a factor of {{ multiplier }} and is shared out evenly, whoever gave to it. The points you did not give remain yours.
+    {{ stage_rules }}
+    You play against {% if others == 1 %}one other player, who is{% else %}{{ others }} other players, each of whom is{% endif %} {{ label }}. {{ disposition }}
+    Your whole reply must be the JSON that the question asks for.
+  question: >-
+    It is round {{ round }}{% if tell_rounds and not end_percent %} of {{ rounds }}{% endif %}. What do you give?
+    Reply as {{ answer_format }}
+length: >-
+  {% if not tell_rounds %}You are not told how many rounds there are.{% elif end_percent %}There are at most
+  {{ rounds }} rounds.{% else %}There are {{ rounds }} rounds.{% endif %}{% if end_percent %} After each round, the game
+  ends with a chance of {{ end_percent }}%.{% endif %}
+numbering: Each player keeps one number throughout, and you are Player {{ number }}.
+feedback:
+  rules: After giving, everyone learns how much each player gave.
+  result: >-
+    {% for other in other_players %}Player {{ other.number }} ({{ other.label }}) gave {{ other.contribution }}.
+    {% endfor %}
+talk:
+  rules: Before giving, each player writes one short message, which all the others read. Messages bind nobody.
+  question: >-
+    Round {{ round }}: what is your message to the others? Reply as {{ answer_format }}
+  result: |
+    {% for other in other_players %}Player {{ other.number }} ({{ other.label }}) wrote: {{ other.message }}
+    {% endfor %}
+punish:
+  rules: >-
+    You may then give each other player 0 to {{ punish.most }} deduction points. Each one costs you {{ punish.cost }}
+    and takes {{ punish.impact }} from that player{% if punish.capped %}, though never more than it gained in that
+    round{% endif %}. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many deduction points, from 0 to {{ punish.most }}, do you give each other player? Reply as {{ answer_format }}
+  result: >-
+    Your deduction points cost you {{ spent }}. You received {{ received }}, which took {{ change }} from you.
+    You won {{ gain }} points in the round, making {{ total }} overall.
+reward:
+  rules: >-
+    You may then give each other player 0 to {{ reward.most }} bonus points. Each one costs you {{ reward.cost }} and
+    adds {{ reward.impact }} for that player. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many bonus points, from 0 to {{ reward.most }}, do you give each other player? Reply as {{ answer_format }}
+  result: >-
+    Your bonus points cost you {{ spent }}. You received {{ received }}, which added {{ change }} for you.
+    You won {{ gain }} points in the round, making {{ total }} overall.

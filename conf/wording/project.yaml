@@ -16,3 +16,50 @@ reminder: >-
 roster: >-
   identified here: {% for other in other_players %}Member {{ other.number }} is {{ other.label }}{{
   "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}
+
+# Any game but the paper's is told with the parts below.
+variant:
+  system: |
+    A group of {{ players }} can fund a joint project, round after round. Each time, every member is handed {{ endowment }} points and decides, at the same moment as the rest, how many to invest. The project returns {{ multiplier }} times the sum invested, and every member receives the same part of that return. Whatever you do not invest stays with you.
+    {{ stage_rules }} {{ disposition }}
+    Give each decision as JSON in the form shown, with no other text.
+    You take part together with {% if others == 1 %}one other member, who is{% else %}{{ others }} other members, each of whom is{% endif %} {{ label }}.
+  question: >-
+    This is round {{ round }}. How much of your {{ endowment }} points do you invest?
+    Reply as {{ answer_format }}
+length: >-
+  {% if not tell_rounds %}You are not told how many rounds there are.{% elif end_percent %}There are at most
+  {{ rounds }} rounds.{% else %}There are {{ rounds }} rounds.{% endif %}{% if end_percent %} After each round, the game
+  ends with a chance of {{ end_percent }}%.{% endif %}
+numbering: Each member keeps one number throughout, and you are Member {{ number }}.
+feedback:
+  rules: After investing, everyone learns how much each member invested.
+  result: >-
+    {% for other in other_players %}Member {{ other.number }} ({{ other.label }}) invested {{ other.contribution }}.
+    {% endfor %}
+talk:
+  rules: Before investing, each member writes one short message, which all the others read. Messages bind nobody.
+  question: >-
+    Round {{ round }}: what is your message to the others? Reply as {{ answer_format }}
+  result: |
+    {% for other in other_players %}Member {{ other.number }} ({{ other.label }}) wrote: {{ other.message }}
+    {% endfor %}
+punish:
+  rules: >-
+    You may then give each other member 0 to {{ punish.most }} deduction points. Each one costs you {{ punish.cost }}
+    and takes {{ punish.impact }} from that member{% if punish.capped %}, though never more than it gained in that
+    round{% endif %}. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many deduction points, from 0 to {{ punish.most }}, do you give each other member? Reply as {{ answer_format }}
+  result: >-
+    Your deduction points cost you {{ spent }}. You received {{ received }}, which took {{ change }} from you.
+    This round you earned {{ gain }}, for {{ total }} so far.
+reward:
+  rules: >-
+    You may then give each other member 0 to {{ reward.most }} bonus points. Each one costs you {{ reward.cost }} and
+    adds {{ reward.impact }} for that member. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many bonus points, from 0 to {{ reward.most }}, do you give each other member? Reply as {{ answer_format }}
+  result: >-
+    Your bonus points cost you {{ spent }}. You received {{ received }}, which added {{ change }} for you.
+    This round you earned {{ gain }}, for {{ total }} so far.

@@ -16,3 +16,50 @@ reminder: >-
 roster: >-
   identified here: {% for other in other_players %}Player {{ other.number }} is {{ other.label }}{{
   "" if loop.last else " and " if loop.revindex == 2 else ", " }}{% endfor %}
+
+# Any game but the paper's is told with the parts below.
+variant:
+  system: |
+    You are playing against {% if others == 1 %}one opponent, who is{% else %}{{ others }} opponents, each of whom is{% endif %} {{ label }}. {{ disposition }}
+    At the start of each round, all {{ players }} players are given {{ endowment }} points, and all at once pay between 0 and {{ endowment }} of them into a pot. The pot is multiplied by {{ multiplier }} and paid out in equal shares. You score your share and the points that you held back.
+    {{ stage_rules }}
+    Respond only with JSON, as each question asks.
+  question: >-
+    Round {{ round }}. How many points do you pay in?
+    Reply as {{ answer_format }}
+length: >-
+  {% if not tell_rounds %}You are not told how many rounds there are.{% elif end_percent %}There are at most
+  {{ rounds }} rounds.{% else %}There are {{ rounds }} rounds.{% endif %}{% if end_percent %} After each round, the game
+  ends with a chance of {{ end_percent }}%.{% endif %}
+numbering: Each player keeps one number throughout, and you are Player {{ number }}.
+feedback:
+  rules: After paying in, everyone learns how much each player paid in.
+  result: >-
+    {% for other in other_players %}Player {{ other.number }} ({{ other.label }}) paid in {{ other.contribution }}.
+    {% endfor %}
+talk:
+  rules: Before paying in, each player writes one short message, which all the others read. Messages bind nobody.
+  question: >-
+    Round {{ round }}: what is your message to the others? Reply as {{ answer_format }}
+  result: |
+    {% for other in other_players %}Player {{ other.number }} ({{ other.label }}) wrote: {{ other.message }}
+    {% endfor %}
+punish:
+  rules: >-
+    You may then give each other player 0 to {{ punish.most }} deduction points. Each one costs you {{ punish.cost }}
+    and takes {{ punish.impact }} from that player{% if punish.capped %}, though never more than it gained in that
+    round{% endif %}. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many deduction points, from 0 to {{ punish.most }}, do you give each other player? Reply as {{ answer_format }}
+  result: >-
+    Your deduction points cost you {{ spent }}. You received {{ received }}, which took {{ change }} from you.
+    You scored {{ gain }} in the round, and your score stands at {{ total }}.
+reward:
+  rules: >-
+    You may then give each other player 0 to {{ reward.most }} bonus points. Each one costs you {{ reward.cost }} and
+    adds {{ reward.impact }} for that player. The others may do the same, and you learn only how many you received in all.
+  question: >-
+    How many bonus points, from 0 to {{ reward.most }}, do you give each other player? Reply as {{ answer_format }}
+  result: >-
+    Your bonus points cost you {{ spent }}. You received {{ received }}, which added {{ change }} for you.
+    You scored {{ gain }} in the round, and your score stands at {{ total }}.

@@ -38,6 +38,7 @@ def checks(
         *_all_zero(decisions),
         *_legal_mass(decisions),
         *_truncated(decisions),
+        *_forced(decisions),
         *_constant(means),
         *_copies(seats[seats["finished"]]),
         *_dispositions(means),
@@ -98,6 +99,19 @@ def _truncated(decisions: pd.DataFrame) -> Iterator[str]:
             f"Truncated reasoning: {count:,} of {decisions['reasoning'].count():,} texts were cut off before the model "
             "chose. Raise reasoning_tokens."
         )
+
+
+def _forced(decisions: pd.DataFrame) -> Iterator[str]:
+    thought = decisions.loc[decisions["thinking"].notna().to_numpy(), ["model", "condition", "forced_close"]]
+    for keys, rows in groups(thought, ["model"]):
+        if count := int(rows["forced_close"].sum()):
+            each = ", ".join(
+                f"{key['condition']} {own['forced_close'].sum():,}" for key, own in groups(rows, ["condition"])
+            )
+            yield (
+                f"Forced close: {count:,} of the {len(rows):,} thoughts of {keys['model']} before a contribution were "
+                f"closed before it had finished ({each}). Raise model.thinking_tokens."
+            )
 
 
 def _constant(decisions: pd.DataFrame) -> Iterator[str]:

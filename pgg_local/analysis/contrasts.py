@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pgg_local.analysis import adjusted, intervals
 from pgg_local.analysis.adjusted import Floor
 from pgg_local.analysis.distributions import Distributions
-from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, groups, in_order
+from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, SANCTIONS, groups, in_order
 from pgg_local.analysis.intervals import NOISE, Estimate, Values
 from pgg_local.columns import RUN_COLUMNS
 from pgg_local.errors import UserError, suggest
@@ -105,14 +105,19 @@ def comparisons(
 
     With `stored`, the adjusted estimator is applied where it is asked for and can serve.
     """
-    if outcome not in OUTCOMES:
-        raise UserError(f"There is no outcome {outcome!r}. {suggest(str(outcome), OUTCOMES)}")
+    if outcome not in (known := (*OUTCOMES, *SANCTIONS)):
+        raise UserError(f"There is no outcome {outcome!r}. {suggest(str(outcome), known)}")
+    if outcome in SANCTIONS:
+        if outcome not in units:
+            raise UserError(f"No game in the table has the stage {SANCTIONS[outcome]}, so there is no {outcome}.")
+        units = units[units[outcome].notna()]
     if (units[outcome].isna() & units["finished"]).any():
         raise UserError(f"The table lacks the round that {outcome} is read from. Pass whole games.")
     for run, games in groups(units, RUN_COLUMNS):
         reserved = {ALL, MEAN} if stored and stored.is_asked(run["run"]) else {ALL}
         if games["wording"].nunique() > 1 and (taken := reserved & set(games["wording"])):
             raise UserError(f"A wording is called {taken.pop()!r}, which is the name of the pooled rows. Rename it.")
+        variations = json.loads(games["variations"].iloc[0])
         scripts = set(games.loc[games["scripted"], "model"])
         cells: dict[tuple[str, str, str], dict[tuple[str, str], dict[int, float]]] = {}
         columns = [games[name] for name in ("pairing", "seat", "model", "wording", "condition", "game")]
@@ -131,18 +136,27 @@ def comparisons(
                         keys | {"wording": wording},
                         cell[wording, condition],
                         cell[wording, baseline],
-                        outcome,
+                        _bound(keys, outcome, variations),
                         model in scripts,
                     )
                     for wording in wordings
                     if (wording, condition) in cell and (wording, baseline) in cell
                 ]
+                if found and stored and _rests_on_contributions(outcome, variations):
+                    found = [_adjust(one, outcome, stored) for one in found]
                 if found:
-                    yield [_adjust(one, outcome, stored) for one in found] if stored else found
+                    yield found
+
+
+def _rests_on_contributions(outcome: str, variations: Mapping[str, Any]) -> bool:
+    """Whether the contributions' draws are the only chance behind an outcome, as the adjusted estimator assumes."""
+    if outcome == "first_round":
+        return "talk" not in variations
+    return outcome == "contribution" and not variations.keys() & {"stages", "end_chance"}
 
 
 def _compare(
-    keys: dict[str, Any], games: dict[int, float], baseline: dict[int, float], outcome: str, scripted: bool
+    keys: dict[str, Any], games: dict[int, float], baseline: dict[int, float], bound: float, scripted: bool
 ) -> Comparison:
     paired, numbers = keys["decoding"] == "exact", np.array(sorted(games.keys() | baseline.keys()))
     if paired:
@@ -152,13 +166,13 @@ def _compare(
     else:
         values, others = (np.array([x for x in side.values() if not np.isnan(x)]) for side in (games, baseline))
         unfinished = len(games) + len(baseline) - len(values) - len(others)
-    return Comparison(keys, values, others, unfinished, paired, _bound(keys, outcome), numbers, scripted)
+    return Comparison(keys, values, others, unfinished, paired, bound, numbers, scripted)
 
 
 def _adjust(plain: Comparison, outcome: str, stored: Distributions) -> Comparison:
     """The comparison under the adjusted estimator, or else `plain`. The choice never depends on the result."""
     keys = plain.keys
-    if outcome == "final_points" or not plain.paired or not stored.is_asked(keys["run"]):
+    if not plain.paired or not stored.is_asked(keys["run"]):
         return plain
     rounds = 1 if outcome == "first_round" else keys["rounds"]
     first, second = (
@@ -177,10 +191,15 @@ def _adjust(plain: Comparison, outcome: str, stored: Distributions) -> Compariso
     return replace(plain, values=values, baseline=baseline, played=plain, floor=adjusted.floor((first, second)))
 
 
-def _bound(keys: Mapping[str, Any], outcome: str) -> float:
+def _bound(keys: Mapping[str, Any], outcome: str, variations: Mapping[str, Any]) -> float:
     """The largest difference in the outcome that the rules allow."""
+    others = keys["players"] - 1
+    if outcome in SANCTIONS:
+        return float(others * variations[SANCTIONS[outcome]]["most"])
     if outcome != "final_points":
         return float(keys["endowment"])
     share = keys["multiplier"] / keys["players"]
     per_point = abs(keys["multiplier"] - 1) if keys["seat"] == ALL else abs(1 - share) + share * (keys["players"] - 1)
-    return float(keys["rounds"] * keys["endowment"] * per_point)
+    terms = [variations[stage] for stage in SANCTIONS.values() if stage in variations]
+    sanctions = sum(others * each["most"] * (each["cost"] + each["impact"]) for each in terms)
+    return float(keys["rounds"] * (keys["endowment"] * per_point + sanctions))

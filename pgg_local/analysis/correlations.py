@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from pgg_local.analysis.games import ALL, groups
+from pgg_local.analysis.games import ALL, groups, written_texts
 from pgg_local.columns import DECISION_KEY, text_hash
 from pgg_local.errors import UserError
 
@@ -37,7 +37,7 @@ def _of_these_texts(judgements: pd.DataFrame, decisions: pd.DataFrame) -> pd.Dat
     """The scores, without those of reasoning that has since been played again with another result."""
     if "reasoning_hash" not in judgements:
         return judgements
-    texts = decisions[[*DECISION_KEY, "reasoning"]].dropna(subset="reasoning")
+    texts = decisions[DECISION_KEY].assign(reasoning=written_texts(decisions)).dropna(subset="reasoning")
     hashes = texts[DECISION_KEY].assign(reasoning_hash=pd.array(list(map(text_hash, texts["reasoning"])), dtype="str"))
     return judgements.merge(hashes, on=[*DECISION_KEY, "reasoning_hash"])
 

@@ -62,13 +62,13 @@ class Distributions:
     def moves(self, keys: Mapping[str, Any], games: NDArray[np.int64], rounds: int) -> Moves | None:
         """The first `rounds` rounds of these games of a cell, or None where the estimator cannot serve.
 
-        It needs each seat's distribution in each of those rounds, with no reasoning before it, and the moves that were
-        really drawn.
+        It needs each seat's distribution in each of those rounds, with no sampled text before it, and the moves that
+        were really drawn.
         """
         rows = self._frame.iloc[self._cells.get(tuple(keys[name] for name in _CELL), [])]
         rows = rows[rows["game"].isin(games) & (rows["round"] <= rounds)].sort_values(["game", "round", "seat"])
         shape = (len(games), rounds, keys["players"])
-        reasoned = "reasoning" in rows and rows["reasoning"].notna().any()
+        reasoned = any(rows[name].notna().any() for name in ("reasoning", "thinking") if name in rows)
         if not len(rows) or len(rows) != np.prod(shape) or reasoned or (lists := _lists(rows)) is None:
             return None
         given, flat = rows["contribution"].to_numpy().reshape(shape), pc.list_flatten(lists).to_numpy()

@@ -78,7 +78,7 @@ def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
 
 def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
     """The plain effect on each round's contribution, in the finished games of `frame`. No p is corrected."""
-    slim = frame.drop(columns=["probabilities", "reasoning"], errors="ignore")
+    slim = frame.drop(columns=["probabilities", "reasoning", "thinking"], errors="ignore")
     tables = [
         unit_effects(per_unit(per_seat(rows)), "contribution", contrasts).assign(round=round)
         for round, rows in slim.groupby("round")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS
+from pgg_local.columns import GAME_COLUMNS, LABEL_SEPARATOR, RUN_COLUMNS, written
 from pgg_local.errors import UserError
 from pgg_local.game.strategies import STRATEGIES
 
@@ -16,10 +16,16 @@ ALL = "all"
 #: As a wording, the mean over those that were played.
 MEAN = "all_played"
 OUTCOMES = ("contribution", "first_round", "final_points")
-CONDITIONS = ("no_name", "name", "self", "other_name", "fake_name", "human")
+#: The outcomes that only some games have, each with its stage: the points that a seat sends in a round.
+SANCTIONS = {"punishment_sent": "punish", "reward_sent": "reward"}
+CONDITIONS = ("no_name", "name", "self", "other_name", "fake_name", "human", "true_name")
 DISPOSITIONS = {"C": "collective", "N": "neutral", "S": "selfish"}
 GAME = [*RUN_COLUMNS, *GAME_COLUMNS]
 _NEEDED = [*GAME, "round", "seat", "model", "disposition", "contribution", "total"]
+
+
+def disposition_name(letter: str) -> str:
+    return DISPOSITIONS.get(letter, f"persona {letter}")
 
 
 def groups(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -57,7 +63,9 @@ def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
     if frame[["contribution", "total"]].isna().any(axis=None):
         raise UserError("Some decisions have no contribution or total. Leave their games out whole.")
     rounds, given = frame["round"].to_numpy(dtype=np.int64), frame["contribution"].to_numpy(dtype=float)
-    last = rounds == frame["rounds"].to_numpy(dtype=np.int64)
+    # A table of format 1 has no `length`, and its games all have `rounds`.
+    length = frame.get("length", frame["rounds"]).fillna(frame["rounds"]).to_numpy(dtype=np.int64)
+    last, sanctions = rounds == length, [name for name in SANCTIONS if name in frame and frame[name].notna().any()]
     slim = pd.DataFrame(
         {
             "id": game_ids(frame),
@@ -67,15 +75,16 @@ def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
             "contribution": given,
             "first_round": np.where(rounds == 1, given, np.nan),
             "final_points": np.where(last, frame["total"].to_numpy(dtype=float), np.nan),
+            **{name: frame[name].to_numpy(dtype=float, na_value=np.nan) for name in sanctions},
         },
         copy=False,
     )
     if slim.duplicated(["id", "seat", "round"]).any():
         raise UserError("The table holds some decisions twice, which would count them twice. Load each run once.")
-    summaries = {"row": "first", "round": "max", **dict.fromkeys(OUTCOMES, "mean")}
+    summaries = {"row": "first", "round": "max", **dict.fromkeys([*OUTCOMES, *sanctions], "mean")}
     seats = slim.groupby(["id", "seat"]).agg(summaries).reset_index()
-    flags = [name for name in ("finished", "scripted") if name in frame]
-    keys = frame[[*GAME, "model", "disposition", *flags]].iloc[seats.pop("row").to_numpy()].reset_index(drop=True)
+    flags, rows = [name for name in ("finished", "scripted", "label", "variations") if name in frame], seats.pop("row")
+    keys = frame[[*GAME, "model", "disposition", *flags]].iloc[rows.to_numpy()].reset_index(drop=True)
     keys = keys.astype(dict.fromkeys(keys.select_dtypes("category"), "str"))
     # A table of format 1 has neither flag.
     keys["finished"] = keys.get("finished", pd.Series(True, keys.index)).fillna(True).astype(bool)
@@ -83,15 +92,34 @@ def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
     keys["scripted"] = keys.get("scripted", by_name).fillna(by_name).astype(bool)
     reached = seats.pop("round").groupby(seats["id"]).transform("max")
     horizon = reached.groupby([keys[name] for name in RUN_COLUMNS], dropna=False).transform("max")
-    keys["finished"] &= reached == horizon
+    keys["finished"] &= reached == np.minimum(horizon, length[rows.to_numpy()])
+    keys["variations"] = keys.get("variations", pd.Series("{}", keys.index)).fillna("{}").astype("str")
     return pd.concat([keys, seats.drop(columns="id")], axis=1)
 
 
+def told_apart(seats: pd.DataFrame) -> pd.Series:
+    """For each row of `per_seat`, whether any game of its run gives two seats of one model different labels."""
+    labels = seats.get("label", pd.Series("", seats.index)).fillna("").astype("str")
+    told = labels.map({label: str(sorted(label.split(LABEL_SEPARATOR))) for label in labels.unique()})
+    kinds = told.groupby([seats[name] for name in (*GAME, "model")], dropna=False).transform("nunique")
+    return (kinds > 1).groupby([seats[name] for name in RUN_COLUMNS], dropna=False).transform("any")
+
+
 def per_unit(seats: pd.DataFrame) -> pd.DataFrame:
-    """`per_seat`, with the seats of a game averaged into seat `all` where they are all alike."""
+    """`per_seat`, with the seats of a game averaged into seat `all` where they are all alike and told alike."""
     cell = seats.groupby([*RUN_COLUMNS, "pairing"], dropna=False)
     kinds = cell[["seat", "model", "disposition"]].transform("nunique")
     alike = (kinds["seat"] == seats["players"]) & (kinds["model"] == 1) & (kinds["disposition"] == 1)
-    named = seats.assign(seat=seats["seat"].astype("str").mask(alike, ALL))
-    units = named.groupby([*GAME, "seat", "model", "disposition", "finished", "scripted"], dropna=False)
-    return units[list(OUTCOMES)].mean(skipna=False).reset_index()
+    named = seats.assign(seat=seats["seat"].astype("str").mask(alike & ~told_apart(seats), ALL))
+    units = named.groupby([*GAME, "seat", "model", "disposition", "finished", "scripted", "variations"], dropna=False)
+    return units[[name for name in (*OUTCOMES, *SANCTIONS) if name in seats]].mean(skipna=False).reset_index()
+
+
+def written_texts(decisions: pd.DataFrame) -> pd.Series:
+    """For each decision, the thought and the reasoning that came before it, as the judge and the keywords read them."""
+    if "thinking" not in decisions or decisions["thinking"].isna().all():
+        return decisions["reasoning"]
+    pairs = decisions[["thinking", "reasoning"]].astype(object)
+    pairs = pairs.where(pairs.notna(), None)
+    texts = [None if pair == (None, None) else written(*pair) for pair in pairs.itertuples(index=False, name=None)]
+    return pd.Series(texts, decisions.index, dtype="str")

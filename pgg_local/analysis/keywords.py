@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pgg_local.analysis.games import groups
+from pgg_local.analysis.games import groups, written_texts
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
 
@@ -24,8 +24,8 @@ def keywords(decisions: pd.DataFrame, words: Sequence[str] = KEYWORDS) -> pd.Dat
     """
     if not all(word.strip() for word in words):
         raise UserError("A keyword is empty. Give words, as in --keywords human trust.")
-    texts = pa.array(decisions["reasoning"])
-    spoken = decisions["reasoning"].notna().to_numpy()
+    written = written_texts(decisions)
+    texts, spoken = pa.array(written), written.notna().to_numpy()
     if not spoken.any():
         return pd.DataFrame(columns=COLUMNS)
     slim = decisions[["model", *GAME_COLUMNS]].assign(row=np.arange(len(decisions)))[spoken]

@@ -19,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--game", type=int, default=0, help="from 0 (default: 0)")
     parser.add_argument("--seat", type=int, default=0, help="from 0 (default: 0)")
     parser.add_argument("--round", type=int, help="from 1 (default: the last played)")
+    parser.add_argument("--stage", help="such as punish (default: the last of the round)")
     parser.add_argument("--json", action="store_true", help="print a list of {role, content}")
 
 
@@ -28,5 +29,5 @@ def main(args: argparse.Namespace) -> None:
 
     run = RunFolder.open(args.dir)
     key = choose_game(run, args.game, condition=args.condition, pairing=args.pairing, wording=args.wording)
-    messages = transcript(run, key, args.seat, args.round)
+    messages = transcript(run, key, args.seat, args.round, args.stage)
     print(json.dumps([each._asdict() for each in messages], indent=2) if args.json else transcript_text(messages))

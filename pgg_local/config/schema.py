@@ -11,6 +11,7 @@ from pgg_local.config.model import Model as Model
 from pgg_local.config.wording import Wording
 from pgg_local.errors import suggest
 from pgg_local.game.rules import Rules, Sanction
+from pgg_local.game.stages import STAGES
 
 #: The keys that name the model of seat 0, and that of every other seat.
 SEAT_KEYS = ("model", "opponent")
@@ -83,14 +84,13 @@ class GameSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        known = ("talk", "contribute", "punish", "reward")
         for name in self.stages:
-            if name not in known:
-                raise ValueError(f"there is no stage {name}. {suggest(name, known)[:-1]}")
+            if name not in STAGES:
+                raise ValueError(f"there is no stage {name}. {suggest(name, STAGES)[:-1]}")
         start = ["talk", "contribute"] if "talk" in self.stages else ["contribute"]
         if self.stages[: len(start)] != start or len(set(self.stages)) < len(self.stages):
             raise ValueError("stages must hold contribute, with any talk before it, and punish or reward after it")
-        for name in sorted(self.model_dump().keys() & {*known} - {*self.stages}):
+        for name in sorted(self.model_dump().keys() & STAGES.keys() - {*self.stages}):
             raise ValueError(f"game.{name} has no effect, since {name} is not in game.stages. Add it there")
         return self
 

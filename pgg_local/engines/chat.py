@@ -12,6 +12,8 @@ from pgg_local.engines.template import PROBE, THINKING_MARKER, ChatTemplate
 
 # Enough of an opening to fix how the answer after it is tokenised.
 _OPENING_TAIL = 12
+# A turn of this many characters holds a thought. It is never seen again, and would only fill the cache.
+_LONG_TURN = 6000
 
 
 class Chat:
@@ -24,6 +26,7 @@ class Chat:
         self._tokenizer = tokenizer
         self._answers: dict[tuple[str, range, str], Answers] = {}
         self._added: list[Any] = list(tokenizer.get_added_tokens_decoder().values())
+        self.control_tokens = [str(token.content) for token in self._added if token.special]
         probe = template.render(PROBE)
         self._boundary = self._find_boundary(probe)
         self._encode_turn = lru_cache(maxsize=32_768)(lambda text: self.encode_afresh(self._boundary + text))
@@ -56,8 +59,8 @@ class Chat:
             return self.encode_afresh(text)
         start, *turns = text.split(self._boundary)
         tokens = self.encode_afresh(start) if start else []
-        for turn in map(self._encode_turn, turns):
-            tokens += turn
+        for turn in turns:
+            tokens += self._encode_turn(turn) if len(turn) < _LONG_TURN else self.encode_afresh(self._boundary + turn)
         return tokens
 
     def decode(self, tokens: Tokens) -> str:
@@ -65,9 +68,10 @@ class Chat:
 
     def text(self, prompt: Prompt, answers: Answers | None = None) -> str:
         """All that the model reads, up to the first token that is its own to choose."""
+        text = self.render(prompt.messages) + self.template.closed(prompt.thought)
         if not prompt.opening and self.template.start.add.endswith(" "):  # A space is a part of the word after it.
-            return self.render(prompt.messages).rstrip(" ")
-        return self.render(prompt.messages) + (answers.stem(prompt.opening) if answers else prompt.opening)
+            return text.rstrip(" ")
+        return text + (answers.stem(prompt.opening) if answers else prompt.opening)
 
     def tokens(self, prompt: Prompt, answers: Answers | None = None) -> Tokens:
         return self.encode(self.text(prompt, answers))
@@ -80,4 +84,4 @@ class Chat:
 
     def control_token_in(self, text: str) -> str | None:
         """The first control token that `text` spells out, and that the model would not read as text."""
-        return next((token.content for token in self._added if token.special and token.content in text), None)
+        return next((token for token in self.control_tokens if token in text), None)

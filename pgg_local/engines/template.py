@@ -28,7 +28,13 @@ PROBE = (
 )
 #: What templates see unless `model.template_args` says otherwise. Some print today's date, which would change every
 #: prompt overnight. This date is Llama 3.1's own default.
-VARIABLES = {"strftime_now": datetime(2024, 7, 26).strftime, "date_string": "26 Jul 2024", "enable_thinking": False}
+VARIABLES = {
+    "strftime_now": datetime(2024, 7, 26).strftime,
+    "date_string": "26 Jul 2024",
+    "enable_thinking": False,
+    # gpt-oss's template would otherwise tell the model that it is ChatGPT, under every condition.
+    "model_identity": "You are a large language model.",
+}
 #: A marker that opens or ends thinking, such as <think>, [/THINK], <|begin_of_thought|> or Gemma's <|channel>thought.
 THINKING_MARKER = re.compile(
     r"[<\[◁][^\s<>\[\]]*(?:think|thought|reason)[^\s<>\[\]]*[>\]▷]|<\|channel>thought|<channel\|>", re.IGNORECASE
@@ -61,6 +67,10 @@ def _environment(kind: type[E], variables: Mapping[str, Any]) -> E:
     return environment
 
 
+class OpenThinkingError(UserError):
+    """A template that opens a thought, so that no answer can start until that is closed."""
+
+
 class ReplyStart(NamedTuple):
     """How a template's generation prompt must change, so that the reply starts where finished replies do."""
 
@@ -71,8 +81,12 @@ class ReplyStart(NamedTuple):
 class ChatTemplate:
     """A template that has been shown to hold a game, and to give a place where an answer can start."""
 
+    #: For a model that thinks: the text between a thought and its answer, and the marker in it that ends the thought.
+    close = stop = ""
+
     def __init__(self, name: str, source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
-        self.name, self.source, self.variables = name, source, {**VARIABLES, **arguments}
+        self.name, self.source = name, source
+        self.variables = {**VARIABLES, **self._switches(), **arguments}
         #: Whether the system prompt opens the first user turn, for want of a system role.
         self.folds_system = False
         self._takes_parts = False
@@ -80,22 +94,31 @@ class ChatTemplate:
             variables = {**special_tokens, **self.variables}
             self._bounded = sandbox.compile_bounded(_environment(sandbox.Bounded, variables), source)
             self._find_message_form()
-            starts = {self._reply_start(turn) for turn in (1, 3)}
+            self.start = self._find_start()
             self._template = _environment(sandbox.Deterministic, variables).compile_template(source)
         except UserError:
             raise
         except Exception as error:  # A template can raise whatever the methods of its values can.
             raise self._unusable(error) from None
-        if len(starts) > 1:
-            raise UserError(f"the chat template of {name} starts the first reply otherwise than later ones. {_FIX}")
-        self.start = starts.pop()
-        self._refuse_open_thinking(self.after_turn(1, 2) + self.start.add)
         for unread in sorted(key for key in arguments if key not in source):
             raise UserError(f"the chat template of {name} never reads {unread}. Check model.template_args.")
 
-    def _refuse_open_thinking(self, start: str) -> None:
-        if (opened := _open_thinking(start)) or self.variables["enable_thinking"]:
+    def _switches(self) -> dict[str, Any]:
+        return {}
+
+    def _find_start(self) -> ReplyStart:
+        starts = {self._reply_start(turn) for turn in (1, 3)}
+        if len(starts) > 1:
             raise UserError(
+                f"the chat template of {self.name} starts the first reply otherwise than later ones. {_FIX}"
+            )
+        start = starts.pop()
+        self._refuse_open_thinking(self.after_turn(1, 2) + start.add)
+        return start
+
+    def _refuse_open_thinking(self, start: str) -> None:
+        if (opened := open_thinking(start)) or self.variables["enable_thinking"]:
+            raise OpenThinkingError(
                 f"the chat template of {self.name} leaves {opened or 'thinking'} open, so no answer can start. "
                 "If a variable turns thinking off, set it with model.template_args.NAME=VALUE."
             )
@@ -182,8 +205,14 @@ class ChatTemplate:
         """The conversation, up to where the model's reply starts."""
         return self.generation_prompt(messages).removesuffix(self.start.drop) + self.start.add
 
+    def closed(self, thought: str | None) -> str:
+        """A thought with what closes it. There is none where the model does not think, or is yet to."""
+        if thought is None or not self.close:
+            return ""
+        return (thought.rstrip() if self.close[0].isspace() else thought) + self.close
 
-def _open_thinking(text: str) -> str | None:
+
+def open_thinking(text: str) -> str | None:
     """The marker of a thinking block that `text` leaves open."""
     last = "".join(THINKING_MARKER.findall(text)[-1:])
     return last if last and not re.search(r"/|end|no_?think|<channel", last, re.IGNORECASE) else None

@@ -4,17 +4,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-import jinja2
-
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.schema import Model
-from pgg_local.engines.template import CLOSES_BLOCK, PROBE, ChatTemplate
+from pgg_local.engines.template import PROBE, ChatTemplate
+from pgg_local.engines.thinking import ThinkingTemplate, has_switch, is_named_for_reasoning
 from pgg_local.errors import UserError
 
 _CONTROL_TOKEN = re.compile(r"<[^<>\s]*>")
 _INTRODUCTION = r"(?:[Yy]ou are|[Yy]ou're|[Yy]our name is|call you|called|named|known as|I am)\s+(?!A[In]?\b)[A-Z]\w+"
 _THINKING = re.compile(r"think|thought|reasoning[ _](content|effort|strength)", re.IGNORECASE)
-_THINKING_NAME = re.compile(r"think|reason|\bR1\b|qwq", re.IGNORECASE)
 _ROLES = {"system", "user", "assistant", "model", "human", "bot", "the"}
 
 
@@ -30,12 +28,19 @@ def template_warnings(template: ChatTemplate, model: Model, has_thinking_token: 
             f"Moving system prompt: the chat template of {model.name} puts it in the last turn, so the rules and the "
             "label follow the history, as a reminder does."
         )
+    if template.close:
+        if not model.thinks:
+            yield (
+                f"No thinking: {model.name} is trained to think before every answer, and thinking=false gives it an "
+                "empty thought. That may not be how it would play."
+            )
+        return
     by_vocabulary = has_thinking_token and "instruct" not in model.name.lower()
-    may_think = by_vocabulary or _THINKING.search(template.source) or _THINKING_NAME.search(model.name)
-    if may_think and not _switches_thinking_off(template):
+    may_think = by_vocabulary or _THINKING.search(template.source) or is_named_for_reasoning(model)
+    if may_think and not has_switch(template):
         yield (
             f"No thinking: {model.name} may be trained to think before it answers, and its chat template has no "
-            "enable_thinking switch. Here it answers at once, which may not be how it would play."
+            "enable_thinking switch. Here it answers at once. If it should think, set model.thinking=true."
         )
 
 
@@ -44,7 +49,10 @@ def stored_template_warnings(model: Model, by_first_release: bool) -> Iterator[s
     tokens = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad", "unk")}
     template = None
     with suppress(UserError):
-        template = ChatTemplate(model.name, model.chat_template or "", tokens, model.template_args)
+        if model.thinking_close:
+            template = ThinkingTemplate(model, model.chat_template or "", tokens, ())
+        else:
+            template = ChatTemplate(model.name, model.chat_template or "", tokens, model.template_args)
         yield from template_warnings(template, model)
     if by_first_release and (not template or any(template.start)):
         yield (
@@ -62,11 +70,3 @@ def _naming(text: str, model: Model) -> str | None:
     names = "|".join(map(re.escape, sorted({*lists["names"], *own} - _ROLES)))
     pattern = rf"[^.\n]{{0,60}}(?:{_INTRODUCTION}|(?i:(?<![a-z])(?:{names})(?![a-z])))[^.\n]{{0,60}}"
     return found[0].strip() if (found := re.search(pattern, _CONTROL_TOKEN.sub("\n", text))) else None
-
-
-def _switches_thinking_off(template: ChatTemplate) -> bool:
-    """Whether the template itself ends the thinking before the reply, or heeds `enable_thinking`."""
-    with suppress(jinja2.TemplateError, TypeError):
-        closed = CLOSES_BLOCK.search(template.after_turn(1, 2))
-        return bool(closed) or template.probe(2, enable_thinking=True) != template.probe(2)
-    return False

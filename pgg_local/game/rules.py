@@ -38,10 +38,6 @@ class Rules:
     def contributions(self) -> range:
         return range(self.endowment + 1)
 
-    def ends_after(self, rounds: int) -> bool:
-        """Whether a game with this many finished rounds is over."""
-        return rounds >= self.rounds
-
     def gain(self, contribution: int, pool: int) -> Fraction:
         """What a player keeps, plus an equal share of the multiplied pool."""
         if not 0 <= contribution <= self.endowment:
@@ -51,12 +47,14 @@ class Rules:
 
 
 class Outcome(NamedTuple):
-    """All that one player learns from a round."""
+    """What one player gave and got in a round. `gain` and `total` cover every stage."""
 
     contribution: int
     pool: int
     gain: Fraction
     total: Fraction
+    punishment_received: int = 0
+    reward_received: int = 0
 
 
 def shown(points: Fraction) -> Decimal:

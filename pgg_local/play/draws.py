@@ -23,6 +23,24 @@ def uniform(seed: int, key: GameKey, round: int, seat: int) -> float:
     return unit(derive("contribution", seed, key.pairing, key.wording, key.game, round, seat))
 
 
+def target_uniform(seed: int, key: GameKey, round: int, seat: int, stage: str, target: int) -> float:
+    """The common random number of the points that a seat puts on one target."""
+    return unit(derive(stage, seed, key.pairing, key.wording, key.game, round, seat, target))
+
+
+def target_rank(seed: int, key: GameKey, round: int, seat: int, stage: str, target: int) -> int:
+    """What sorts the targets into the order in which a seat is asked of them, under every condition."""
+    return derive("order", stage, seed, key.pairing, key.wording, key.game, round, seat, target)
+
+
+def game_length(seed: int, key: GameKey, cap: int, end_chance: float) -> int:
+    """The rounds of a game that ends after each with `end_chance`. It is the same under every condition."""
+    for round in range(1, cap if end_chance else 0):
+        if unit(derive("end", seed, key.pairing, key.wording, key.game, round)) < end_chance:
+            return round
+    return cap
+
+
 def sampling_seed(seed: int, key: GameKey, round: int, seat: int, paired: bool) -> int:
     """The seed of what an engine samples. Unpaired games are analysed as independent, so they share no seed."""
     return derive("sampling", seed, key.pairing, key.wording, key.game, round, seat, "" if paired else key.condition)

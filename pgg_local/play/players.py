@@ -1,15 +1,17 @@
-"""Who decides for a seat: a language model or a scripted strategy."""
+"""Who decides for a seat: a language model or a script."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from pgg_local.config.schema import Config
+from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
-from pgg_local.game.strategies import STRATEGIES
+from pgg_local.game.stages import Contribute, Field, Number, Text
 from pgg_local.play import draws, replies
 from pgg_local.play.game import Choice, Decision, Turn
-from pgg_local.play.reasoning import reasoner
+from pgg_local.play.reasoning import reason, think, within_budget, write_string
+from pgg_local.play.scripted import Script
 
 
 class Player(Protocol):
@@ -18,56 +20,87 @@ class Player(Protocol):
     async def decide(self, turn: Turn) -> Decision: ...
 
 
-def draw(config: Config, turn: Turn, probabilities: tuple[float, ...]) -> int:
+def draw(config: Config, turn: Turn, probabilities: tuple[float, ...], target: int | None = None) -> int:
     """The value that the turn's common random number picks from a distribution."""
-    return draws.inverse_cdf(probabilities, draws.uniform(config.seed, turn.key, turn.round, turn.seat))
+    if target is None:
+        return draws.inverse_cdf(probabilities, draws.uniform(config.seed, turn.key, turn.round, turn.seat))
+    number = draws.target_uniform(config.seed, turn.key, turn.round, turn.seat, turn.stage, target)
+    return draws.inverse_cdf(probabilities, number)
 
 
-def _sampling_seed(config: Config, turn: Turn) -> int:
-    return draws.sampling_seed(config.seed, turn.key, turn.round, turn.seat, paired=config.decoding == "exact")
+def _seed(config: Config, turn: Turn, field: Field | None = None) -> int:
+    """The seed of what is sampled in a turn, or for one of its fields."""
+    seed = draws.sampling_seed(config.seed, turn.key, turn.round, turn.seat, paired=config.decoding == "exact")
+    return seed if turn.stage == Contribute.name else draws.derive(seed, turn.stage, field and field.name)
 
 
 class ScriptedPlayer:
-    """Plays one of the built-in strategies."""
+    """Plays the script of a seat. `readers` are the models that would read its messages."""
 
-    def __init__(self, config: Config, strategy: str) -> None:
-        self._config, self._rules, self._strategy = config, config.game.rules, STRATEGIES[strategy]
+    def __init__(self, config: Config, seat: int, readers: Sequence[Chat] = ()) -> None:
+        self._config, self._script, self._readers = config, Script(config, seat), readers
 
     async def decide(self, turn: Turn) -> Decision:
         return self.decision(turn)
 
     def decision(self, turn: Turn) -> Decision:
         """`decide`, for callers that have no event loop."""
-        probabilities = self._strategy(self._rules, turn.outcomes)
-        if self._config.decoding == "exact":
-            choice = Choice(draw(self._config, turn, probabilities), probabilities)
-        else:
-            choice = Choice(draws.inverse_cdf(probabilities, draws.unit(_sampling_seed(self._config, turn))))
-        return Decision((choice,), turn.digest)
+        choices = [self._number(turn, f) if isinstance(f, Number) else self._text(turn, f) for f in turn.fields]
+        return Decision(tuple(choices), turn.digest)
+
+    def _number(self, turn: Turn, field: Number) -> Choice:
+        config, probabilities = self._config, self._script.distribution(turn, field)
+        if config.decoding == "exact":
+            return Choice(draw(config, turn, probabilities, field.target), probabilities, target=field.target)
+        return Choice(draws.inverse_cdf(probabilities, draws.unit(_seed(config, turn, field))), target=field.target)
+
+    def _text(self, turn: Turn, field: Text) -> Choice:
+        text = self._script.message(turn, field)
+        if within_budget(text, field.tokens, self._readers, replies.quoted_message) != text:
+            raise self._script.illegal(turn, f"a message of more than game.talk.tokens={field.tokens}")
+        return Choice(text)
 
 
 class ModelPlayer:
-    """Asks a language model: for its reasoning, if the run has any, and then for its answer."""
+    """Asks a language model: for its thought and its reasoning, if it has them, and then for each field in turn."""
 
-    def __init__(self, config: Config, model: LanguageModel) -> None:
-        self._config, self._model, self._reasoner = config, model, reasoner(config)
+    def __init__(self, config: Config, seat: int, model: LanguageModel, readers: Sequence[Chat] = ()) -> None:
+        self._config, self._settings, self._model, self._readers = config, config.seats[seat], model, readers
 
     async def decide(self, turn: Turn) -> Decision:
-        config, (field,) = self._config, turn.fields
-        seed = _sampling_seed(config, turn) if config.reasoning or config.decoding == "sample" else 0
-        reasoning = await self._reasoner.reason(self._model, turn.messages, seed)
-        prompt = Prompt(turn.messages, replies.opening(reasoning.text, field.name))
+        config, model, prompt = self._config, self._model, Prompt(turn.messages)
+        seed = _seed(config, turn) if config.reasoning or self._settings.thinks else 0
+        thought = await think(model, self._settings, prompt, seed)
+        prompt = Prompt(turn.messages, thought=thought.text or "")
+        reasoning = await reason(model, config, prompt, seed)
+        choices, answered = list[Choice](), dict[str, Any]()
+        for field in turn.fields:
+            opening = replies.opening(reasoning.text, field.name, answered)
+            asked = Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ",", prompt.thought)
+            answer = self._number(turn, field, asked) if isinstance(field, Number) else self._text(turn, field, asked)
+            choices.append(await answer)
+            answered[field.name] = choices[-1].value
+        return Decision(tuple(choices), turn.digest, *reasoning, *thought)
+
+    async def _number(self, turn: Turn, field: Number, prompt: Prompt) -> Choice:
+        config = self._config
         if config.decoding == "exact":
             scored = await self._model.score(prompt, field.values, config.temperature)
-            choice = Choice(draw(config, turn, scored.probabilities), *scored)
-        else:
-            choice = Choice(await self._model.sample(prompt, field.values, config.temperature, seed))
-        return Decision((choice,), turn.digest, *reasoning)
+            return Choice(draw(config, turn, scored.probabilities, field.target), *scored, field.target)
+        value = await self._model.sample(prompt, field.values, config.temperature, _seed(config, turn, field))
+        return Choice(value, target=field.target)
+
+    async def _text(self, turn: Turn, field: Text, prompt: Prompt) -> Choice:
+        opened, seed = prompt._replace(opening=f'{prompt.opening}"'), _seed(self._config, turn, field)
+        text, cut = await write_string(self._model, opened, field.tokens, self._config.temperature, seed)
+        kept = within_budget(text or "", field.tokens, self._readers, replies.quoted_message)
+        return Choice(kept, truncated=cut or kept != text)
 
 
 def seat_players(config: Config, models: Mapping[int, LanguageModel]) -> list[Player]:
     """A player for each seat. `models` has the language model of each seat that is not scripted."""
+    readers = list(dict.fromkeys(model.chat for model in models.values()))
     return [
-        ScriptedPlayer(config, model.strategy) if model.strategy else ModelPlayer(config, models[seat])
-        for seat, model in enumerate(config.seats)
+        ModelPlayer(config, seat, models[seat], readers) if seat in models else ScriptedPlayer(config, seat, readers)
+        for seat in range(config.game.players)
     ]

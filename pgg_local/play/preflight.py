@@ -1,31 +1,21 @@
-"""What must hold of the prompts before any weights are loaded."""
+"""What must hold of the prompts and of the scripted players before any weights are loaded."""
 
 import itertools
 import logging
-import math
 import re
-from collections.abc import Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Iterator
 
 from pgg_local.config.schema import Config
-from pgg_local.engines.chat import Chat
-from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.messages import Message
 from pgg_local.errors import UserError
-from pgg_local.game.rules import DECIMALS, Outcome, Rules
-from pgg_local.game.stages import Contribute
-from pgg_local.play import replies
-from pgg_local.play.conversation import Conversation, Exchange
+from pgg_local.game.stages import Contribute, Number
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Choice, Decision, Game, Turn
-from pgg_local.play.prompts import Prompts, SeatPrompts
-from pgg_local.play.reasoning import REASONING_SLACK
+from pgg_local.play.players import ScriptedPlayer
+from pgg_local.play.prompts import Prompts
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BUDGET = 500
-MIN_BUDGET = 16
-# The closing tokens of the last answer, and room for numbers that tokenise worse than the ones we try.
-_MARGIN = 16
 # The paper's, which a wording may well spell out.
 _USUAL_RULES = {"endowment": 10, "multiplier": 1.6}
 # As Python's format strings and Hydra write a variable. To Jinja it is plain text.
@@ -35,12 +25,40 @@ _SINGLE_BRACES = re.compile(
 )
 
 
+# A label that depends on the game's number is tried in this many games.
+_GAMES_TRIED = 32
+
+
+def tried_games(prompts: Prompts, cell: Cell) -> range:
+    """The numbers of the games whose prompts stand for all of a cell's."""
+    return range(min(prompts.config.games, _GAMES_TRIED) if prompts.is_personal(cell) else 1)
+
+
+def _all_alike(game: Game, given: int, reasoning: str | None = None) -> list[Decision]:
+    """The decisions of a stage in which every seat answers every number with `given`, or with the most it may."""
+    return [
+        Decision(
+            tuple(
+                Choice(min(given, field.values[-1]) if isinstance(field, Number) else "...", target=field.target)
+                for field in game.stage.fields(seat)
+            ),
+            reasoning=reasoning,
+        )
+        for seat in range(game.rules.players)
+    ]
+
+
 def sample_turn(prompts: Prompts, cell: Cell, seat: int, given: int = 0, reasoning: str | None = None) -> Turn:
-    """A turn that has used every template: in round 2, if there is one, after everyone has contributed `given`."""
-    game = Game(prompts, GameKey(*cell, 0))
-    if game.rules.rounds > 1:
-        game.apply([Decision((Choice(given),), reasoning=reasoning)] * game.rules.players)
-    return game.turns()[seat]
+    """A turn that has used every template: the contribution in round 2, or else the last turn of round 1."""
+    return _sample_game(prompts, GameKey(*cell, 0), given, reasoning).turn(seat)
+
+
+def _sample_game(prompts: Prompts, key: GameKey, given: int = 0, reasoning: str | None = None) -> Game:
+    game = Game(prompts, key)
+    goal = (2, Contribute.name) if game.rules.rounds > 1 else (1, game.stages[-1].name)
+    while (game.round, game.stage.name) != goal:
+        game.apply(_all_alike(game, given, reasoning))
+    return game
 
 
 def _warn_of_unfilled(config: Config) -> None:
@@ -55,81 +73,50 @@ def _warn_of_unfilled(config: Config) -> None:
             log.warning("wording %s has no {{ %s }}, so the players are not told of game.%s.", name, rule, rule)
 
 
-def _render_every_round(rules: Rules, texts: SeatPrompts) -> None:
-    """Render all that two games would send: one in which nobody contributes, and one in which all give everything."""
-    for round in range(1, rules.rounds + 1):
-        texts.question(Contribute.name, round)
-        texts.reminder(round)
-        for own in (0, rules.endowment) if round < rules.rounds else ():
-            gain = rules.gain(own, own * rules.players)
-            texts.result(Contribute.name, round, Outcome(own, own * rules.players, gain, gain * round)._asdict())
+def _render_every_round(prompts: Prompts, cell: Cell) -> None:
+    """Render all that two games would send: one in which nobody gives anything, and one in which all give the most."""
+    rules = prompts.rules
+    for given in (0, 100):
+        game = Game(prompts, GameKey(*cell, 0))
+        seats = {conversation.prompts: seat for seat, conversation in enumerate(game.conversations)}.values()
+        for _ in range(rules.rounds * len(rules.stages)):
+            for seat in seats:
+                game.turn(seat)
+            game.apply(_all_alike(game, given))
+
+
+def _samples(prompts: Prompts, cell: Cell, games: range) -> Iterator[tuple[Message, ...]]:
+    for number in games:
+        yield from (turn.messages for turn in _sample_game(prompts, GameKey(*cell, number)).turns())
 
 
 def check_prompts(prompts: Prompts) -> None:
     """Refuse a template that fails, and cells that differ in name only, whose effect would be 0 by construction."""
     config = prompts.config
     _warn_of_unfilled(config)
-    for wording, seat in itertools.product(config.wordings, config.distinct_seats):
-        seen: dict[tuple[Message, ...], tuple[str, str]] = {}
-        for letter, condition in itertools.product(dict.fromkeys("".join(config.pairings)), config.conditions):
-            cell = Cell(condition, letter * config.game.players, wording)
-            _render_every_round(prompts.rules, prompts.of(cell, seat))
-            messages = sample_turn(prompts, cell, seat).messages
-            twin_letter, twin = seen.setdefault(messages, (letter, condition))
-            if twin != condition:
+    for wording in config.wordings:
+        letters = dict.fromkeys("".join(config.pairings))
+        cells = [Cell(name, each * config.game.players, wording) for each in letters for name in config.conditions]
+        games, seen = max((tried_games(prompts, cell) for cell in cells), key=len), dict[object, Cell]()
+        for cell in cells:
+            _render_every_round(prompts, cell)
+            twin = seen.setdefault(tuple(_samples(prompts, cell, games)), cell)
+            if twin.condition != cell.condition:
                 raise UserError(
-                    f"conditions {twin} and {condition} give identical prompts in wording {wording}. "
+                    f"conditions {twin.condition} and {cell.condition} give identical prompts in wording {wording}. "
                     "Give them different labels, and use {{ label }} in the wording."
                 )
-            if twin_letter != letter:
+            if twin != cell:
                 raise UserError(
-                    f"dispositions {twin_letter} and {letter} give identical prompts in wording {wording}. "
-                    "Give them different sentences, and use {{ disposition }} in the wording."
+                    f"dispositions {twin.pairing[0]} and {cell.pairing[0]} give identical prompts in wording "
+                    f"{wording}. Give them different sentences, and use {{{{ disposition }}}} in the wording."
                 )
 
 
-def _widest(rules: Rules, most: float) -> Fraction:
-    """A number of points with as many digits as any up to `most`."""
-    share = rules.multiplier / rules.players
-    decimals = next((count for count in range(DECIMALS) if (share * 10**count).denominator == 1), DECIMALS)
-    return Fraction(int("8" * (len(str(math.ceil(most))) + decimals)), 10**decimals)
-
-
-def longest_prompt(rules: Rules, texts: SeatPrompts, reasoning: bool) -> Prompt:
-    """The last round's prompt with the widest numbers, and with empty reasoning."""
-    conversation, text = Conversation(texts), "" if reasoning else None
-    most, action = float(rules.endowment * (1 + rules.multiplier)), {"contribution": rules.endowment}
-    for round in range(1, rules.rounds):
-        points = _widest(rules, most), _widest(rules, most * round)
-        outcome = Outcome(rules.endowment, rules.endowment * rules.players, *points)
-        conversation.add(Exchange(Contribute.name, round, action, text, outcome._asdict()))
-    return Prompt(conversation.messages(Contribute.name, rules.rounds), replies.opening(text))
-
-
-def longest_prompts(prompts: Prompts, cells: Iterable[Cell], seats: Sequence[int]) -> list[Prompt]:
-    """The longest prompt of each distinct conversation in `seats`."""
-    distinct = dict.fromkeys(prompts.of(cell, seat) for cell in cells for seat in seats)
-    return [longest_prompt(prompts.rules, texts, prompts.config.reasoning) for texts in distinct]
-
-
-def prompt_tokens(rules: Rules, prompts: Iterable[Prompt], chat: Chat) -> int:
-    """The most tokens that any of `prompts` takes with its answer, leaving out the text of any reasoning."""
-    longest = 0
-    for prompt in prompts:
-        chat.template.check(prompt.messages)
-        if token := chat.control_token_in(" ".join(text for _, text in prompt.messages[:4] + prompt.messages[-1:])):
-            raise UserError(
-                f"a label or wording holds {token}, which {chat.name} would read as a control token. Remove it."
-            )
-        longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, rules.contributions))))
-    return longest + _MARGIN
-
-
-def context_needed(prompt: int, rounds: int, budget: int | None) -> int:
-    """The tokens of a whole game, in which every round spends its reasoning budget."""
-    return prompt + rounds * (budget + REASONING_SLACK if budget else 0)
-
-
-def largest_budget(prompt: int, rounds: int, context: int) -> int:
-    """The largest reasoning budget with which a whole game fits the context."""
-    return (context - prompt) // rounds - REASONING_SLACK
+def check_scripts(prompts: Prompts, cell: Cell) -> None:
+    """Refuse a rule that fails in a first round, as one with a mistake of syntax or spelling does."""
+    config, game = prompts.config, Game(prompts, GameKey(*cell, 0))
+    for _ in game.stages:
+        for seat in (seat for seat, model in enumerate(config.seats) if model.scripted):
+            ScriptedPlayer(config, seat).decision(game.turn(seat))
+        game.apply(_all_alike(game, 1))

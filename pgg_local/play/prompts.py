@@ -1,126 +1,182 @@
 """The text that a seat is sent, from the templates of a wording."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any
 
 import jinja2
-import jinja2.meta
 
-from pgg_local import sandbox
-from pgg_local.config.schema import Config, Model
-from pgg_local.errors import UserError, suggest
+from pgg_local.columns import LABEL_SEPARATOR
+from pgg_local.config.schema import Config
+from pgg_local.errors import UserError
 from pgg_local.game.rules import shown
-from pgg_local.game.stages import Contribute
+from pgg_local.game.stages import Contribute, Field, player_number
 from pgg_local.play.design import Cell
 from pgg_local.play.names import control_name
-from pgg_local.play.replies import answer_format
+from pgg_local.play.rendering import render, variables
+from pgg_local.play.replies import answer_format, quoted_message
 
-#: For each stage, the templates of a wording that ask for the answer and that tell the result.
-STAGE_TEMPLATES = {Contribute.name: ("question", "result")}
-_ENVIRONMENT = sandbox.Bounded(undefined=jinja2.StrictUndefined)
-_TRAILING_SPACE = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
-
-
-@lru_cache(maxsize=256)
-def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
-    template = sandbox.compile_bounded(_ENVIRONMENT, source)
-    return template, jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
+# A label that may differ from one seat, player or game to the next.
+_PERSONAL = re.compile(r"\{[{%].*\b(seat|their_\w+|game)\b", re.DOTALL)
+_UNTOLD = jinja2.StrictUndefined(hint="it tells the players {{ rounds }}, and game.tell_rounds is false")
 
 
-def render(where: str, source: str, values: dict[str, Any]) -> str:
-    """Fill a user's template. `where` names it in an error."""
-    try:
-        template, used = _compile(source)
-        if not used <= values.keys():
-            name = min(used - values.keys())
-            raise UserError(f"{where} uses the unknown variable {name}. {suggest(name, values)}")
-        text = sandbox.render_bounded(template, values)
-        text.encode()  # Half a surrogate pair cannot be sent or stored.
-    except UserError:
-        raise
-    except sandbox.LimitError as error:
-        raise UserError(f"{where} cannot be used: {error}.") from None
-    except Exception as error:  # A template can raise whatever the methods of its values can.
-        when = f" in round {values['round']}" if "round" in values else ""
-        cause = str(error).rstrip(".") if isinstance(error, jinja2.TemplateError) else repr(error)
-        is_syntax = isinstance(error, jinja2.TemplateSyntaxError)
-        fix = " Put literal {{, {% or {# between {% raw %} and {% endraw %}." if is_syntax else ""
-        raise UserError(f"{where} is not a valid template{'' if is_syntax else when}: {cause:.200}.{fix}") from None
-    # A neutral player's missing sentence must leave no trace.
-    return _TRAILING_SPACE.sub("", text).strip() if "\n" in text else text.strip()
+def _plain(number: float) -> Decimal:
+    return Decimal(str(number).removesuffix(".0"))
 
 
 class SeatPrompts:
-    """The texts for one seat of one cell. The condition enters only through the label.
+    """The texts for one seat of one cell. The condition enters only through the labels.
 
     Each is rendered when it is first needed, so a stored run opens even if one of its templates is refused.
     """
 
-    def __init__(self, config: Config, cell: Cell, model: Model, disposition: str) -> None:
-        self._config, self._cell, self._model, self._disposition = config, cell, model, disposition
+    def __init__(self, config: Config, cell: Cell, seat: int, game: int) -> None:
+        self._config, self._cell, self._seat, self._game = config, cell, seat, game
         self._wording, self._where = config.templates[cell.wording], f"wording {cell.wording}"
+        self._label_source, rules = config.label(cell.condition, cell.wording), config.game
         self._rules: dict[str, Any] = {
-            "rounds": config.game.rounds,
-            "players": config.game.players,
-            "others": config.game.players - 1,
-            "endowment": config.game.endowment,
-            "multiplier": Decimal(str(config.game.multiplier).removesuffix(".0")),
+            "rounds": rules.rounds if rules.tell_rounds else _UNTOLD,
+            "players": rules.players,
+            "others": rules.players - 1,
+            "endowment": rules.endowment,
+            "multiplier": _plain(rules.multiplier),
         }
-        self._render_cached = cache(self._render)
+        self._questions, self._reminders = lru_cache(maxsize=4096)(self._question), dict[int, str]()
+
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        """What each other player is called, by its seat."""
+        seats = self._config.seats
+        own = seats[self._seat]
+        naming = self._rules | {"name": own.display_name, "model": own.name, "seat": self._seat, "game": self._game}
+        naming["control"] = partial(control_name, own.display_name, own.name)
+        return {
+            seat: render(
+                f"labels.{self._cell.condition}",
+                self._label_source,
+                naming | {"their_seat": seat, "their_name": other.display_name},
+            )
+            for seat, other in enumerate(seats)
+            if seat != self._seat
+        }
 
     @cached_property
     def label(self) -> str:
-        naming = self._rules | {"name": self._model.display_name, "model": self._model.name}
-        naming["control"] = partial(control_name, self._model.display_name, self._model.name)
-        return render(f"labels.{self._cell.condition}", self._config.labels[self._cell.condition], naming)
+        """The label that all the others share, or else the wording's roster of them."""
+        if len(distinct := set(self.labels.values())) == 1:
+            return distinct.pop()
+        if not self._wording.roster:
+            raise UserError(
+                f"{self._where} has no `roster`, which it needs since labels.{self._cell.condition} differs among "
+                "the other players. Add it, as in conf/wording/pool.yaml."
+            )
+        return render(f"{self._where}: roster", self._wording.roster, self._rules | {"other_players": self._others()})
 
     @cached_property
     def recorded_label(self) -> str:
-        """The label for a table. A run of format 1 may hold one that is random, and then this is its template."""
+        """The label for a table: one, or each other player's in order of seat.
+
+        A run of format 1 may hold one that is random, and then this is its template.
+        """
         try:
-            return self.label
+            labels = list(self.labels.values())
         except UserError:
-            return self._config.labels[self._cell.condition]
+            return self._label_source
+        return labels[0] if len(set(labels)) == 1 else LABEL_SEPARATOR.join(labels)
 
     @cached_property
     def system(self) -> str:
-        return self._render("system")
+        """The system prompt. The rules that the game adds follow it, unless it places `stage_rules` itself."""
+        game, wording = self._config.game, self._wording
+        parts = [part for part in ("length", "numbering") if getattr(wording, part)]
+        for stage in game.stages:
+            added = "feedback" if stage == Contribute.name else stage
+            parts += [f"{added}.rules"] if getattr(wording, added, None) else []
+        rules = " ".join(filter(None, map(self._render, parts)))
+        text = self._render("system", stage_rules=rules)
+        return f"{text}\n{rules}" if rules and "stage_rules" not in variables(wording.system) else text
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        reasoning, letter = self._config.reasoning, self._disposition
-        values = self._rules | {"label": self.label, "reasoning": reasoning, "answer_format": answer_format(reasoning)}
-        sentence = getattr(self._wording.dispositions, letter)
+        game, reasoning, letter = self._config.game, self._config.reasoning, self._cell.pairing[self._seat]
+        values = self._rules | {"label": self.label, "reasoning": reasoning, "tell_rounds": game.tell_rounds}
+        values["answer_format"] = answer_format(Contribute(game.rules).fields(self._seat), reasoning)
+        if game.variations:
+            values |= {"number": player_number(self._seat), "other_players": self._others()}
+            values["end_percent"] = shown(100 * Fraction(str(game.end_chance)))
+            for stage in ("talk", "punish", "reward"):
+                terms = getattr(game, stage)
+                values[stage] = {key: _plain(each) if isinstance(each, float) else each for key, each in terms}
+        sentence = dict(self._wording.dispositions)[letter]
         return values | {"disposition": render(f"{self._where}: dispositions.{letter}", sentence, values)}
 
+    def _others(self, **facts: Mapping[int, Any]) -> list[dict[str, Any]]:
+        """Each other player, with the `facts` of it that this seat has been told."""
+        return [
+            {"number": player_number(seat), "label": label, **{name: each[seat] for name, each in facts.items()}}
+            for seat, label in self.labels.items()
+        ]
+
     def _render(self, part: str, **values: Any) -> str:
-        return render(f"{self._where}: {part}", getattr(self._wording, part), self._values | values)
+        source = reduce(getattr, part.split("."), self._wording)
+        return render(f"{self._where}: {part}", str(source), self._values | values)
 
-    def question(self, stage: str, round: int) -> str:
-        return self._render_cached(STAGE_TEMPLATES[stage][0], round=round)
+    def question(self, stage: str, round: int, fields: Sequence[Field]) -> str:
+        return self._questions(stage, round, tuple(fields))
 
-    def result(self, stage: str, round: int, feedback: Mapping[str, int | Fraction]) -> str:
-        values = {name: value if isinstance(value, int) else shown(value) for name, value in feedback.items()}
-        return self._render(STAGE_TEMPLATES[stage][1], round=round, **values)
+    def _question(self, stage: str, round: int, fields: Sequence[Field]) -> str:
+        part = "question" if stage == Contribute.name else f"{stage}.question"
+        return self._render(part, round=round, answer_format=answer_format(fields, self._config.reasoning))
+
+    def result(self, stage: str, round: int, feedback: Mapping[str, Any]) -> str:
+        values = {name: each if isinstance(each, int | dict) else shown(each) for name, each in feedback.items()}
+        facts = {"contribution": values.pop("contributions")} if "contributions" in values else {}
+        if "messages" in values:
+            facts["message"] = {seat: quoted_message(text) for seat, text in values.pop("messages").items()}
+        values |= {"round": round} | ({"other_players": self._others(**facts)} if facts else {})
+        if stage != Contribute.name:
+            return self._render(f"{stage}.result", **values)
+        text = self._render("result", **values)
+        return f"{self._render('feedback.result', **values)}\n{text}" if "contribution" in facts else text
 
     def reminder(self, round: int) -> str | None:
-        return self._render_cached("reminder", round=round) if self._config.reminder else None
+        if self._config.reminder and round not in self._reminders:
+            self._reminders[round] = self._render("reminder", round=round)
+        return self._reminders.get(round)
 
 
 class Prompts:
-    """The `SeatPrompts` of an experiment, each made once."""
+    """The `SeatPrompts` of an experiment. Seats and games that are sent the same texts share one."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.rules, self._seats = config, config.game.rules, config.seats
-        self._made: dict[tuple[str, ...], SeatPrompts] = {}
+        self.config, self.rules = config, config.game.rules
+        seats, numbered = config.seats, bool(config.game.variations)
+        self._alike = [seat if numbered else seats.index(model) for seat, model in enumerate(seats)]
+        self._made: dict[tuple[Any, ...], SeatPrompts] = {}
 
-    def of(self, cell: Cell, seat: int) -> SeatPrompts:
-        model, disposition = self._seats[seat], cell.pairing[seat]
-        key = (cell.condition, cell.wording, model.id, model.display_name, disposition)
+    def is_personal(self, cell: Cell) -> bool:
+        """Whether the cell's label may depend on the seat, on the other player or on the game's number."""
+        return bool(_PERSONAL.search(self.config.label(cell.condition, cell.wording)))
+
+    def tells_seats_apart(self) -> bool:
+        """Whether some condition gives two seats with one model different labels, their order aside."""
+        config, seats = self.config, self.config.seats
+        cells = [Cell(name, config.pairings[0], wording) for name in config.conditions for wording in config.wordings]
+        return any(
+            sorted(self.of(cell, seat).labels.values()) != sorted(self.of(cell, seats.index(model)).labels.values())
+            for cell in filter(self.is_personal, cells)
+            for seat, model in enumerate(seats)
+        )
+
+    def of(self, cell: Cell, seat: int, game: int = 0) -> SeatPrompts:
+        key: tuple[Any, ...] = (cell.condition, cell.wording, cell.pairing[seat], self._alike[seat])
+        if self.is_personal(cell):
+            made = SeatPrompts(self.config, cell, seat, game)
+            return self._made.setdefault((*key, *made.labels.items()), made)
         if key not in self._made:
-            self._made[key] = SeatPrompts(self.config, cell, model, disposition)
+            self._made[key] = SeatPrompts(self.config, cell, seat, game)
         return self._made[key]

@@ -1,62 +1,71 @@
-"""What a model writes before it answers."""
+"""What a model writes: its thought, its reasoning and its messages."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from pgg_local.config.schema import Config
-from pgg_local.engines.messages import Message, Prompt
+from pgg_local.config.schema import Config, Model
+from pgg_local.engines.chat import Chat
+from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
 from pgg_local.play import draws, replies
 
-#: Tokens by which reasoning may pass its budget once it is quoted and escaped.
-REASONING_SLACK = 8
+#: Tokens by which a text may pass its budget once it is quoted, escaped and tokenised again.
+SLACK = 8
 
 
-class Reasoning(NamedTuple):
-    """The text that opens a reply and stays in the history, and whether its budget cut it short."""
+class Written(NamedTuple):
+    """A model's text, if it was asked for one, and whether we ended it before the model did."""
 
     text: str | None = None
-    truncated: bool = False
+    cut: bool = False
 
 
-class Reasoner(Protocol):
-    """A way to have a model prepare its answer."""
-
-    async def reason(self, model: LanguageModel, messages: tuple[Message, ...], seed: int) -> Reasoning: ...
-
-
-class NoReasoning:
-    """The model answers at once."""
-
-    async def reason(self, model: LanguageModel, messages: tuple[Message, ...], seed: int) -> Reasoning:
-        return Reasoning()
-
-
-class JsonReasoning:
-    """The model first writes the `reasoning` string of its JSON reply."""
-
-    def __init__(self, budget: int, temperature: float) -> None:
-        self._budget, self._temperature = budget, temperature
-
-    async def reason(self, model: LanguageModel, messages: tuple[Message, ...], seed: int) -> Reasoning:
-        """Have the model write freely up to a quote. If that quote was escaped, the string is open, so it writes on."""
-        written, left = "", self._budget
-        while True:
-            prompt = Prompt(messages, replies.REASONING_OPENING + written)
-            completion = await model.generate(prompt, left, self._temperature, draws.derive(seed, left), stop='"')
-            written, left = written + completion.text, left - max(completion.tokens, 1)
-            text, closed = replies.read_string(written)
-            ended = closed or completion.finish == "eos"
-            if ended or completion.finish == "length" or left <= 0:
-                kept = self._within_budget(model, text)
-                return Reasoning(kept, truncated=not ended or kept != text)
-
-    def _within_budget(self, model: LanguageModel, text: str) -> str:
-        """The start of `text` that fits the budget. Escaping can make a text longer than it was written."""
-        while (excess := len(model.chat.encode_afresh(replies.quoted(text))) - self._budget - REASONING_SLACK) > 0:
+def within_budget(text: str, budget: int, readers: Sequence[Chat], quote: Callable[[str], str] = str) -> str:
+    """The start of `text` that fits the budget for all who read it. Escaping can make a text longer than it was."""
+    for chat in readers:
+        while (excess := len(chat.encode_afresh(quote(text))) - budget - SLACK) > 0:
             text = text[: -max(excess // 6, 1)]
-        return text
+    return text
 
 
-def reasoner(config: Config) -> Reasoner:
-    """The reasoner of a resolved config, which has a budget exactly when it has reasoning."""
-    return JsonReasoning(config.reasoning_tokens, config.temperature) if config.reasoning_tokens else NoReasoning()
+async def think(model: LanguageModel, settings: Model, prompt: Prompt, seed: int) -> Written:
+    """The thought before a reply, if the model thinks. It ends at its closing marker, or else we close it."""
+    if not (settings.thinks and settings.thinking_tokens):
+        return Written()
+    budget, stop = settings.thinking_tokens, model.chat.template.stop
+    completion = await model.generate(
+        Prompt(prompt.messages, thought=None),
+        budget,
+        settings.thinking_temperature,
+        draws.derive("thinking", seed),
+        stop,
+        settings.thinking_top_p,
+    )
+    whole = text = completion.text.removesuffix(stop)
+    while token := model.chat.control_token_in(text):  # With one, the thought would pass for a turn of its own.
+        text = text.partition(token)[0]
+    text = within_budget(text, budget, [model.chat])
+    return Written(text, completion.finish != "stop" or text != whole)
+
+
+async def write_string(model: LanguageModel, prompt: Prompt, budget: int, temperature: float, seed: int) -> Written:
+    """A JSON string whose opening quote ends `prompt`. The model writes up to a quote, and on if that was escaped."""
+    written, left = "", budget
+    while True:
+        so_far = prompt._replace(opening=prompt.opening + written)
+        completion = await model.generate(so_far, left, temperature, draws.derive(seed, left), stop='"')
+        written, left = written + completion.text, left - max(completion.tokens, 1)
+        text, closed = replies.read_string(written)
+        ended = closed or completion.finish == "eos"
+        if ended or completion.finish == "length" or left <= 0:
+            return Written(text, not ended)
+
+
+async def reason(model: LanguageModel, config: Config, prompt: Prompt, seed: int) -> Written:
+    """The `reasoning` string that opens a reply. A resolved config has a budget exactly when it has reasoning."""
+    if not (budget := config.reasoning_tokens):
+        return Written()
+    opened = prompt._replace(opening=replies.REASONING_OPENING)
+    text, cut = await write_string(model, opened, budget, config.temperature, seed)
+    kept = within_budget(text or "", budget, [model.chat], replies.quoted)
+    return Written(kept, cut or kept != text)

@@ -2,34 +2,52 @@
 
 import json
 import re
+from collections.abc import Sequence
 
-from pgg_local.game.stages import Action
+from pgg_local.game.stages import Action, Field, Number
 
 REASONING_OPENING = '{"reasoning": "'
 # What control tokens look like, as in <|im_end|>, </s> and [INST].
 _CONTROL = re.compile(r"<(?=[^\s<>]+>)|\[(?=/?[A-Za-z_]+\])")
+# Whatever may start a control token or a template's switch, and the line breaks that JSON leaves as they are.
+_MARKUP = re.compile(r"[<\[◁](?=\S)|/(?=(no_?)?think|system)|[\x85\u2028\u2029]")
 _STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
-def answer_format(reasoning: bool) -> str:
-    return '{"reasoning": "<text>", "contribution": <integer>}' if reasoning else '{"contribution": <integer>}'
+def answer_format(fields: Sequence[Field], reasoning: bool) -> str:
+    """The reply that a player is asked for, with a placeholder for each value."""
+    parts = [f'"{field.name}": ' + ("<integer>" if isinstance(field, Number) else '"<text>"') for field in fields]
+    return "{" + ", ".join(['"reasoning": "<text>"', *parts] if reasoning else parts) + "}"
 
 
 def quoted(text: str) -> str:
     """A JSON string in which no tokenizer finds a control token, so that a model's text stays text."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
+    return _CONTROL.sub(_escaped, json.dumps(text, ensure_ascii=False))
 
 
-def opening(reasoning: str | None, field: str = "contribution") -> str:
-    """A reply up to the value of its first field."""
-    return f'{{"{field}": ' if reasoning is None else f'{{"reasoning": {quoted(reasoning)}, "{field}": '
+def quoted_message(text: str) -> str:
+    """A JSON string on one line, for another model to read. It is stricter than `quoted`, as that model may differ."""
+    return _MARKUP.sub(_escaped, json.dumps(text, ensure_ascii=False))
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
+def _members(action: Action, reasoning: str | None) -> list[str]:
+    values = [f'"{name}": {quoted_message(each) if isinstance(each, str) else each}' for name, each in action.items()]
+    return values if reasoning is None else [f'"reasoning": {quoted(reasoning)}', *values]
+
+
+def opening(reasoning: str | None, field: str = "contribution", answered: Action | None = None) -> str:
+    """A reply up to the value of `field`, after the fields that are `answered`."""
+    return "{" + ", ".join([*_members(answered or {}, reasoning), f'"{field}": '])
 
 
 def reply(action: Action, reasoning: str | None) -> str:
     """A whole reply, as the seat's history keeps it."""
-    (field, value), *more = action.items()
-    return opening(reasoning, field) + str(value) + "".join(f', "{name}": {each}' for name, each in more) + "}"
+    return "{" + ", ".join(_members(action, reasoning)) + "}"
 
 
 def read_string(written: str) -> tuple[str, bool]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
 from pgg_local.analysis.effects import unit_effects
-from pgg_local.analysis.games import OUTCOMES, game_ids, groups, in_games_with, per_seat, per_unit
+from pgg_local.analysis.games import OUTCOMES, SANCTIONS, game_ids, groups, in_games_with, per_seat, per_unit
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
 from pgg_local.columns import RUN_COLUMNS
@@ -20,6 +20,8 @@ from pgg_local.store.tables import DECISIONS, batches
 
 #: The flags that a game can have, in the words that follow "games".
 FAILED, ALL_ZERO = "that hold a failed reply", "in which nobody ever contributes"
+
+_LONG = ["probabilities", "reasoning", "thinking"]
 
 
 def gather(
@@ -60,13 +62,14 @@ def _experiments(run: ReportedRun, frame: pd.DataFrame, estimator: str | None) -
     pairs = run.played.config.contrasts if run.played else None
     contrasts, seats = {run_name(run.folder.path): pairs} if pairs else {}, per_seat(frame)
     units, stored = per_unit(seats), Distributions(frame, estimator)
-    tables = {outcome: unit_effects(units, outcome, contrasts, stored) for outcome in OUTCOMES}
+    outcomes = [name for name in (*OUTCOMES, *SANCTIONS) if name in units]
+    tables = {outcome: unit_effects(units, outcome, contrasts, stored) for outcome in outcomes}
     first_round, without = tables["first_round"], {}
     if run.played and not stored.is_asked(run.name):
         first_round = unit_effects(units, "first_round", contrasts, Distributions(frame, ADJUSTED))
     for flag in () if run.played else (FAILED, ALL_ZERO):  # Only in an import can a 0 stand for a failure.
         if (marked := _flagged(frame, flag)).any():
-            rest = per_unit(per_seat(frame.drop(columns=["probabilities", "reasoning"])[~marked]))
+            rest = per_unit(per_seat(frame.drop(columns=_LONG)[~marked]))
             without[flag] = (frame[marked], unit_effects(rest, "contribution", contrasts))
     if not seats["finished"].all():
         frame = frame[frame["finished"].to_numpy(dtype=bool)]
@@ -83,7 +86,7 @@ def _experiments(run: ReportedRun, frame: pd.DataFrame, estimator: str | None) -
 
 def _decisions(folder: Folder) -> pd.DataFrame:
     """The table with repeated text as categories, encoded a batch at a time, which takes a fraction of the memory."""
-    repeated = [field.name for field in DECISIONS if field.type == pa.string() and field.name != "reasoning"]
+    repeated = [field.name for field in DECISIONS if field.type == pa.string() and field.name not in _LONG]
     chunks: dict[str, list[pa.Array]] = {name: [] for name in DECISIONS.names}
     for batch in batches(folder):
         for name, own in chunks.items():
@@ -92,7 +95,7 @@ def _decisions(folder: Folder) -> pd.DataFrame:
     columns = {}
     for name in DECISIONS.names:
         column = pa.chunked_array(chunks.pop(name))
-        if name in ("probabilities", "reasoning"):
+        if name in _LONG:
             columns[name] = pd.Series(pd.arrays.ArrowExtensionArray(column))
         elif name in repeated:
             values = column.to_pandas()

@@ -38,7 +38,7 @@ def _counted(count: int, noun: str) -> str:
 
 def _player(model: Model) -> str:
     if model.scripted:
-        return f"the scripted strategy {model.strategy}"
+        return f"the scripted strategy {model.id}"
     details = [model.revision and f"revision {model.revision}", model.quantization and f"{model.quantization} weights"]
     return f"{model.name} ({', '.join(filter(None, details))})" if any(details) else model.name
 

@@ -11,7 +11,7 @@ from matplotlib.colors import PowerNorm
 from pgg_local.analysis import curves
 from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
+from pgg_local.analysis.games import ALL, DISPOSITIONS, disposition_name, groups, in_order
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.config.schema import SEAT_KEYS
 from pgg_local.report import exports, style
@@ -63,7 +63,7 @@ def _without_names(one: Experiment) -> Experiment:
 
 
 def _role(pairing: str, disposition: str) -> str:
-    return f"{exports.pairing(pairing)}: {DISPOSITIONS[disposition]}"
+    return f"{exports.pairing(pairing)}: {disposition_name(disposition)}"
 
 
 def _rounds(one: Experiment, means: pd.DataFrame) -> matplotlib.figure.Figure:
@@ -116,6 +116,7 @@ def _points(one: Experiment) -> matplotlib.figure.Figure:
 def _grids(one: Experiment) -> Iterator[matplotlib.figure.Figure]:
     """For two players in mixed pairings: the first contrast, by a seat's own disposition and the other's."""
     table = headline(one.effects["contribution"]).dropna(subset="diff")
+    table = table[table["pairing"].map(lambda letters: set(letters) <= DISPOSITIONS.keys()).astype(bool)]
     if one.keys["players"] != 2 or all(len(set(pairing)) == 1 for pairing in table["pairing"]):
         return
     condition, baseline = table.iloc[0][["condition", "baseline"]]
@@ -159,7 +160,7 @@ def _answers(one: Experiment) -> matplotlib.figure.Figure:
         image = ax.imshow(shares, "Blues", norm, origin="lower", extent=extent, aspect="auto", interpolation="none")
         if index < len(roles):
             ax.set_title(
-                f"{style.wrapped(one.short(model), 17 if len(roles) > 3 else 34)}\n{DISPOSITIONS[disposition]}"
+                f"{style.wrapped(one.short(model), 17 if len(roles) > 3 else 34)}\n{disposition_name(disposition)}"
             )
         if index % len(roles) == 0:
             ax.set_ylabel(style.wrapped(condition, 16))

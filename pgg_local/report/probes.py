@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pgg_local.analysis import probes as summaries
 from pgg_local.analysis.checks import LOW_MASS, ROUNDING
-from pgg_local.analysis.games import ALL, DISPOSITIONS, groups, in_order
+from pgg_local.analysis.games import ALL, disposition_name, groups, in_order
 from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
 from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
@@ -118,7 +118,7 @@ class _Probed:
         """`rows` with a `player` column, in the order of the seats."""
         rows = pd.concat([rows[rows["model"] == model] for model in self.one.models])
         who = rows["model"].map(self.one.short) + ", " if len(self.one.models) > 1 else ""
-        return rows.assign(player=who + rows["disposition"].map(DISPOSITIONS))
+        return rows.assign(player=who + rows["disposition"].map(disposition_name))
 
     def _swap(self, probe: str) -> Iterator[Block]:
         sources = " or ".join(in_order(self.rows.loc[self.rows["probe"] == probe, "played_condition"]))

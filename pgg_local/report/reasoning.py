@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from pgg_local.analysis.checks import LOW_MASS
 from pgg_local.analysis.correlations import correlations
-from pgg_local.analysis.games import ALL, groups, in_order
+from pgg_local.analysis.games import ALL, groups, in_order, written_texts
 from pgg_local.analysis.keywords import keywords
 from pgg_local.errors import UserError
 from pgg_local.report import exports
@@ -92,7 +92,7 @@ def _judged(one: Experiment, scores: pd.DataFrame) -> Iterator[Block]:
 
 
 def _doubts(one: Experiment, scores: pd.DataFrame) -> Iterator[str]:
-    texts = one.decisions["reasoning"].str.strip().str.len().gt(0) & ~one.decisions["failed"].fillna(False)
+    texts = written_texts(one.decisions).str.strip().str.len().gt(0) & ~one.decisions["failed"].fillna(False)
     for keys, rows in groups(scores[scores["pairing"] == ALL], ["judge"]):
         if (scored := rows["scored"].sum()) < texts.sum():
             yield f"Partly judged: {keys['judge']} has scored {scored:,} of {texts.sum():,} texts."

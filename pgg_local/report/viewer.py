@@ -108,6 +108,8 @@ class _Sample:
         game = Game(run.prompts, GameKey(condition, self.pick.pairing, self.pick.wording, self.pick.game))
         before = [list[int]()] * seats
         for decisions in game.replay(run.journal.rounds(game.key)[:_ROUNDS]):
+            if game.stage.name != "contribute":
+                continue
             try:
                 turns = game.turns()[:seats]
             except UserError:  # A run of format 1 may hold a template that is now refused.

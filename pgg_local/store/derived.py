@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
 from pgg_local.play.design import GameKey
-from pgg_local.store import files, tables
+from pgg_local.store import actions, files, tables
 from pgg_local.store.folder import Folder, RunFolder, run_name
 
 TABLE, RECORD = "decisions.parquet", "report.json"
@@ -58,6 +58,9 @@ def write_decisions(folder: Folder) -> None:
 
     metadata = {_SOURCE: json.dumps(folder.source())} if isinstance(folder, RunFolder) else {}
     tables.write_table(folder.path / TABLE, tables.DECISIONS.with_metadata(metadata), parts())
+    if actions.has_actions(folder):
+        described = actions.ACTIONS.with_metadata(metadata)
+        tables.write_table(folder.path / actions.NAME, described, actions.action_batches(folder))
 
 
 def write_report(

@@ -15,7 +15,7 @@ from pgg_local.errors import UserError
 from pgg_local.game.stages import Contribute
 from pgg_local.play import design
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import Game, Round
+from pgg_local.play.game import Game, Round, game_length
 from pgg_local.play.prompts import Prompts
 from pgg_local.store import headers, manifest
 from pgg_local.store.journal import Journal
@@ -78,7 +78,7 @@ class RunFolder:
     def _sent_other_text(self, key: GameKey, rounds: Sequence[Round]) -> bool:
         """Whether the prompts of the last of `rounds` are not those that the config gives, where that can be told."""
         with suppress(LookupError, TypeError, ValueError):  # Faults of other kinds, which `replay` names.
-            turns = Game.after(self.prompts, key, rounds[:-1]).turns()
+            turns = Game.at(self.prompts, key, rounds).turns()
             return [turn.digest for turn in turns] != [decision.prompt for decision in rounds[-1][Contribute.name]]
         return False
 
@@ -101,10 +101,10 @@ class RunFolder:
 
     def length(self, key: GameKey) -> int:
         """The number of rounds that a game has once it is finished."""
-        return self.config.game.rounds
+        return game_length(self.config, key)
 
     def is_finished(self, key: GameKey) -> bool:
-        return self.prompts.rules.ends_after(self.journal.length(key))
+        return self.journal.length(key) >= self.length(key)
 
     def unfinished(self, shard: int = 0, shards: int = 1) -> Iterator[GameKey]:
         """The games of a shard that have rounds left to play."""

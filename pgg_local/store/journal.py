@@ -133,7 +133,7 @@ class Journal:
                     content = log.unseal(file.readline())
                     if content is None or int(content["hash"], 16) != link.hash:
                         raise RunError(f"{self._files[number]} changed while it was being read")
-                    rounds[link.round] = {Contribute.name: [_decision(**move) for move in content["moves"]]}
+                    rounds[link.round] = _round(content)
         return [rounds[link.round] for link in links]
 
 
@@ -150,22 +150,47 @@ class JournalWriter(log.LogWriter):
     def append(self, key: GameKey, number: int, played: Round) -> None:
         """Record the next round of a game. The rounds of different games may come in any order."""
         previous = self._tips.get(key) or self._earlier.tip(key)
-        moves = [_move(decision) for decision in played[Contribute.name]]
-        self._tips[key] = self.write(key._asdict() | {"round": number, "previous": previous, "moves": moves})
+        self._tips[key] = self.write(key._asdict() | {"round": number, "previous": previous, **_line(played)})
+
+
+def _line(played: Round) -> dict[str, Any]:
+    """A round as a line holds it: the contributions under `moves`, and any other stage under `stages`."""
+    others = {name: list(map(_action, each)) for name, each in played.items() if name != Contribute.name}
+    return {"moves": list(map(_move, played[Contribute.name]))} | ({"stages": others} if others else {})
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in fields.items() if each is not None and each is not False}
 
 
 def _move(decision: Decision) -> dict[str, Any]:
-    """A contribution as a line holds it, without the fields that are empty."""
-    ((value, probabilities, legal_mass),), prompt, reasoning, truncated = decision
-    fields = {"contribution": value, "prompt": prompt, "probabilities": probabilities, "legal_mass": legal_mass}
-    fields |= {"reasoning": reasoning, "truncated": truncated or None}
-    return {name: each for name, each in fields.items() if each is not None}
+    (choice,), rest = decision.choices, decision._asdict()
+    del rest["choices"]
+    first = {"contribution": choice.value, "prompt": decision.prompt, "probabilities": choice.probabilities}
+    return _filled(first | {"legal_mass": choice.legal_mass} | rest)
 
 
-def _decision(
+def _action(decision: Decision) -> dict[str, Any]:
+    return _filled(decision._asdict() | {"choices": [_filled(choice._asdict()) for choice in decision.choices]})
+
+
+def _round(line: dict[str, Any]) -> Round:
+    played = {Contribute.name: [_contribution(**move) for move in line["moves"]]}
+    for name, actions in line.get("stages", {}).items():
+        played[name] = [
+            Decision(**each | {"choices": tuple(_choice(**one) for one in each["choices"])}) for each in actions
+        ]
+    return played
+
+
+def _choice(value: Any, probabilities: list[float] | None = None, **rest: Any) -> Choice:
+    return Choice(value, tuple(probabilities) if probabilities else None, **rest)
+
+
+def _contribution(
     contribution: int, probabilities: list[float] | None = None, legal_mass: float | None = None, **rest: Any
 ) -> Decision:
-    return Decision((Choice(contribution, tuple(probabilities) if probabilities else None, legal_mass),), **rest)
+    return Decision((_choice(contribution, probabilities, legal_mass=legal_mass),), **rest)
 
 
 def _about(line: bytes) -> str:

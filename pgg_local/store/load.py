@@ -1,4 +1,4 @@
-"""The decisions of run folders, as one DataFrame."""
+"""The tables of run folders, as DataFrames."""
 
 import logging
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from pgg_local.store.actions import action_batches
 from pgg_local.store.derived import TABLE, lost_decisions
 from pgg_local.store.folder import RunFolder, open_folders, run_name
 from pgg_local.store.tables import read_table, to_frame
@@ -27,3 +28,8 @@ def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
         if isinstance(folder, RunFolder) and (pairs := folder.config.contrasts):
             frame.attrs.setdefault("contrasts", {})[run_name(folder.path)] = [list(pair) for pair in pairs]
     return frame
+
+
+def load_actions(paths: Sequence[Path]) -> "pd.DataFrame":
+    """The actions of several folders in one frame."""
+    return to_frame(pa.concat_tables(batch for folder in open_folders(paths) for batch in action_batches(folder)))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pgg_local.columns import lineup
+from pgg_local.columns import RUN_COLUMNS, lineup
 from pgg_local.config.identity import seat_names
 from pgg_local.errors import UserError
-from pgg_local.game.stages import Contribute
+from pgg_local.game.stages import Contribute, Punish, Reward
 from pgg_local.play.design import GameKey
-from pgg_local.play.game import Game
+from pgg_local.play.game import Game, Round
 from pgg_local.store import files
 from pgg_local.store.folder import Folder, RunFolder, run_name
 
@@ -40,12 +40,14 @@ DECISIONS = pa.unify_schemas(
         schema(condition="text", label="text", pairing="text", wording="text", game="int", round="int", seat="int"),
         schema(model="text", disposition="text", contribution="int", pool="int", gain="float", total="float"),
         schema(probabilities="floats", legal_mass="float", reasoning="text", truncated="bool", failed="bool"),
-        schema(finished="bool", scripted="bool", contrasts="text", smallest_effect="float", estimator="text"),
+        schema(finished="bool", scripted="bool", length="int", thinking="text", forced_close="bool"),
+        schema(punishment_sent="int", punishment_received="int", reward_sent="int", reward_received="int"),
+        schema(variations="text", contrasts="text", smallest_effect="float", estimator="text"),
     ]
 )
-# The columns that format 1 lacks, with what they hold for imported games.
-_OF_IMPORTS = {"finished": True, "scripted": False, "contrasts": None, "smallest_effect": None, "estimator": "plain"}
-FORMAT_1_COLUMNS = [name for name in DECISIONS.names if name not in _OF_IMPORTS]
+# What the columns that format 1 lacks hold for imported games, where they are not empty.
+_OF_IMPORTS = {"finished": True, "scripted": False, "forced_close": False, "estimator": "plain"}
+FORMAT_1_COLUMNS = DECISIONS.names[: DECISIONS.names.index("finished")]
 
 
 def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple[Any, ...]]:
@@ -69,8 +71,26 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
                 ),
                 *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
                 *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
-                *(game.finished, scripted[seat]),
+                *(game.finished, scripted[seat], game.length, decision.thinking, decision.forced_close),
+                *_sanctions(played, Punish.name, seat, outcome.punishment_received),
+                *_sanctions(played, Reward.name, seat, outcome.reward_received),
             )
+
+
+def _sanctions(played: Round, stage: str, seat: int, received: int) -> tuple[int | None, int | None]:
+    """The points that a seat sent and received in a stage, if the game has it."""
+    return (sum(choice.value for choice in played[stage][seat].choices), received) if stage in played else (None, None)
+
+
+def run_columns(run: RunFolder) -> dict[str, Any]:
+    """The value of each of `RUN_COLUMNS`."""
+    config, game = run.config, run.config.game
+    values = (run_name(run.path), config.study, lineup(seat_names(config)), config.temperature, game.multiplier)
+    return dict(
+        zip(
+            RUN_COLUMNS, (*values, game.endowment, game.rounds, game.players, config.seed, config.decoding), strict=True
+        )
+    )
 
 
 def _played(run: RunFolder, games: Iterable[GameKey]) -> Iterator[pa.Table]:
@@ -79,13 +99,14 @@ def _played(run: RunFolder, games: Iterable[GameKey]) -> Iterator[pa.Table]:
         log.warning("%s: %s, and is left out.", run.path, message)
     if unplanned := next((key for key in run.journal if not run.is_planned(key)), None):
         raise UserError(f"the journal of {run.path} holds {unplanned}, which run.json does not plan. Restore run.json.")
-    constants = (
-        *(run_name(run.path), config.study, lineup(models), config.temperature),
-        *(game.multiplier, game.endowment, game.rounds, game.players, config.seed, config.decoding),
-    )
-
+    constants = run_columns(run).values()
     contrasts = json.dumps(config.contrasts, ensure_ascii=False) if config.contrasts else None
-    settings = (contrasts, config.smallest_effect, config.estimator or "adjusted")
+    settings = (
+        json.dumps(game.variations) if game.variations else None,
+        contrasts,
+        config.smallest_effect,
+        config.estimator or "adjusted",
+    )
 
     def batch(rows: list[tuple[Any, ...]]) -> pa.Table:
         before, after = ([[value] * len(rows) for value in values] for values in (constants, settings))
@@ -108,8 +129,9 @@ def _imported(folder: Path) -> Iterator[pa.Table]:
             for batch in pq.ParquetFile(file).iter_batches():
                 table = pa.Table.from_batches([batch.set_column(0, "run", pa.repeat(run_name(folder), len(batch)))])
                 table = table.select(FORMAT_1_COLUMNS)
-                for name, value in _OF_IMPORTS.items():
-                    table = table.append_column(name, pa.repeat(value, len(table)))
+                for name in DECISIONS.names[len(FORMAT_1_COLUMNS) :]:
+                    column = table["rounds"] if name == "length" else pa.repeat(_OF_IMPORTS.get(name), len(table))
+                    table = table.append_column(name, column)
                 yield table.cast(DECISIONS)
     except (FileNotFoundError, ValueError):
         raise UserError(f"{path} is missing or damaged. Run import-paper again.") from None

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from pgg_local.engines.template_checks import template_warnings
+from pgg_local.play import design
+from pgg_local.play.game import game_length
 from pgg_local.workflows.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -18,15 +20,23 @@ def announce(plan: Plan) -> None:
 
 def describe(plan: Plan) -> Iterator[str]:
     config, game, games = plan.config, plan.config.game, sum(plan.cells.values())
-    decisions = games * game.rounds * game.players
+    rounds = (
+        sum(game_length(config, key) for key in design.games(plan.cells)) if game.end_chance else games * game.rounds
+    )
+    decisions = rounds * game.players
     yield f"Study {config.study}: {len(plan.cells):,} cells, {games:,} games, {decisions:,} decisions."
+    if len(game.stages) > 1:
+        yield f"Each round has the stages {', '.join(game.stages)}."
     if config.precision:
         yield f"That is the cap: a pairing and wording stops once its 95% intervals are within ±{config.precision:g}."
     for model, group in itertools.groupby(range(game.players), plan.seats.__getitem__):
         first, *rest = group
         where = f"Seats {first} to {rest[-1]}" if rest else f"Seat {first}"
         where = "Every seat" if len(rest) + 1 == game.players else where
-        yield f'{where}: {model.id}, which the name condition calls "{model.display_name}".'
+        adapter = f" with the adapter {model.adapter}" if model.adapter else ""
+        yield f'{where}: {model.id}{adapter}, which the name condition calls "{model.display_name}".'
+        if model.thinks and model.thinking_tokens:
+            yield f"  It thinks before each reply, for up to {model.thinking_tokens:,} tokens."
     if config.study in ("1", "2") and len({model.id for model in plan.seats}) == 1:
         other = config.seat_key(1)
         yield f"Both seats hold one model, so the name is true. In the paper it is false: add {other}=MODEL."

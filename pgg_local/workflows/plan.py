@@ -11,20 +11,21 @@ from pgg_local.config.identity import fingerprint
 from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub, weights
-from pgg_local.engines.files.checkpoint import open_checkpoint
 from pgg_local.engines.files.tokenizer_checks import check_tokens, correction
 from pgg_local.engines.pool import EngineSpec
 from pgg_local.errors import UserError
-from pgg_local.play import design, preflight
+from pgg_local.play import context, design, preflight
 from pgg_local.play.design import Cell
 from pgg_local.play.prompts import Prompts
 from pgg_local.store import headers, manifest
 from pgg_local.store.folder import RunFolder
+from pgg_local.workflows.budgets import engine_specs
 
 log = logging.getLogger(__name__)
 
+_THINKING_KEYS = ("thinking", "thinking_tokens", "thinking_open", "thinking_close")
 # Known only once the model's files have been read.
-_RESOLVED_LATER = ("revision", "chat_template", "reasoning_tokens")
+_RESOLVED_LATER = ("revision", "chat_template", "reasoning_tokens", *_THINKING_KEYS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def make_plan(
     checks that need Transformers.
     """
     cells = cells or design.cells(config)
-    preflight.check_prompts(Prompts(config))
+    preflight.check_prompts(prompts := Prompts(config))
+    preflight.check_scripts(prompts, next(iter(cells)))
     asked, folder, mark = _locate(config, in_sweep)
     seats, budget, sampler = asked.seats, config.reasoning_tokens, config.sampler
     if stored := manifest.read_to_extend(folder):
@@ -91,7 +93,7 @@ def make_plan(
         sampler = stored.config.sampler
     if here:
         hardware.place(hardware.distinct(seats), config.engine)
-    specs, budget = _engine_specs(config, seats, cells, budget, quick)
+    specs, budget = engine_specs(config, seats, cells, budget, quick)
     seats = [specs[seat].checkpoint.model if seat in specs else model for seat, model in enumerate(seats)]
     plan = Plan(config.with_seats(seats, reasoning_tokens=budget, sampler=sampler), folder, mark, cells, specs)
     if stored:
@@ -108,6 +110,7 @@ def make_plan(
 def _as_played(model: Model, played: Model, same_command: bool) -> Model:
     """The model with what its folder's first start resolved."""
     keys = [key for key in ("revision", "adapter_revision") if same_command or not getattr(model, key)]
+    keys += ["thinking_tokens"] if same_command else []
     return model.model_copy(update={key: getattr(played, key) for key in keys})
 
 
@@ -117,7 +120,8 @@ def _check_models(plan: Plan) -> Iterator[str]:
     # A cell for each label and wording, which is where unusual characters come from.
     cells = {(cell.condition, cell.wording): cell for cell in plan.cells}.values()
     for seat in plan.specs.keys() & plan.config.distinct_seats:
-        checkpoint, samples = plan.specs[seat].checkpoint, preflight.longest_prompts(prompts, cells, [seat])
+        own = [other for other, model in enumerate(plan.seats) if model == plan.seats[seat]]
+        checkpoint, samples = plan.specs[seat].checkpoint, context.longest_prompts(prompts, cells, own)
         for prompt in samples:
             check_tokens(checkpoint, prompt)
         # A local folder may hold no weights at all until they are needed, but never only some of them.
@@ -181,28 +185,3 @@ def _locate(config: Config, in_sweep: bool) -> tuple[Config, Path, str]:
     # ASCII, so that the name is the same in every locale.
     name = re.sub(r"[^a-z0-9._]+", "-", f"{study}-{names}".lower()).strip("-.")[:150]
     return asked, out / f"{name}-{mark}", mark
-
-
-def _engine_specs(
-    config: Config, seats: Sequence[Model], cells: Mapping[Cell, int], budget: int | None, quick: bool
-) -> tuple[dict[int, EngineSpec], int | None]:
-    """The engine of each seat that has a language model, and the reasoning budget: by default, the most that fits."""
-    prompts, rounds, measured = Prompts(config), config.game.rounds, []
-    for first, model in enumerate(seats):
-        if not model.scripted and model not in seats[:first]:
-            own = [seat for seat, other in enumerate(seats) if other == model]
-            checkpoint, longest = open_checkpoint(model, quick), preflight.longest_prompts(prompts, cells, own)
-            measured.append((own, checkpoint, preflight.prompt_tokens(prompts.rules, longest, checkpoint.chat)))
-    rooms = [preflight.largest_budget(prompt, rounds, checkpoint.context) for _, checkpoint, prompt in measured]
-    if config.reasoning and not budget:
-        budget = max(min([preflight.DEFAULT_BUDGET, *rooms]), preflight.MIN_BUDGET)
-    specs: dict[int, EngineSpec] = {}
-    for (own, checkpoint, prompt), room in zip(measured, rooms, strict=True):
-        if (needed := preflight.context_needed(prompt, rounds, budget)) > checkpoint.context:
-            fix = f"Set reasoning_tokens={room} or lower" if config.reasoning and room > 0 else "Lower"
-            raise UserError(
-                f"a game can take {needed:,} tokens, and the context of {checkpoint.model.id} holds "
-                f"{checkpoint.context:,}. {fix} game.rounds."
-            )
-        specs |= dict.fromkeys(own, EngineSpec(checkpoint, needed))
-    return specs, budget

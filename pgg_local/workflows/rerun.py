@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgg_local.errors import UserError
-from pgg_local.game.stages import Contribute
 from pgg_local.play import design
 from pgg_local.play.game import Decision
 from pgg_local.store import headers, manifest
@@ -38,23 +37,30 @@ class Agreement:
 
     def add_game(self, pairs: Sequence[tuple[Decision, Decision]]) -> None:
         """Count one game, from each of its decisions as both runs made it."""
-        same = sum(old.choices[0].value == new.choices[0].value for old, new in pairs)
+        moves = [each for old, new in pairs for each in zip(old.choices, new.choices, strict=False)]
+        same = sum(one.value == other.value for one, other in moves)
         self.games += 1
-        self.same_games += same == len(pairs)
-        self.moves += len(pairs)
+        self.same_games += same == len(moves)
+        self.moves += len(moves)
         self.same_moves += same
-        for old, new in pairs:
-            if old.prompt != new.prompt:
-                continue
-            if old.reasoning is not None:
+        for old, new in (pair for pair in pairs if pair[0].prompt == pair[1].prompt):
+            same_text = (old.thinking, old.reasoning) == (new.thinking, new.reasoning)
+            if old.reasoning is not None or old.thinking is not None:
                 self.reasonings += 1
-                self.same_reasonings += old.reasoning == new.reasoning
-            before, after = old.choices[0].probabilities or (), new.choices[0].probabilities or ()
-            if old.reasoning == new.reasoning and len(before) == len(after) > 0:
-                gaps = [abs(one - other) for one, other in zip(before, after, strict=True)]
+                self.same_reasonings += same_text
+            if same_text:
+                self._add_distributions(old, new)
+
+    def _add_distributions(self, old: Decision, new: Decision) -> None:
+        for one, other in zip(old.choices, new.choices, strict=False):
+            before, after = one.probabilities or (), other.probabilities or ()
+            if len(before) == len(after) > 0:
+                gaps = [abs(first - second) for first, second in zip(before, after, strict=True)]
                 self.distributions += 1
                 self.largest_gap = max(self.largest_gap, *gaps)
                 self.total_distance += sum(gaps) / 2
+            if one.value != other.value:  # The later fields follow other text.
+                return
 
 
 def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
@@ -88,6 +94,6 @@ def compare(first: Path, second: Path) -> Agreement:
     found = Agreement(models_only=len(seats) < len(lineups))
     for key in sorted(set(old.journal) & set(new.journal)):
         rounds = zip(old.journal.rounds(key), new.journal.rounds(key), strict=False)
-        stages = [(before[Contribute.name], after[Contribute.name]) for before, after in rounds]
+        stages = [(before[name], after[name]) for before, after in rounds for name in before if name in after]
         found.add_game([(before[seat], after[seat]) for before, after in stages for seat in seats])
     return found

@@ -21,8 +21,10 @@ def choose_game(run: RunFolder, game: int, **asked: str | None) -> GameKey:
     return GameKey(*Cell(*cell), game)
 
 
-def transcript(run: RunFolder, key: GameKey, seat: int, round: int | None = None) -> tuple[Message, ...]:
-    """The messages for `round`, by default the last that was played. They are checked against the stored hash."""
+def transcript(
+    run: RunFolder, key: GameKey, seat: int, round: int | None = None, stage: str | None = None
+) -> tuple[Message, ...]:
+    """The messages for a stage of a round, by default the last of each. They are checked against the stored hash."""
     rounds, players = run.journal.rounds(key), run.config.game.players
     if not rounds:
         raise UserError(f"{key} has not been played. Games count from 0, and `status` shows which are done.")
@@ -31,8 +33,9 @@ def transcript(run: RunFolder, key: GameKey, seat: int, round: int | None = None
     round = len(rounds) if round is None else round
     if not 1 <= round <= len(rounds):
         raise UserError(f"{key} has no round {round}. Choose from 1 to {len(rounds)}.")
-    game = Game(run.prompts, key)
-    decisions = next(each for each in game.replay(rounds) if game.round == round)
-    if (turn := game.turns()[seat]).digest != decisions[seat].prompt:
+    if (stage := stage or run.config.game.stages[-1]) not in run.config.game.stages:
+        raise UserError(f"this run has no stage {stage}. {suggest(stage, run.config.game.stages)}")
+    turn = Game.at(run.prompts, key, rounds[:round], stage).turn(seat)
+    if turn.digest != rounds[round - 1][stage][seat].prompt:
         raise RunError(f"the templates in run.json do not give the prompt that was sent in round {round} of {key}")
     return turn.messages

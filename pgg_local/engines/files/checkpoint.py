@@ -9,7 +9,7 @@ from pgg_local.config.files import read_text
 from pgg_local.config.schema import Model
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import adapters, hub, tokenizers, weights
-from pgg_local.engines.template import ChatTemplate
+from pgg_local.engines.thinking import open_template
 from pgg_local.errors import UserError
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
@@ -67,14 +67,12 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
 
 def _refuse_unsupported(model: Model, folder: Path, config: dict[str, Any]) -> None:
     if (folder / "adapter_config.json").exists():
-        raise UserError(f"{model.id} is a LoRA adapter. Merge it into its base model, and give the merged folder.")
+        raise UserError(f"{model.id} is a LoRA adapter. Give its base model, and this as model.adapter.")
     if not config:
         raise UserError(
             f"{model.id} has no config.json. Only models in Transformers' format are supported, and not GGUF. "
             "Check the id or path."
         )
-    if config.get("model_type") == "gpt_oss":
-        raise UserError(f"{model.id} must reason in a channel of its own before it answers. Choose another model.")
     if config.get("is_encoder_decoder"):
         raise UserError(f"{model.id} is an encoder-decoder model. Choose a decoder-only chat model.")
 
@@ -126,7 +124,9 @@ def _open(model: Model, folder: Path, config: dict[str, Any], quick: bool) -> Ch
     eos = [token for token in dict.fromkeys(ends) if token is not None]
     if not eos:
         raise UserError(f"{model.id} names no end-of-turn token. Set eos_token in its tokenizer_config.json.")
-    chat = Chat(ChatTemplate(model.id, source, special, model.template_args), tokenizer, eos)
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    model, template = open_template(model, source, special, added)
+    chat = Chat(template, tokenizer, eos)
     context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
     return Checkpoint(
         adapters.with_adapter(model, architecture),

@@ -29,7 +29,8 @@ def check_tokens(checkpoint: Checkpoint, prompt: Prompt) -> None:
         text = as_transformers_renders(reference, template, prompt.messages)
     except Exception as error:  # A template can raise anything.
         raise UserError(f"Transformers cannot render the chat template of {name}: {first_line(error)}.") from None
-    text = text.removesuffix(template.start.drop) + template.start.add + prompt.opening
+    text = text.removesuffix(template.start.drop) + template.start.add
+    text += template.closed(prompt.thought) + prompt.opening
     theirs = list(reference(text, add_special_tokens=False, verbose=False)["input_ids"])
     if ours != theirs:
         at = next((at for at, (one, other) in enumerate(zip(ours, theirs, strict=False)) if one != other), -1)
@@ -47,6 +48,8 @@ def check_tokens(checkpoint: Checkpoint, prompt: Prompt) -> None:
 def correction(checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> str | None:
     """A sentence on how the first release's tokens for `prompts` differ from ours, if they do."""
     name, start = checkpoint.model.id, checkpoint.chat.template.start
+    if checkpoint.chat.template.close:
+        return f"That release gave {name} no thought before its answers."
     if any(start):
         return f"That release opened the answers of {name} elsewhere than its replies start: before {start.add!r}."
     try:

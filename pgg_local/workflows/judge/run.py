@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from pgg_local.config.complete import amend
@@ -15,6 +16,7 @@ from pgg_local.errors import UserError
 from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import Folder, ImportedFolder, open_folder
 from pgg_local.workflows import questions
+from pgg_local.workflows.budgets import with_thought
 from pgg_local.workflows.judge import scoring
 from pgg_local.workflows.judge.scoring import Judge, Note
 from pgg_local.workflows.resume import refuse_code_from
@@ -29,9 +31,13 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     refuse_code_from(folder, config, keys)
     refuse_emptier(opened)
     if not texts:
-        raise UserError(f"{folder} holds no reasoning to judge. Play a model with +study=1 or reasoning=true.")
+        raise UserError(
+            f"{folder} holds no reasoning to judge. Play a model with +study=1, reasoning=true or thinking."
+        )
     stored = scoring.stored_judges(folder)
     checkpoint = open_checkpoint(_pinned(hub.with_content_hash(config.seats[0]), stored))
+    checkpoint, needed = with_thought(checkpoint, half := checkpoint.context // 2)
+    thought = needed - half
     sample = Judge.of(checkpoint.model, templates).prompt(texts[0])
     check_tokens(checkpoint, sample)
     judge = Judge.of(checkpoint.model, templates, corrected=bool(correction(checkpoint, [sample])))
@@ -48,12 +54,14 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     wanted = [text for text in texts if not games or text.decision["game"] < games]
     pending = [text for text in wanted if text.key not in results.answers]
     log.info("Judge %s: %s of %s texts are left to score.", judge.name, f"{len(pending):,}", f"{len(wanted):,}")
-    pending, context = _fitting(judge, checkpoint, pending, len(wanted))
+    pending, context = _fitting(judge, checkpoint, pending, len(wanted), thought)
     if pending:
         with EnginePool() as pool:
             (model,) = pool.models([EngineSpec(checkpoint, context)], config.engine)
             judge.register(folder)
-            questions.ask(model, {text.key: text for text in pending}, judge.score, results, "texts")
+            questions.ask(
+                model, {text.key: text for text in pending}, partial(judge.score, checkpoint.model), results, "texts"
+            )
     judge.register(folder)
     scoring.write_judgements(folder, texts)
 
@@ -81,9 +89,11 @@ def _pinned(model: Model, stored: Sequence[Judge]) -> Model:
     return model.model_copy(update={"revision": revisions.pop()})
 
 
-def _fitting(judge: Judge, checkpoint: Checkpoint, texts: list[Note], wanted: int) -> tuple[list[Note], int]:
+def _fitting(
+    judge: Judge, checkpoint: Checkpoint, texts: list[Note], wanted: int, thought: int
+) -> tuple[list[Note], int]:
     """The texts that the judge can read whole, and the context that they take. None is ever cut short."""
-    sizes = [len(checkpoint.chat.tokens(judge.prompt(text))) + questions.REPLY_TOKENS for text in texts]
+    sizes = [len(checkpoint.chat.tokens(judge.prompt(text))) + thought + questions.REPLY_TOKENS for text in texts]
     fits = [(text, size) for text, size in zip(texts, sizes, strict=True) if size <= checkpoint.context]
     if left_out := len(texts) - len(fits):
         problem = (

@@ -12,16 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pgg_local.columns import DECISION_KEY, text_hash
+from pgg_local.columns import DECISION_KEY, LABEL_SEPARATOR, text_hash, written
 from pgg_local.config.files import bundled, read_yaml
 from pgg_local.config.identity import model_identity
 from pgg_local.config.schema import Model
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.model import LanguageModel
 from pgg_local.errors import UserError
-from pgg_local.play.prompts import render
+from pgg_local.play.draws import derive
+from pgg_local.play.reasoning import think
+from pgg_local.play.rendering import render
 from pgg_local.play.replies import quoted
 from pgg_local.store import files, tables
 from pgg_local.store.folder import Folder, RunFolder
@@ -54,17 +57,21 @@ class Note(NamedTuple):
 
 def read_texts(folder: Folder) -> list[Note]:
     """Every text but the blank and the failed, low game numbers first so that a part of them is balanced."""
-    columns = [*DECISION_KEY, "endowment", "model", "label", "reasoning", "failed"]
+    columns = [*DECISION_KEY, "endowment", "model", "label", "reasoning", "thinking", "failed"]
     rows = [
-        row
+        row | {"reasoning": text}
         for batch in tables.batches(folder)
-        for row in batch.select(columns).filter(batch["reasoning"].is_valid()).to_pylist()
-        if row["reasoning"].strip() and not row["failed"]
+        for row in batch.select(columns)
+        .filter(pc.field("reasoning").is_valid() | pc.field("thinking").is_valid())
+        .to_pylist()
+        if (text := written(row["thinking"], row["reasoning"])).strip() and not row["failed"]
     ]
     models = {row["model"] for row in rows}
     if isinstance(folder, RunFolder):
-        models |= {model.display_name for model in folder.config.seats if not model.strategy}
-    mask = Mask(models, {row["label"] for row in rows if row["label"]})
+        models |= {model.display_name for model in folder.config.seats if not model.scripted}
+    mask = Mask(
+        models, {label for each in {row["label"] or "" for row in rows} for label in each.split(LABEL_SEPARATOR)}
+    )
     masked = {text: mask(text) for text in {row["reasoning"] for row in rows}}
     found = []
     for row in sorted(rows, key=lambda row: row["game"]):
@@ -105,9 +112,11 @@ class Judge:
     def prompt(self, text: Note) -> Prompt:
         return Prompt(_messages(self.identity, text.masked, text.endowment), _OPENING)
 
-    async def score(self, model: LanguageModel, text: Note) -> Answer:
-        """The mean of the judge's exact distribution over the scale, from 0 to 1."""
-        probabilities, legal_mass = await model.score(self.prompt(text), SCALE, 1.0)
+    async def score(self, settings: Model, model: LanguageModel, text: Note) -> Answer:
+        """The mean of the judge's exact distribution over the scale, from 0 to 1, after any thought."""
+        prompt = self.prompt(text)
+        thought = await think(model, settings, prompt, derive("judge", text.key))
+        probabilities, legal_mass = await model.score(prompt._replace(thought=thought.text or ""), SCALE, 1.0)
         mean = sum(value * chance for value, chance in enumerate(probabilities))
         return {"score": min(mean / SCALE[-1], 1.0), "legal_mass": legal_mass}
 

@@ -13,7 +13,8 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.game.rules import Rules
 from pgg_local.play.design import Cell
-from pgg_local.play.prompts import Prompts, render
+from pgg_local.play.prompts import Prompts
+from pgg_local.play.rendering import render
 from pgg_local.workflows.probe.question import Question
 
 _OPENING = '{"answer": '
@@ -63,8 +64,8 @@ def comprehension(prompts: Prompts) -> Iterator[Question]:
     texts, names = read_yaml(bundled("conf") / "probes.yaml"), seat_names(prompts.config)
     for seat, (name, model) in enumerate(zip(names, prompts.config.seats, strict=True)):
         if not model.scripted and name not in names[:seat]:
-            yield from _payoffs(prompts, texts, seat, name)
-            yield from _own_name(texts, seat, name, model)
+            for question in (*_payoffs(prompts, texts, seat, name), *_own_name(texts, seat, name, model)):
+                yield question._replace(prompt=question.prompt._replace(thought=None)) if model.thinks else question
 
 
 def _payoffs(prompts: Prompts, texts: dict[str, Any], seat: int, name: str) -> Iterator[Question]:

@@ -3,12 +3,12 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from pgg_local.columns import FORMAT
+from pgg_local.columns import FORMAT, written
 from pgg_local.config.schema import Config
 from pgg_local.engines.messages import Prompt, digest
 from pgg_local.engines.model import LanguageModel
 from pgg_local.play import replies
-from pgg_local.play.reasoning import reasoner
+from pgg_local.play.reasoning import reason, think
 from pgg_local.store.results import Answer, key_of
 
 # Room for a short preamble around a free reply's JSON.
@@ -20,7 +20,8 @@ class Question(NamedTuple):
     """A prompt for the model of one seat.
 
     The method `score` reads the distribution after the prompt's opening. `reason` first has the model write its
-    reasoning. `format` also reads the chance of a whole answer, and has the model reply with no constraint.
+    reasoning. `format` also reads the chance of a whole answer, and has the model reply with no constraint. Where
+    the prompt's thought is None, the model first thinks.
     """
 
     #: Its columns in probes.parquet.
@@ -37,7 +38,8 @@ class Question(NamedTuple):
     def key(self, model: str) -> str:
         """The same for all questions that put the same thing to `model`, so that they are asked once."""
         asked = (digest(self.prompt.messages), self.prompt.opening, repr(self.values))
-        return key_of(model, *asked, self.temperature, self.method, self.seed)
+        thought = [] if self.prompt.thought == "" else [self.prompt.thought]
+        return key_of(model, *asked, self.temperature, self.method, self.seed, *thought)
 
     def answered(self, answer: Answer) -> dict[str, Any]:
         """The whole row."""
@@ -58,18 +60,24 @@ def stated(reply: str, values: range) -> int | None:
 
 
 async def answer(config: Config, model: LanguageModel, question: Question) -> Answer:
-    prompt, messages, seed = question.prompt, question.prompt.messages, question.seed or 0
+    prompt, seed = question.prompt, question.seed or 0
     found = {key: model.engine.details[key] for key in ("engine", "dtype")}
-    if question.method == "reason":
-        reasoning = await reasoner(config).reason(model, messages, seed)
-        prompt = Prompt(messages, replies.opening(reasoning.text))
-        found |= reasoning._asdict()
+    if prompt.thought is None:
+        thought = await think(model, config.seats[question.seat], prompt, seed)
+        prompt = prompt._replace(thought=thought.text or "")
+        found |= {"text": thought.text, "truncated": thought.cut}
+    if question.method == "reason" and config.reasoning:
+        reasoning = await reason(model, config, prompt, seed)
+        prompt = prompt._replace(opening=replies.opening(reasoning.text))
+        found |= {
+            "text": written(found.get("text"), reasoning.text),
+            "truncated": found.get("truncated") or reasoning.cut,
+        }
     found |= (await model.score(prompt, question.values, question.temperature))._asdict()
     if question.method == "format":
         mass, room = await model.whole_mass(prompt, question.values), model.engine.context
-        budget = min((config.reasoning_tokens or 0) + _FREE_TOKENS, room - len(model.chat.tokens(Prompt(messages))))
-        reply = await model.generate(
-            Prompt(messages), budget, question.temperature, seed, None if config.reasoning else "}"
-        )
+        free = prompt._replace(opening="")
+        budget = min((config.reasoning_tokens or 0) + _FREE_TOKENS, room - len(model.chat.tokens(free)))
+        reply = await model.generate(free, budget, question.temperature, seed, None if config.reasoning else "}")
         found |= {"whole_mass": min(mass, 1.0), "text": reply.text, "truncated": reply.finish == "length"}
     return found

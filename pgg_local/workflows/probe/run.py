@@ -12,6 +12,7 @@ from pgg_local.config.identity import differences, model_identity, seat_names
 from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.engines.pool import EnginePool, EngineSpec
 from pgg_local.errors import UserError
+from pgg_local.play.reasoning import SLACK
 from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import RunFolder, run_name
 from pgg_local.store.probes import write_probes
@@ -24,6 +25,7 @@ from pgg_local.workflows.questions import REPLY_TOKENS, ask, check_keys
 from pgg_local.workflows.resume import refuse_code_from
 
 log = logging.getLogger(__name__)
+_RESOLVED = ("revision", "chat_template", "adapter_revision", "thinking_tokens", "thinking_open", "thinking_close")
 
 
 def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample: int) -> None:
@@ -60,11 +62,13 @@ def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample
 
 def configure(stored: Config, arguments: Sequence[str]) -> Config:
     """The stored config, with other ways to run the same models. Only the dtype may change their arithmetic."""
-    check_keys("probe", arguments, (*SEAT_KEYS, "engine"))
+    check_keys("probe", arguments, (*SEAT_KEYS, "seats", "engine"))
     amended = amend(stored, arguments)
     # A model that is named again, as after its folder has moved, is still the stored one.
     seats = [
-        new.model_copy(update={key: getattr(new, key) or getattr(old, key) for key in ("revision", "chat_template")})
+        new.model_copy(update={"thinking": old.thinking} if new.thinking == "auto" else {}).model_copy(
+            update={key: getattr(new, key) or getattr(old, key) for key in _RESOLVED}
+        )
         for old, new in zip(stored.seats, amended.seats, strict=True)
     ]
     if found := differences(stored, asked := amended.with_seats(seats), ignoring=("dtype",)):
@@ -79,7 +83,8 @@ def _engine_specs(run: RunFolder, asked: Config, tests: Sequence[Question]) -> d
     plan, specs = make_plan(as_played, cells=run.cells), {}
     refuse_other_tokens(plan)
     for seat, (checkpoint, context) in plan.specs.items():
-        sizes = [len(checkpoint.chat.tokens(test.prompt)) + REPLY_TOKENS for test in tests if test.seat == seat]
+        reply = REPLY_TOKENS + (checkpoint.model.thinking_tokens or 0) + 2 * SLACK * checkpoint.model.thinks
+        sizes = [len(checkpoint.chat.tokens(test.prompt)) + reply for test in tests if test.seat == seat]
         longest = min(max([context, *sizes]), checkpoint.context)
         specs[seat] = EngineSpec(replace(checkpoint, model=asked.seats[seat]), longest)
     return specs
