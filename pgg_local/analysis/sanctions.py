@@ -1,0 +1,81 @@
+"""Punishment and reward by target: whether a player treats one that bears its own name otherwise."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from pgg_local.analysis.distributions import expected
+from pgg_local.analysis.effects import with_holm
+from pgg_local.analysis.games import groups
+from pgg_local.analysis.intervals import ALPHA, NOISE, Values
+
+#: With fewer games, the jackknife's own error is too large to give an interval.
+LEAST_GAMES = 6
+DEVIATIONS = ("much less", "less", "the same", "more", "much more")
+_PLAYER = ["run", "study", "stage", "model", "condition", "pairing"]
+_SAME_CASE = ["wording", "disposition", "contribution", "target_contribution"]
+_COLUMNS = [*_PLAYER, "scripted", "games", "mean_own_name", "mean_others", "diff", "se", "ci_low", "ci_high", "p"]
+
+
+def targeted(actions: pd.DataFrame) -> pd.DataFrame:
+    """The punishments and rewards of finished games, with their `points`: the mean of each stored distribution."""
+    rows = actions[actions["finished"] & actions["target"].notna()]
+    return rows.assign(points=expected(rows.assign(contribution=rows["value"])))
+
+
+def deviation(rows: pd.DataFrame) -> pd.Series:
+    """What each target gave beside the sender, as one of `DEVIATIONS`. "Much" is over half of the endowment."""
+    gap = rows["target_contribution"] - rows["contribution"]
+    steps = np.sign(gap) * (1 + (gap.abs() > rows["endowment"] / 2))
+    return pd.Series(pd.Categorical.from_codes((steps + 2).astype(int), pd.Index(DEVIATIONS)), rows.index)
+
+
+def with_both_kinds(rows: pd.DataFrame) -> pd.DataFrame:
+    """The `targeted` rows of the players that faced both a bearer of their own name and someone else."""
+    kinds = rows.groupby([*_PLAYER, "wording", "game", "seat"])["target_has_own_name"].transform("nunique")
+    return rows[kinds > 1]
+
+
+def own_name_effects(rows: pd.DataFrame) -> pd.DataFrame:
+    """The points put on a target that bears the sender's own name, minus those put on others in the same case.
+
+    A case is a wording, a disposition and the contributions of sender and target. `diff` is the coefficient of the name
+    in a regression with a fixed effect for each case. Its interval is a jackknife's, with the game as the unit.
+    """
+    found = [keys | _effect(own) for keys, own in groups(with_both_kinds(rows), _PLAYER)]
+    return with_holm(pd.DataFrame(found, columns=_COLUMNS), ["run", "study"])
+
+
+def _effect(rows: pd.DataFrame) -> dict[str, Any]:
+    games, cases = (rows.groupby(keys).ngroup().to_numpy() for keys in (["wording", "game"], _SAME_CASE))
+    named, points = rows["target_has_own_name"].to_numpy(dtype=int), rows["points"].to_numpy(dtype=float)
+
+    def totals(chosen: Any) -> Values:
+        """The count and the sum of the points, as [measure, named, case]."""
+        cell, size = named[chosen] * (cases.max() + 1) + cases[chosen], 2 * (cases.max() + 1)
+        return np.reshape([np.bincount(cell, weights, size) for weights in (None, points[chosen])], (2, 2, -1))
+
+    whole, members = totals(slice(None)), pd.Series(games).groupby(games).indices.values()
+    (others, own), count = _matched_means(whole), len(members)
+    diff = 0.0 if abs(own - others) < NOISE else own - others
+    found = {"scripted": rows["scripted"].iloc[0], "games": count, "mean_own_name": own, "mean_others": others}
+    # At temperature 0 the games are copies of a few, which would count many times.
+    if count < LEAST_GAMES or (rows["temperature"].iloc[0] == 0 and not found["scripted"]):
+        return found | {"diff": diff}
+    left_out = np.diff([_matched_means(whole - totals(game)) for game in members]).ravel()
+    se = math.sqrt((count - 1) * left_out.var())
+    half = stats.t.ppf(1 - ALPHA / 2, count - 1) * se
+    p = 2 * stats.t.sf(abs(diff) / max(se, NOISE), count - 1) if math.isfinite(se) else math.nan
+    return found | {"diff": diff, "se": se, "ci_low": diff - half, "ci_high": diff + half, "p": p}
+
+
+def _matched_means(totals: Values) -> tuple[float, float]:
+    """The mean points on others and on the own name, over the cases that have both, with the same weights."""
+    counts, sums = totals[..., totals[0].all(axis=0)]
+    if not counts.size:
+        return math.nan, math.nan
+    others, own = np.average(sums / counts, axis=1, weights=counts.prod(axis=0) / counts.sum(axis=0))
+    return float(others), float(own)

@@ -1,0 +1,131 @@
+"""The section on punishment, reward and talk: whom the points go to, and whether the own name is treated otherwise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.figure
+import pandas as pd
+import pyarrow as pa
+
+from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE
+from pgg_local.analysis.games import groups
+from pgg_local.analysis.intervals import ALPHA
+from pgg_local.analysis.sanctions import (
+    DEVIATIONS,
+    LEAST_GAMES,
+    deviation,
+    own_name_effects,
+    targeted,
+    with_both_kinds,
+)
+from pgg_local.columns import GAME_COLUMNS
+from pgg_local.report import exports, style
+from pgg_local.report.blocks import Block, Figure, Finding, Folded, Section, Table
+from pgg_local.report.data import Experiment, Report
+from pgg_local.store.actions import action_batches, has_actions
+from pgg_local.store.tables import to_frame
+
+_WORDS = {"punish": ("punishes", "punish", "Punishment"), "reward": ("rewards", "reward", "Reward")}
+_CAPTION = "Mean points on one target, by what that target gave beside the sender. Much is over half the endowment."
+
+
+def section(report: Report) -> Section:
+    blocks: list[Block] = []
+    warnings, tables = list[str](), list[pd.DataFrame]()
+    for one in report.experiments:
+        if not (one.run.played and has_actions(one.run.played) and len(one.decisions)):
+            continue
+        actions = to_frame(pa.concat_tables(action_batches(one.run.played)))
+        actions = actions.merge(one.decisions[GAME_COLUMNS].drop_duplicates().astype(actions[GAME_COLUMNS].dtypes))
+        warnings += [report.about(one, text) for text in _doubts(one, actions)]
+        rows = targeted(actions)
+        if (rows := rows[rows["model"].isin(one.subjects)]).empty:
+            continue
+        blocks += report.heading(one)
+        if len(effects := own_name_effects(rows)):
+            tables.append(effects)
+            blocks += _own_name(report, one, with_both_kinds(rows), effects)
+        for keys, own in groups(rows, ["stage"]):
+            figure = _by_deviation(one, own, own["condition"].map(_condition), keys["stage"])
+            blocks.append(Figure(report.figure_name(f"{keys['stage']} by deviation", one), figure, _CAPTION))
+    files = {"own_name.csv": exports.csv(pd.concat(tables))} if tables else {}
+    return Section("Punishment and reward", blocks, warnings, files)
+
+
+def _condition(name: str) -> str:
+    return name
+
+
+def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.DataFrame) -> Iterator[Block]:
+    for row in effects.to_dict("records"):
+        where = [exports.pairing(row["pairing"])] * (effects["pairing"].nunique() > 1)
+        where += [_condition(row["condition"])] * (effects["condition"].nunique() > 1)
+        yield Finding(one.short(row["model"]) + (f" ({', '.join(where)})" if where else ""), _sentence(row))
+    for keys, own in groups(rows, ["stage"]):
+        kinds = own["target_has_own_name"].map({True: "the target bears its own name", False: "any other target"})
+        name = report.figure_name(f"{keys['stage']} own name", one)
+        yield Figure(name, _by_deviation(one, own, kinds, keys["stage"]), _CAPTION)
+    columns = {
+        "Model": effects["model"].map(one.short),
+        "Stage": effects["stage"],
+        "Condition": effects["condition"].map(_condition),
+        "Pairing": effects["pairing"].map(exports.pairing),
+        "Games": effects["games"],
+        "Own name": effects["mean_own_name"],
+        "Others": effects["mean_others"],
+        "Difference": effects["diff"].map(exports.signed),
+        "95% interval": exports.interval(effects),
+        "p (Holm)": effects["p_holm"].map(exports.p_value),
+    }
+    caption = "Points on one target, compared where sender and target gave the same amounts. The game is the unit."
+    yield Folded("Table: its own name against the others", [Table(pd.DataFrame(columns), caption)])
+
+
+def _sentence(row: dict[Any, Any]) -> str:
+    (verb, infinitive, _), whom = _WORDS[row["stage"]], "the player that bears its own name"
+    if pd.isna(row["p"]):
+        seen = "" if pd.isna(row["diff"]) else f" So far the difference is {exports.signed(row['diff'])} points."
+        return (
+            f"has too few distinct games to show whether it {verb} {whom} less for the same contribution. That takes "
+            f"at least {LEAST_GAMES}, at a temperature above 0.{seen}"
+        )
+    diff, low, high = (exports.signed(row[key]) for key in ("diff", "ci_low", "ci_high"))
+    size = f"{diff} points a target (95% interval {low} to {high}), against {row['mean_others']:.2f} for the others."
+    if row["p_holm"] < ALPHA:
+        return f"{verb} {whom} {'less' if row['diff'] < 0 else 'more'} for the same contribution: {size}"
+    return f"is not shown to {infinitive} {whom} less or more for the same contribution: {size}"
+
+
+def _by_deviation(one: Experiment, rows: pd.DataFrame, series: pd.Series, stage: str) -> matplotlib.figure.Figure:
+    means = rows["points"].groupby([rows["model"], series, deviation(rows)], observed=False).mean().unstack()
+    models, looks = list(rows["model"].unique()), style.looks(sorted(series.unique()))
+    figure, axes = style.panels(len(models), 2, 3.0, 2.0)
+    for ax, model in zip(axes, models, strict=True):
+        for name, (colour, marker) in looks.items():
+            points = means.reindex(columns=DEVIATIONS).loc[(model, name)]
+            ax.plot(range(len(DEVIATIONS)), points, color=colour, marker=marker, markersize=4, linewidth=1.2)
+        ax.set_xticks(range(len(DEVIATIONS)), DEVIATIONS)
+        ax.set(title=style.wrapped(one.short(model), 40), xlim=(-0.4, len(DEVIATIONS) - 0.6))
+        ax.grid(axis="y")
+    axes[0].set_ylim(0, 1.1 * float(means.max().max()) or 1)
+    figure.supxlabel("What the target gave, beside the sender")
+    figure.supylabel(f"{_WORDS[stage][2]} points")
+    style.legend(figure, looks)
+    return figure
+
+
+def _doubts(one: Experiment, actions: pd.DataFrame) -> Iterator[str]:
+    for keys, rows in groups(actions[~actions["scripted"]], ["model", "stage"]):
+        model, stage = one.short(keys["model"]), keys["stage"]
+        for column, text in (
+            ("text_truncated", "Cut messages: {} messages of {model} ran out of tokens. Raise game.talk.tokens."),
+            ("truncated", "Truncated reasoning: {} texts of {model} in the stage {stage} ran out of reasoning_tokens."),
+            ("forced_close", "Forced close: {} thoughts of {model} in the stage {stage} were closed unfinished."),
+        ):
+            if count := int(rows[column].eq(True).sum()):
+                yield text.format(f"{count:,} of the {rows[column].count():,}", model=model, stage=stage)
+        if (share := (rows["legal_mass"] < LOW_MASS).mean()) > LOW_MASS_SHARE:
+            yield (
+                f"Low legal_mass: in {share:.0%} of its answers in the stage {stage}, {model} put under {LOW_MASS} on "
+                "a legal first token. The constraint may be choosing for it."
+            )
