@@ -9,10 +9,10 @@ from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS
 from pgg_local.config.identity import seat_names
 from pgg_local.game.stages import Contribute
 from pgg_local.play.design import GameKey
-from pgg_local.store.folder import Folder, RunFolder
-from pgg_local.store.tables import DECISIONS, run_columns, schema
+from pgg_local.store.folder import Folder, ImportedFolder, RunFolder
+from pgg_local.store.tables import DECISIONS, imported_batches, run_columns, schema
 
-NAME = "actions.parquet"
+NAME, IMPORTED = "actions.parquet", "imported_actions.parquet"
 ACTIONS = pa.unify_schemas(
     [
         pa.schema(map(DECISIONS.field, [*RUN_COLUMNS, *GAME_COLUMNS, "round", "seat", "model", "disposition"])),
@@ -25,7 +25,9 @@ ACTIONS = pa.unify_schemas(
 
 
 def has_actions(folder: Folder) -> bool:
-    return isinstance(folder, RunFolder) and len(folder.config.game.stages) > 1
+    if isinstance(folder, RunFolder):
+        return len(folder.config.game.stages) > 1
+    return folder.of_humans and any(len(each["game"]["stages"]) > 1 for each in folder.source["studies"].values())
 
 
 def _rows(run: RunFolder, key: GameKey, names: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -62,4 +64,6 @@ def action_batches(folder: Folder) -> Iterator[pa.Table]:
             if len(rows) >= 20_000:
                 yield pa.Table.from_pylist(rows, ACTIONS)
                 rows = []
+    elif isinstance(folder, ImportedFolder) and has_actions(folder):
+        yield from imported_batches(folder, IMPORTED, ACTIONS)
     yield pa.Table.from_pylist(rows, ACTIONS)

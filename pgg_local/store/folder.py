@@ -22,6 +22,9 @@ from pgg_local.store.journal import Journal
 
 log = logging.getLogger(__name__)
 
+#: The `kind` in the source of games that people played.
+HUMANS = "humans"
+
 
 class Progress(NamedTuple):
     """How many games of a cell are finished, how many are not, and how many of those have begun."""
@@ -37,6 +40,11 @@ class ImportedFolder:
 
     path: Path
     source: dict[str, Any]
+
+    @property
+    def of_humans(self) -> bool:
+        """Whether people played them. Otherwise they are the paper's logs."""
+        return self.source.get("kind") == HUMANS
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,14 @@ def register(folder: Path, config: Config, fingerprint: str, stated: Collection[
     return manifest
 
 
+def refuse_other_games(folder: Path, source: dict[str, Any]) -> None:
+    """Refuse to import into a run folder, unless it holds just these games."""
+    if exists(folder):
+        stored = read(folder)
+        if not isinstance(stored, Imported) or stored.source.get("sha256") != source["sha256"]:
+            raise UserError(f"{folder} already holds other games. Choose another --out.")
+
+
 def create_imported(folder: Path, source: dict[str, Any]) -> None:
     content = {"format": formats.FORMAT, "kind": "imported", "created": _now(), "source": source}
     files.write_text(folder / NAME, files.json_text(content))

@@ -16,13 +16,14 @@ from pgg_local.game.stages import Contribute, Punish, Reward
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game, Round
 from pgg_local.store import files
-from pgg_local.store.folder import Folder, RunFolder, run_name
+from pgg_local.store.folder import Folder, ImportedFolder, RunFolder, run_name
 
 if TYPE_CHECKING:
     import pandas as pd
 
 log = logging.getLogger(__name__)
 
+IMPORTED = "imported.parquet"
 _BATCH_ROWS = 20_000
 _TYPES = {"text": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
 _TYPES["floats"] = pa.list_(pa.float64())
@@ -42,7 +43,7 @@ DECISIONS = pa.unify_schemas(
         schema(probabilities="floats", legal_mass="float", reasoning="text", truncated="bool", failed="bool"),
         schema(finished="bool", scripted="bool", length="int", thinking="text", forced_close="bool"),
         schema(punishment_sent="int", punishment_received="int", reward_sent="int", reward_received="int"),
-        schema(variations="text", contrasts="text", smallest_effect="float", estimator="text"),
+        schema(variations="text", contrasts="text", smallest_effect="float", estimator="text", city="text"),
     ]
 )
 # What the columns that format 1 lacks hold for imported games, where they are not empty.
@@ -72,12 +73,12 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
                 *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
                 *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
                 *(game.finished, scripted[seat], game.length, decision.thinking, decision.forced_close),
-                *_sanctions(played, Punish.name, seat, outcome.punishment_received),
-                *_sanctions(played, Reward.name, seat, outcome.reward_received),
+                *sanctions(played, Punish.name, seat, outcome.punishment_received),
+                *sanctions(played, Reward.name, seat, outcome.reward_received),
             )
 
 
-def _sanctions(played: Round, stage: str, seat: int, received: int) -> tuple[int | None, int | None]:
+def sanctions(played: Round, stage: str, seat: int, received: int) -> tuple[int | None, int | None]:
     """The points that a seat sent and received in a stage, if the game has it."""
     return (sum(choice.value for choice in played[stage][seat].choices), received) if stage in played else (None, None)
 
@@ -106,6 +107,7 @@ def _played(run: RunFolder, games: Iterable[GameKey]) -> Iterator[pa.Table]:
         contrasts,
         config.smallest_effect,
         config.estimator or "adjusted",
+        None,  # Only people have a city.
     )
 
     def batch(rows: list[tuple[Any, ...]]) -> pa.Table:
@@ -122,24 +124,35 @@ def _played(run: RunFolder, games: Iterable[GameKey]) -> Iterator[pa.Table]:
     yield batch(rows) if rows else DECISIONS.empty_table()
 
 
-def _imported(folder: Path) -> Iterator[pa.Table]:
-    path = folder / "imported.parquet"
+def imported_batches(folder: ImportedFolder, name: str, schema: pa.Schema) -> Iterator[pa.Table]:
+    """A table that an import wrote, under the name that its folder has now."""
+    path = folder.path / name
     try:
         with path.open("rb") as file:
             for batch in pq.ParquetFile(file).iter_batches():
-                table = pa.Table.from_batches([batch.set_column(0, "run", pa.repeat(run_name(folder), len(batch)))])
-                table = table.select(FORMAT_1_COLUMNS)
-                for name in DECISIONS.names[len(FORMAT_1_COLUMNS) :]:
-                    column = table["rounds"] if name == "length" else pa.repeat(_OF_IMPORTS.get(name), len(table))
-                    table = table.append_column(name, column)
-                yield table.cast(DECISIONS)
-    except (FileNotFoundError, ValueError):
-        raise UserError(f"{path} is missing or damaged. Run import-paper again.") from None
+                table = pa.Table.from_batches(
+                    [batch.set_column(0, "run", pa.repeat(run_name(folder.path), len(batch)))]
+                )
+                yield (table if folder.of_humans else _completed(table)).select(schema.names).cast(schema)
+    except (FileNotFoundError, KeyError, ValueError):
+        command = "import-humans" if folder.of_humans else "import-paper"
+        raise UserError(f"{path} is missing or damaged. Run {command} again.") from None
+
+
+def _completed(table: pa.Table) -> pa.Table:
+    """The paper's games, with the columns that format 1 lacks."""
+    table = table.select(FORMAT_1_COLUMNS)
+    for name in DECISIONS.names[len(FORMAT_1_COLUMNS) :]:
+        column = table["rounds"] if name == "length" else pa.repeat(_OF_IMPORTS.get(name), len(table))
+        table = table.append_column(name, column)
+    return table
 
 
 def batches(folder: Folder) -> Iterator[pa.Table]:
     """The decisions of a folder, a part at a time."""
-    return _played(folder, folder.journal) if isinstance(folder, RunFolder) else _imported(folder.path)
+    if isinstance(folder, RunFolder):
+        return _played(folder, folder.journal)
+    return imported_batches(folder, IMPORTED, DECISIONS)
 
 
 def read_table(folder: Folder) -> pa.Table:

@@ -17,7 +17,7 @@ from pgg_local.columns import lineup
 from pgg_local.errors import UserError
 from pgg_local.store import files, manifest
 from pgg_local.store.folder import run_name
-from pgg_local.store.tables import DECISIONS, write_table
+from pgg_local.store.tables import DECISIONS, IMPORTED, write_table
 
 log = logging.getLogger(__name__)
 
@@ -192,15 +192,12 @@ def _reasoning(entry: dict[str, Any], key: str, number: int) -> str:
 
 
 def _write(out: Path, table: pa.Table, origins: Sequence[Sequence[object]], record: dict[str, Any]) -> None:
-    if manifest.exists(out):
-        stored = manifest.read(out)
-        if not isinstance(stored, manifest.Imported) or stored.source.get("sha256") != record["sha256"]:
-            raise UserError(f"{out} already holds other games. Choose another --out.")
+    manifest.refuse_other_games(out, record)
     text = io.StringIO()
     header = ("study", "lineup", "condition", "pairing", "game", "source_file")
     csv.writer(text, lineterminator="\n").writerows([header, *origins])
     try:
-        write_table(out / "imported.parquet", DECISIONS, [table])
+        write_table(out / IMPORTED, DECISIONS, [table])
         files.write_text(out / "source_files.csv", text.getvalue())
         manifest.create_imported(out, record)
     except OSError as error:

@@ -1,0 +1,98 @@
+"""A table in a text file, however a spreadsheet saved it."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pgg_local.errors import UserError
+
+_MOST_TITLE_ROWS = 20
+_WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2}|\.0+)?", re.ASCII)
+# How spreadsheets, Stata, R and pandas write a cell that has no value.
+_EMPTY = ("", ".", "NA", "#N/A", "NaN", "nan")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Row(NamedTuple):
+    """A row, with the number that a spreadsheet shows beside it, and its cells by the name of their column."""
+
+    number: int
+    cells: dict[str, str]
+
+    def has(self, column: str) -> bool:
+        return self.cells.get(column, "") not in _EMPTY
+
+    def text(self, column: str) -> str:
+        if not (text := self.cells.get(column, "")):
+            raise ValueError(f"row {self.number} has no {column}")
+        return text
+
+    def name(self, column: str) -> str:
+        """The id in a cell. A column of whole numbers that has gaps is often saved as 3.0 for 3."""
+        return re.sub(r"^(\d+)[.,]0$", r"\1", self.text(column))
+
+    def whole(self, column: str, least: int, most: int, flag: str = "") -> int:
+        """The whole number in a cell. `flag` is the option that sets `most`."""
+        found = _WHOLE.fullmatch(text := self.text(column))
+        if not found or not least <= int(found[1]) <= most:
+            limit = f" (see {flag})" if flag and found else ""
+            raise ValueError(
+                f"row {self.number} has {column} {text!r:.40}, not a whole number from {least} to {most}{limit}"
+            )
+        return int(found[1])
+
+
+def read_sheet(path: Path, layouts: Sequence[Collection[str]]) -> tuple[list[str], list[Row]]:
+    """The header, in lower case, and the rows that are not blank. The header must hold all columns of one layout."""
+    text, nearest = _decode(path), list[str]()
+    try:
+        for delimiter in ",;\t":
+            records = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 1)
+            for _, record in itertools.islice(records, _MOST_TITLE_ROWS):
+                header = [cell.strip().lower() for cell in record]
+                if any(set(layout) <= set(header) for layout in layouts):
+                    filled = [(number, cells) for number, cells in records if any(map(str.strip, cells))]
+                    return header, [_row(path, header, *each) for each in filled]
+                nearest = max(nearest, header, key=lambda names: _matches(names, layouts))
+    except csv.Error as error:
+        raise UserError(f"{path} is not a table: {error}. Look for a quote that is never closed.") from None
+    layout = max(layouts, key=lambda each: _matches(nearest, [each]))
+    missing = ", ".join(name for name in layout if name not in nearest)
+    raise UserError(f"{path} has no column called {missing}. Its header must name: {', '.join(layout)}.")
+
+
+def _matches(header: Sequence[str], layouts: Sequence[Collection[str]]) -> int:
+    return max(len(set(layout) & set(header)) for layout in layouts)
+
+
+def _row(path: Path, header: Sequence[str], number: int, record: Sequence[str]) -> Row:
+    cells = [cell.strip() for cell in record]
+    if any(cells[len(header) :]):
+        raise UserError(f"row {number} of {path} has more cells than the header. Look for a stray separator.")
+    return Row(number, dict(zip(header, cells, strict=False)))
+
+
+def _decode(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a CSV file.") from None
+    if content.startswith(_WORKBOOKS):
+        raise UserError(f"{path} is a workbook or a zip archive. Unpack it, or save its sheet as CSV.")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in content[:2]:
+        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]  # The second is Excel's plain CSV in western Europe and America.
+    for encoding in encodings:
+        try:
+            return content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise UserError(f"{path} is not text in an encoding that can be told. Save it as CSV UTF-8.")
