@@ -40,7 +40,7 @@ PreemptMode=CANCEL
 MinJobAge=3600
 MailProg=/bin/true
 GresTypes=gpu
-NodeName=DEFAULT CPUs=16 RealMemory=512000 Gres=gpu:4
+NodeName=DEFAULT CPUs=16 RealMemory=512000 Gres=gpu:4 Features=pretend_gpus
 NodeName=node1 NodeHostname=$host NodeAddr=127.0.0.1 Port=$((port + 1))
 NodeName=node2 NodeHostname=$host NodeAddr=127.0.0.1 Port=$((port + 2))
 PartitionName=test Nodes=ALL Default=YES PriorityTier=2 PreemptMode=OFF

@@ -1,12 +1,24 @@
 #!/usr/bin/env bash
 # Install the project into .venv, unless that is already done.
 #   scripts/setup.sh [EXTRAS]     extras as in pyproject.toml, such as test,lint
-# A machine with an NVIDIA GPU gets vLLM. Any other gets a CPU build of torch, where one is to be had.
+# A machine with an NVIDIA GPU gets vLLM, and so does the login node of a SLURM cluster that has GPUs. Any other gets
+# a CPU build of torch, where one is to be had. PGG_INSTALL=gpu or PGG_INSTALL=cpu decides instead.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+has_gpus() {
+  nvidia-smi -L >/dev/null 2>&1 && return
+  # The nodes of scripts/local-slurm.sh have the feature pretend_gpus.
+  command -v sbatch >/dev/null &&
+    [[ $(timeout 20 sinfo --noheader --all --format='%G %f' 2>/dev/null | grep -v pretend_gpus) == *gpu:* ]]
+}
+
 extras=${1:-}
-if nvidia-smi -L >/dev/null 2>&1; then extras=vllm${extras:+,$extras}; fi
+case ${PGG_INSTALL:-$(has_gpus && echo gpu || echo cpu)} in
+  gpu) extras=vllm${extras:+,$extras} ;;
+  cpu) ;;
+  *) echo "error: PGG_INSTALL must be gpu or cpu." >&2; exit 2 ;;
+esac
 stamp=.venv/installed-$(cksum <pyproject.toml | cut -d' ' -f1)-$extras
 [[ -e $stamp ]] && exit 0
 
@@ -24,7 +36,16 @@ fi
 
 echo "Installing into .venv, which takes a few minutes the first time." >&2
 pip=(.venv/bin/python -m pip install --quiet)
-if [[ $extras != vllm* && $(uname) == Linux ]] && ! .venv/bin/python -m pip show --quiet torch 2>/dev/null; then
+if [[ $extras == vllm* ]]; then
+  if [[ $(getconf GNU_LIBC_VERSION 2>/dev/null) =~ ^glibc\ 2\.([0-9]+) ]] && ((BASH_REMATCH[1] < 31)); then
+    echo "warning: vLLM's llguidance has wheels for glibc 2.31 and later, and this is 2.${BASH_REMATCH[1]}." \
+      "To build it, pip needs Rust on the path. Otherwise install in a container." >&2
+  fi
+  # To pip, the CPU build of torch meets vLLM's requirement, so it would stay.
+  if [[ $(.venv/bin/python -m pip show torch 2>/dev/null) == *Version:*+cpu* ]]; then
+    .venv/bin/python -m pip uninstall --quiet --yes torch
+  fi
+elif [[ $(uname) == Linux ]] && ! .venv/bin/python -m pip show --quiet torch 2>/dev/null; then
   # On Linux, plain torch brings gigabytes of CUDA. First try the sources that pip is set to, then PyTorch's own.
   "${pip[@]}" 'torch==2.13.0+cpu' 2>/dev/null ||
     { "${pip[@]}" uv && .venv/bin/uv pip install --quiet --python .venv --torch-backend cpu 'torch>=2.13'; } ||

@@ -4,6 +4,8 @@
 #   scripts/test.sh quick    the tests that need no model
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Tests run on this machine, so a cluster's GPUs are no reason to install for them.
+nvidia-smi -L >/dev/null 2>&1 || export PGG_INSTALL=cpu
 scripts/setup.sh test,lint
 
 # Tests run side by side, on a thread each. Those of a file stay together, since they share engines and clusters.

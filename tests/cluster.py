@@ -69,6 +69,8 @@ def local_cluster():
         patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
         patch.setenv("PGG_SLURM_PORT", str(_free_ports()))
         patch.setenv("OMP_NUM_THREADS", "1")
+        # Its GPUs are pretend, so its jobs play on the CPU, and a torch for the CPU is the right one.
+        patch.setenv("PGG_SKIP_CHECKS", "torch")
         try:
             subprocess.run(["bash", script, "up", folder], check=True)
             yield

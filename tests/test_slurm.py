@@ -1,5 +1,6 @@
 """Jobs on a real SLURM cluster."""
 
+import re
 import sys
 import threading
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import pgg_local
+from pgg_local.cluster.slurm import offers
 from pgg_local.store import manifest
 from pgg_local.store.journal import Journal
 from pgg_local.workflows.rerun import compare
@@ -157,6 +159,47 @@ def test_the_scripts_work_by_hand(cli, no_report, monkeypatch):
     assert job(report.strip())["JobState"] == "COMPLETED" and len(list(Path("a b/journal").iterdir())) == 3
     assert cli(*SCRIPTED, "out=alone").status == 0
     assert same_moves("a b", "alone")
+
+
+def test_a_sweep_of_one_lineup_is_one_job_that_loads_once_for_each_start(cli, no_report):
+    from pgg_local.engines.random_model import write_random_model
+
+    write_random_model(Path("tiny"), [(ROOT / "conf/wording/pool.yaml").read_text(encoding="utf-8")])
+    keys = ["-m", "seats=[./tiny,matcher,random]", "seats.0.display_name=Tiny", "seats.0.dtype=float32"]
+    keys += ["games=2", "pairings=NNN", "game.rounds=2", "seed=1,2"]
+    # The first start of task 1 is warned at once, as if its time were up.
+    warn = "slurm.setup=if [[ $SLURM_ARRAY_TASK_ID$SLURM_RESTART_COUNT == 1 ]]; then kill -USR1 $$; fi"
+    array, *reports = submitted(cli("submit", *keys, "shards=2", "out=sweep", warn, "slurm.extra=--hold"))
+    again = cli("submit", *keys, "seed=2", "shards=2", "out=sweep")
+    assert len(reports) == 2 and submitted(again) == [] and f"Job {array} is already queued" in again.out
+    slurm("scontrol", "release", ",".join([array, *reports]))
+    drained()
+    folders = sorted(Path("sweep").iterdir())
+    log = "".join(map(logs, folders))
+    assert [job(report)["JobState"] for report in reports] == ["COMPLETED"] * 2, log
+    assert job(f"{array}_1")["Restarts"] == "1" and len(re.findall(r"^Loading \S+ with", log, re.MULTILINE)) == 2
+    assert submitted(cli("submit", *keys, "shards=2", "out=sweep")) == [] and cli(*keys, "out=alone").status == 0
+    for folder in folders:
+        shared, alone = (pgg_local.load(each)["contribution"].tolist() for each in (folder, Path("alone", folder.name)))
+        assert (folder / "report.html").exists() and shared == alone and len(shared) == 24
+        assert compare(folder, Path("alone", folder.name)).largest_gap < 1e-5
+
+
+def test_a_job_inherits_nothing_of_the_allocation_that_it_is_submitted_from(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in ("SLURM_MEM_PER_CPU", "SRUN_CPUS_PER_TASK"):
+            patch.setenv(name, "777")
+        submitted(cli("submit", *SCRIPTED, "out=run", "slurm.setup=[srun env >>seen,exit]"))
+    drained()
+    seen = Path("seen").read_text(encoding="utf-8")
+    assert "SLURM_STEP_ID=" in seen and "=777\n" not in seen
+
+
+def test_doctor_reads_the_cluster(cli):
+    assert offers(None) == [("test", 4, 500)] * 2 and offers("nowhere") == []
+    assert "has nodes that are large enough" in cli("doctor", *SCRIPTED, "slurm.partition=scavenge").out
+    result = cli("doctor", *SCRIPTED, "slurm.gpus=5")
+    assert result.status == 0 and "no node in the default partition with 5 GPUs" in result.out
 
 
 def test_a_probe_is_one_job(cli, no_report):

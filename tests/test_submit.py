@@ -1,13 +1,15 @@
 """What `submit` asks for, and what it refuses. test_slurm.py runs the jobs."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from pgg_local.cluster import resources, scripts, servers, slurm, vllm_serve
+from pgg_local.cluster import lineups, resources, scripts, servers, slurm, vllm_serve
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.saved import read_block
@@ -15,6 +17,7 @@ from pgg_local.config.schema import Slurm
 from pgg_local.engines.files import hub, weights
 from pgg_local.play import design
 from pgg_local.store import manifest
+from pgg_local.workflows.doctor import machine
 from pgg_local.workflows.plan import make_plan
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
@@ -29,6 +32,7 @@ def queue(monkeypatch):
         calls.append((script.read_text(encoding="utf-8"), list(arguments), list(after)))
         return str(len(calls))
 
+    monkeypatch.setenv("PGG_SKIP_CHECKS", "torch")  # No job runs, so this torch need not be for a GPU.
     monkeypatch.setattr(slurm, "require", lambda: None)
     monkeypatch.setattr(slurm, "queued", lambda name: [])
     monkeypatch.setattr(slurm, "sbatch", sbatch)
@@ -61,7 +65,7 @@ def test_a_dry_run_writes_nothing_and_prints_what_is_then_queued(cli, queue):
 def test_the_papers_pair_gets_twelve_gpus_on_two_nodes(cli, no_hub):
     result = cli("submit", "+study=1", "model=llama4", "opponent=qwen3", "slurm.gpu_type=h100", "--dry-run")
     asked = [line for line in directives(result.out) if line.startswith(("--gres", "--mem", "hetjob", "--array"))]
-    assert asked == ["--gres=gpu:h100:8", "--mem=480G", "hetjob", "--gres=gpu:h100:4", "--mem=240G", "--mem=16G"]
+    assert asked == ["--gres=gpu:h100:8", "--mem=480G", "hetjob", "--gres=gpu:h100:4", "--mem=320G", "--mem=16G"]
     assert "--serve" in result.out and "not on this machine" in result.err
 
 
@@ -69,12 +73,17 @@ def test_the_papers_pair_gets_twelve_gpus_on_two_nodes(cli, no_hub):
     ("keys", "nodes"),
     [
         (["model=llama4"], [(8, 18, 480)]),
-        (["model=qwen3", "opponent=llama4-scout"], [(8, 18, 480)]),
-        (["model=qwen3", "opponent=llama4-scout", "slurm.gpus_per_node=4"], [(4, 10, 240)] * 2),
+        (["model=qwen3", "opponent=llama4-scout"], [(8, 18, 640)]),
+        (["model=qwen3", "opponent=llama4-scout", "slurm.gpus_per_node=4"], [(4, 10, 320)] * 2),
         (["model=phi4", "opponent.display_name=Other"], [(1, 4, 64)]),
         (["model=phi4", "opponent=qwen3-8b", "slurm.gpus=1"], [(1, 4, 112)]),
         (["model=llama4", "model.url=http://127.0.0.1:1", "opponent=phi4"], [(1, 4, 64)]),
         (["model=smollm2", "model.gpus=0", "slurm.cpus=8", "slurm.memory_gb=3"], [(0, 8, 3)]),
+        (["seats=[phi4,qwen3,llama4,qwen3-8b]"], [(6, 14, 432), (8, 18, 480)]),
+        (["seats=[phi4,qwen3-8b,qwen3,llama4-scout]"], [(2, 6, 112), (8, 18, 640)]),
+        (["seats=[matcher,phi4,qwen3-8b,smollm2]", "slurm.gpus_per_node=2"], [(2, 6, 112), (1, 4, 8)]),
+        (["seats=[phi4,qwen3-8b,smollm2,phi4]", "slurm.gpus_per_node=2", "slurm.gpus=2"], [(2, 6, 120)]),
+        (["seats=[llama4,smollm2,matcher,llama4]", "seats.1.gpus=0"], [(8, 18, 488)]),
     ],
 )
 def test_resources_follow_the_presets(keys, nodes):
@@ -124,6 +133,19 @@ def test_mistakes_are_refused_before_anything_is_written(cli, no_hub, keys, mess
     assert result.status == 2 and message in result.err and "hf_abc" not in result.err
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["seats=[phi4,phi4,matcher,llama4]", "slurm.gpus_per_node=4"], "needs 8 GPUs, and a node has 4"),
+        (["seats=[phi4,qwen3,llama4,llama4-scout]", "slurm.gpus=8"], "these models take 3"),
+        (["seats=[phi4,qwen3,llama4,phi4]", "seats.0.url=http://127.0.0.1:1"], "Leave out the url"),
+    ],
+)
+def test_seats_that_cannot_fit_are_refused(cli, no_hub, keys, message):
+    result = cli("submit", *keys, "--dry-run")
+    assert result.status == 2 and message in result.err
+
+
 def test_missing_weights_name_their_download(cli, queue, small_model, monkeypatch):
     monkeypatch.setattr(hub, "description_folder", lambda model: Path(small_model[0].removeprefix("model=")))
     result = cli("submit", "-m", "model=smollm2", "seed=1,2", "slurm.account=lab")
@@ -136,6 +158,97 @@ def test_a_sweep_is_checked_whole_and_each_run_gets_its_jobs(cli, queue):
     assert cli("submit", "-m", *SCRIPTED, "seed=1,2", "out=sweep").status == 0
     assert [after for _, _, after in queue] == [[], ["1"], [], ["3"]]
     assert sorted(manifest.read_played(folder).config.seed for folder in Path("sweep").iterdir()) == [1, 2]
+
+
+@pytest.fixture
+def downloaded(small_model, monkeypatch):
+    monkeypatch.setattr(weights, "are_present", lambda folder: True)
+    return [*small_model, "games=2", "game.rounds=2", "out=sweep"]
+
+
+def test_the_runs_of_a_lineup_share_a_job_and_each_has_a_report(cli, queue, downloaded):
+    keys = ["-m", *downloaded, "seed=1,2,3", "model.dtype=float32,bfloat16", "shards=2"]
+    shown = cli("submit", *keys, "--dry-run")
+    assert not list(Path().iterdir()) and cli("submit", *keys).status == 0
+    assert shown.out == "".join(f"{script}\n" for script, _, _ in queue)
+    assert [after for _, _, after in queue] == [[], ["1"], ["1"], ["1"], [], ["5"], ["5"], ["5"]]
+    for (script, _, _), dtype in zip(queue[::4], ("float32", "bfloat16"), strict=True):
+        played = [manifest.read_played(folder).config for folder in Path("sweep").iterdir() if folder.name in script]
+        assert sorted((config.seed, config.model.dtype) for config in played) == [(1, dtype), (2, dtype), (3, dtype)]
+        assert "--array=0-1" in directives(script) and "\nrequeues=30\n" in script
+
+
+def test_a_shared_job_has_only_the_runs_and_shards_with_games_left(cli, queue, downloaded, plant):
+    plant()
+    for seed, shard in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (3, 1), (3, 2)]:
+        assert cli("-m", *downloaded, f"seed={seed}", f"shard={shard}", "shards=3").status == 0
+    result = cli("submit", "-m", *downloaded, "seed=1,2,3", "shards=3")
+    assert "Nothing is left" in result.out and [after for _, _, after in queue] == [[], [], ["2"], ["2"]]
+    assert "--array=0,2" in directives(queue[1][0]) and queue[1][0].count("--then") == 1
+
+
+def test_a_shared_job_loads_once_and_outlives_a_folder_that_was_removed(cli, queue, downloaded, plant):
+    started = plant()
+    assert cli("submit", "-m", *downloaded[:-2], "game.rounds=2,3,4", "out=sweep").status == 0
+    arguments = shlex.split(re.search(r'^arguments=\((.*) "\$@"\)', queue[0][0], re.MULTILINE)[1])
+    shutil.rmtree(arguments[1])
+    result = cli(*arguments, "shard=0")
+    assert result.status == 2 and f"{arguments[1]} is left out" in result.err and len(started) == 1
+    assert [cli("status", folder).status for folder in Path("sweep").iterdir()] == [0, 0]
+
+
+def test_runs_that_are_served_together_get_servers_for_the_longest(monkeypatch, downloaded, tmp_path):
+    orders = []
+
+    class Supervised:
+        running = True
+
+        def __init__(self, *_, **__):
+            pass
+
+        def ask(self, order):
+            orders.append(order)
+            return len(orders), False
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(servers, "Supervised", Supervised)
+    monkeypatch.setattr(servers.Connection, "ask", lambda *_: True)
+    monkeypatch.setattr(lineups, "require_playable", lambda *_: None)
+    keys = [*downloaded, "opponent.dtype=float32"]
+    plans = [make_plan(compose([*keys, f"game.rounds={rounds}", f"out={tmp_path}"])) for rounds in (2, 9)]
+    with lineups.served_together(plans) as served:
+        ports = [[spec.checkpoint.model.url[-1] for spec in plan.specs.values()] for plan in served]
+    assert ports == [["1", "2", "2", "2"]] * 2 and [order[2] for order in orders] == [plans[1].specs[0].context] * 2
+
+
+def test_a_gpu_job_is_refused_on_a_torch_for_the_cpu(cli, queue, downloaded, monkeypatch):
+    monkeypatch.delenv("PGG_SKIP_CHECKS")
+    monkeypatch.setattr(machine, "torch_build", lambda: machine.TorchBuild("2.13.0+cpu", None, True))
+    result = cli("submit", *downloaded)
+    assert result.status == 2 and "PGG_INSTALL=gpu" in result.err and not queue and not list(Path().iterdir())
+    assert cli("submit", *downloaded, "slurm.gpus=0").status == 0
+
+
+def test_a_login_node_with_no_compiler_is_only_warned_of(cli, queue, downloaded, monkeypatch, tmp_path):
+    monkeypatch.setattr("pgg_local.engines.hardware.installed", lambda package: True)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    plain, with_setup = (
+        cli("submit", *downloaded, "engine=vllm", *keys) for keys in ([], ["slurm.setup=module add gcc"])
+    )
+    assert plain.status == with_setup.status == 0 and "no C compiler" in plain.err and "compiler" not in with_setup.err
+
+
+def test_plan_says_when_more_shards_would_only_add_loading(cli, no_hub):
+    short, long = (
+        cli("plan", *keys, "model=llama4", "shards=4").out for keys in (["study=3"], ["study=1", "games=300"])
+    )
+    assert "An estimate" in short and "a minute or less" in short
+    assert "more than shards=1 would mostly add loading, and you ask for 4" in short
+    assert "about 41 minutes" in long and "more than shards=5 would mostly add loading\n" in long
+    assert "shards" not in cli("plan", *SCRIPTED).out
 
 
 def test_a_second_submit_adds_the_report_job_that_was_refused(cli, queue, monkeypatch):
@@ -185,7 +298,7 @@ def test_jobs_of_two_nodes_are_throttled_by_waiting_for_each_other(cli, queue, s
 def test_a_judge_gets_its_own_resources_and_the_runs_account(cli, no_report):
     assert cli(*SCRIPTED, "out=run", "slurm.account=lab", "slurm.memory_gb=1").status == 0
     result = cli("submit", "judge", "run", "model=qwen3", "--games", "5", "slurm.partition=big", "--dry-run")
-    assert {"--gres=gpu:4", "--mem=240G", "--account=lab", "--partition=big", "--requeue"} <= set(
+    assert {"--gres=gpu:4", "--mem=320G", "--account=lab", "--partition=big", "--requeue"} <= set(
         directives(result.out)
     )
     assert f'arguments=(judge {Path("run").absolute()} model=qwen3 --games=5 "$@")' in result.out

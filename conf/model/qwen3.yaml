@@ -4,5 +4,6 @@ display_name: Qwen3 235B A22B
 hardware: 4 x H100 80 GB
 needs_gpu: true
 gpus: 4
-memory_gb: 240
+# The weights pass through the page cache, which counts against the job.
+memory_gb: 320
 time: "04:00:00"

@@ -16,11 +16,11 @@ memory_gb: null
 
 # As in --gres=gpu:h100:8.
 gpu_type: null
-# Two models that need more than this get a node and a server each.
+# Models that together need more than this are spread over nodes, with a server each.
 gpus_per_node: 8
 server_start_minutes: 60
 
-# How often a task may return to the queue, and how long before its time limit it stops to do so.
+# How often a task may return to the queue for each run, and how long before its time limit it stops to do so.
 requeues: 10
 warning_seconds: 120
 

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import NoReturn
 
 from pgg_local.cli import (
+    doctor,
     download,
     import_paper,
     judge,
@@ -36,6 +37,7 @@ from pgg_local.version import __version__
 
 COMMANDS = {
     "plan": (plan, "KEYS        what a run would take, and a sample prompt"),
+    "doctor": (doctor, "KEYS        whether this machine can play it, and what to mend"),
     "download": (download, "KEYS|DIR    fetch the models, for use with no internet"),
     "submit": (submit, "KEYS        play as a SLURM array, then report"),
     "resume": (resume, "DIR         play what is missing, from the stored config"),
@@ -71,6 +73,7 @@ examples:
 
 {listing("study=", "study", "or your own file")}
 {listing("model=", "model", "a Hugging Face id, or a folder. So too opponent=")}
+seats=    a model for each seat, as in seats=[smollm2,phi4,matcher,matcher]
 also      games seed temperature game.rounds game.multiplier conditions
           pairings wordings engine decoding out (all: docs/reference.md)
 

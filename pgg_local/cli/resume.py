@@ -12,24 +12,40 @@ from contextlib import nullcontext
 
 from pgg_local.cli.arguments import Parser
 from pgg_local.cli.play import print_results
+from pgg_local.config.files import user_path
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_folder()
     parser.add_keys("settings for this start, as in engine=vllm")
     parser.add_argument("--request", metavar="NAME", help="play only what requests/NAME.json asks for, as a job does")
+    parser.add_argument(
+        "--then",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("DIR", "NAME"),
+        help="then play that request of another folder, with the models still loaded",
+    )
     parser.add_argument("--serve", action="store_true", help="start `vllm serve` for each model, and stop it after")
     parser.add_argument("--no-report", action="store_true", help="leave the tables and the report to `report`")
 
 
 def main(args: argparse.Namespace) -> None:
-    from pgg_local.cluster.servers import served
-    from pgg_local.workflows.resume import plan_resume
-    from pgg_local.workflows.run import finish, play
+    from pgg_local.cluster.lineups import served_together
+    from pgg_local.workflows.doctor.checks import require_playable
+    from pgg_local.workflows.resume import has_games_left, plan_resumes, play_in_turn
+    from pgg_local.workflows.run import finish
 
-    plan = plan_resume(args.dir, args.keys, args.request)
-    with served(plan) if args.serve else nullcontext(plan) as playable:
-        play(playable)
-    if not args.no_report:
+    runs = [(args.dir, args.request), *((user_path(folder), request) for folder, request in args.then)]
+    plans, refusals = plan_resumes(runs, args.keys)
+    left = list(filter(has_games_left, plans))
+    for plan in [] if args.serve else left:
+        require_playable(plan.seats, plan.config.engine)
+    with served_together(left) if args.serve and left else nullcontext(plans) as playable:
+        play_in_turn(playable)
+    for plan in [] if args.no_report else plans:
         finish(plan)
         print_results(plan.folder, plan.config.shard, plan.config.shards)
+    if refusals:
+        raise refusals[0]

@@ -1,5 +1,6 @@
 """Play on a SLURM cluster: an array with a task for each shard, and a report job after it.
 
+The runs of a sweep that load the same models share one array, and one load.
 Submit again to play only what is missing. docs/cluster.md has the slurm.* keys.
 
 examples:
@@ -40,15 +41,16 @@ def read(parser: Parser, words: list[str]) -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> int:
-    from pgg_local.cluster import jobs, slurm, submit
+    from pgg_local.cluster import queue, slurm, submit
 
     if not args.dry_run:
         slurm.require()
     if args.job:
-        drafts = [submit.draft_job(args.job, args.dir, args.keys, args.options, args.dry_run)]
+        job = submit.draft_job(args.job, args.dir, args.keys, args.options, args.dry_run)
+        texts = iter([job.script]) if args.dry_run else queue.submit_command(job)
     else:
-        drafts = submit.draft_sweep(args.keys, args.config_dir, args.multirun, args.dry_run)
-    for draft in drafts:
-        for text in jobs.show(draft) if args.dry_run else jobs.submit(draft):
-            print(text, flush=True)
+        runs = submit.draft_sweep(args.keys, args.config_dir, args.multirun, args.dry_run)
+        texts = queue.show(runs) if args.dry_run else queue.submit(runs)
+    for text in texts:
+        print(text, flush=True)
     return 0

@@ -1,44 +1,50 @@
-"""The jobs that a run needs. Drafting them checks all that can be checked, and writes nothing."""
+"""The jobs that runs need. Drafting them checks all that can be checked, and writes nothing."""
 
 import hashlib
-import logging
 import os
 import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pgg_local.cluster import resources, scripts, slurm
+from pgg_local.cluster import resources, scripts
 from pgg_local.config.schema import Model, Slurm
-from pgg_local.engines import hardware
 from pgg_local.engines.vllm import server
 from pgg_local.errors import UserError
-from pgg_local.store import derived, files, requests
-from pgg_local.store.folder import RunFolder
+from pgg_local.store import requests
 from pgg_local.workflows.plan import Plan
-from pgg_local.workflows.run import register
 from pgg_local.workflows.share import unfinished_shards
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Draft:
-    """The scripts of a job and of the report job after it, not yet written or queued."""
+class Job:
+    """A job's script, not yet written or queued."""
 
+    #: The folder whose `logs/` takes the script and its output.
     folder: Path
-    #: The name of its jobs in the queue.
+    #: Its name in the queue.
     name: str
     #: The command that it runs.
     kind: str
-    script: str | None
-    report: str | None = None
+    script: str
     #: What follows the script in each call of sbatch. SLURM has no arrays of heterogeneous jobs.
     calls: Sequence[Sequence[str]] = ((),)
     throttle: int | None = None
-    #: The plan to store first, which is all that the jobs will read.
-    plan: Plan | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run to submit. Its plan is stored first, and is all that the jobs will read."""
+
+    plan: Plan
+    #: The name of a job that plays this run alone.
+    name: str
+    #: The shards that have games left.
+    shards: Sequence[int]
+    nodes: Sequence[resources.Node]
+    #: Whether its job starts a server for each model.
+    serve: bool
+    report: Job
 
 
 def _name(folder: Path, *work: object) -> str:
@@ -52,22 +58,21 @@ def _check_engine(models: Sequence[Model], engine: str, serve: bool) -> None:
     for model in models:
         if serve or model.url:
             server.settings(model)
-    if serve and any(model.url for model in models):
+    if serve and engine == "server" and any(model.url for model in models):
         raise UserError(f"engine=server needs the address of {own[0].id} too. Give its url, or leave engine out.")
+    if serve and any(model.url for model in models):
+        raise UserError(
+            "these models need several nodes, and such a job cannot also use a model that has a url. "
+            "Leave out the url, or serve more of the models yourself."
+        )
     if serve and engine == "transformers":
-        raise UserError("these models need a node and a vLLM server each. Leave out engine=transformers.")
+        raise UserError("these models need several nodes, and a vLLM server each. Leave out engine=transformers.")
     several = any(model.gpu_count > 1 for model in own)
     if several and engine == "transformers":
         raise UserError("engine=transformers cannot spread a model over several GPUs. Leave it out.")
 
 
-def needs_vllm(models: Sequence[Model], engine: str) -> bool:
-    own = resources.loaded(models)
-    return bool(own) and (engine in ("vllm", "server") or any(model.gpu_count > 1 for model in own))
-
-
-def draft_run(plan: Plan) -> Draft:
-    """The shards that have games left, and a report after them."""
+def draft_run(plan: Plan) -> Run:
     config, models = plan.config, plan.seats
     if config.shard:
         raise UserError("submit plays every shard that has games left. Leave out shard=.")
@@ -75,87 +80,33 @@ def draft_run(plan: Plan) -> Draft:
     nodes = resources.nodes(models, config.slurm)
     serve = len(nodes) > 1 or (config.engine == "server" and bool(resources.loaded(models)))
     _check_engine(models, config.engine, serve)
-    report = scripts.report(f"{name}-report", plan.folder, config.slurm)
-    if not (shards := unfinished_shards(plan)):
-        return Draft(plan.folder, name, "play", None, report, plan=plan)
-    request = requests.name(config)
-    arguments = ["resume", str(plan.folder), "--request", request, "--no-report", *(["--serve"] if serve else [])]
-    time, single = resources.time_limit(models, config.slurm), len(nodes) == 1
+    report = Job(plan.folder, f"{name}-report", "report", scripts.report(f"{name}-report", plan.folder, config.slurm))
+    run = Run(plan, name, unfinished_shards(plan), nodes, serve, report)
+    draft_play([run])  # For its checks, which must all pass before any job of a sweep is queued.
+    return run
+
+
+def draft_play(runs: Sequence[Run]) -> Job:
+    """The job that plays runs of one lineup in turn, with a task for each shard that has games left in any."""
+    first, *later = runs
+    plan, config, single = first.plan, first.plan.config, len(first.nodes) == 1
+    name = _name(plan.folder, [run.name for run in runs]) if later else first.name
+    arguments = ["resume", str(plan.folder), "--request", requests.name(config)]
+    for run in later:
+        arguments += ["--then", str(run.plan.folder), requests.name(run.plan.config)]
+    arguments += ["--no-report", *(["--serve"] if first.serve else []), f"shards={config.shards}"]
+    shards = sorted({shard for run in runs for shard in run.shards})
+    time = resources.time_limit([model for run in runs for model in run.plan.seats], config.slurm)
     script = scripts.play(
-        name,
-        plan.folder,
-        [*arguments, f"shards={config.shards}"],
-        config.slurm,
-        nodes,
-        time,
-        array=shards if single else [],
+        name, plan.folder, arguments, config.slurm, first.nodes, time, array=shards if single else [], runs=len(runs)
     )
     calls = [[]] if single else [[f"shard={shard}"] for shard in shards]
-    return Draft(plan.folder, name, "play", script, report, calls, config.slurm.throttle, plan)
+    return Job(plan.folder, name, "play", script, calls, config.slurm.throttle)
 
 
-def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> Draft:
+def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> Job:
     """`judge` or `probe` as one job. They resume by themselves, and rebuild the report."""
-    # They load one model at a time.
-    each = [resources.nodes([model], settings)[0] for model in models]
-    nodes = [resources.Node(*map(max, zip(*each, strict=True)))]
     name, time = _name(folder, kind, *words), resources.time_limit(models, settings)
-    script = scripts.play(name, folder, [kind, str(folder), *words], settings, nodes, time, log=kind)
-    return Draft(folder, name, kind, script)
-
-
-def check_ready(models: Sequence[Model], engine: str, download: Sequence[str]) -> None:
-    """What this environment must hold before a job is worth queueing."""
-    resources.require_weights(models, shlex.join(["download", *download]))
-    if needs_vllm(models, engine) and not hardware.installed("vllm"):
-        raise UserError("this job needs vLLM, which is not installed. Run `pip install -r requirements.txt`.")
-
-
-def _write(folder: Path, kind: str, script: str) -> Path:
-    # Named by its text, so that two submits at once cannot swap their scripts.
-    mark = hashlib.sha256(os.fsencode(script)).hexdigest()[:8]
-    path = folder / "logs" / f"{kind}-{mark}.sbatch"
-    files.write_text(path, script)
-    return path
-
-
-def show(draft: Draft) -> Iterator[str]:
-    """The scripts that `submit` would queue."""
-    yield from (
-        filter(None, [draft.script, draft.report]) if draft.script else [f"Nothing is left to play in {draft.folder}."]
-    )
-    if draft.script and (calls := [" ".join(call) for call in draft.calls if call]):
-        log.info("The first script is submitted once for each of: %s.", ", ".join(calls))
-
-
-def submit(draft: Draft) -> Iterator[str]:
-    """Queue the jobs, and yield a sentence for each step."""
-    if ids := slurm.queued(draft.name):
-        yield f"Job {', '.join(ids)} is already queued for {draft.folder}. To replace it, scancel it first."
-        # The cluster may have refused their report job the first time.
-        report = not slurm.queued(f"{draft.name}-report")
-    else:
-        if draft.plan:
-            register(draft.plan)
-        if draft.script:
-            script = _write(draft.folder, draft.kind, draft.script)
-            for arguments in draft.calls:
-                waits = [ids[-draft.throttle]] if draft.throttle and len(ids) >= draft.throttle else []
-                ids.append(slurm.sbatch(script, arguments, waits))
-                yield f"Submitted job {ids[-1]}: {' '.join([str(script), *arguments])}"
-        else:
-            yield f"Nothing is left to play in {draft.folder}."
-        report = bool(ids) or not _is_reported(draft.folder)
-    if draft.report and report:
-        try:
-            job = slurm.sbatch(_write(draft.folder, "report", draft.report), after=ids)
-        except UserError as error:
-            raise UserError(
-                f"{error} This run's games are not affected. Submit again with slurm.report_partition, "
-                "which adds only what is missing."
-            ) from None
-        yield f"Submitted job {job}, which then writes {draft.folder / 'report.html'}"
-
-
-def _is_reported(folder: Path) -> bool:
-    return (folder / "report.html").exists() and not derived.stale(RunFolder.open(folder))
+    node = resources.node_for_each(models, settings)
+    script = scripts.play(name, folder, [kind, str(folder), *words], settings, [node], time, log=kind)
+    return Job(folder, name, kind, script)

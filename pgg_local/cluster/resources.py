@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from pgg_local.config.schema import Model, Slurm
 from pgg_local.engines import hardware
-from pgg_local.engines.files import hub, weights
 from pgg_local.errors import UserError
 
 # For playing alone, with scripted or served models.
@@ -34,7 +33,10 @@ def _gpus(models: Sequence[Model]) -> int:
 
 
 def by_node(models: Sequence[Model], slurm: Slurm) -> list[list[Model]]:
-    """The loaded models of each node. The games are played on the first."""
+    """The loaded models of each node, in the order of their seats. The games are played on the first node.
+
+    The largest model is placed first, each on the first node that has room for it.
+    """
     own = loaded(models)
     for model in own:
         if _gpus([model]) > slurm.gpus_per_node:
@@ -42,13 +44,20 @@ def by_node(models: Sequence[Model], slurm: Slurm) -> list[list[Model]]:
                 f"{model.id} needs {_gpus([model])} GPUs, and a node has {slurm.gpus_per_node}. "
                 "Change slurm.gpus_per_node or the model's gpus, or serve it yourself and give its url."
             )
-    return [own] if _gpus(own) <= slurm.gpus_per_node else [[model] for model in own]
+    if slurm.gpus is not None and all(model.gpu_count <= 1 for model in own):
+        return [own]  # They share the GPUs that were asked for.
+    groups: list[list[Model]] = [[]]
+    for model in sorted(own, key=lambda model: -_gpus([model])):
+        if (group := next((each for each in groups if _gpus([*each, model]) <= slurm.gpus_per_node), None)) is None:
+            groups.append(group := [])
+        group.append(model)
+    return sorted((sorted(group, key=own.index) for group in groups), key=lambda group: [*map(own.index, group)])
 
 
 def nodes(models: Sequence[Model], slurm: Slurm) -> list[Node]:
     groups, found = by_node(models, slurm), []
     if len(groups) > 1 and slurm.gpus is not None:
-        raise UserError("slurm.gpus is for one node, and these models take one each. Set each model's gpus.")
+        raise UserError(f"slurm.gpus is for one node, and these models take {len(groups)}. Set each model's gpus.")
     for group in groups:
         gpus = _gpus(group) if slurm.gpus is None else slurm.gpus
         if large := next((model for model in group if model.gpu_count > max(gpus, not model.needs_gpu)), None):
@@ -60,6 +69,11 @@ def nodes(models: Sequence[Model], slurm: Slurm) -> list[Node]:
         memory = sum(model.memory_gb for model in group) or _PLAYER_GB
         found.append(Node(gpus, slurm.cpus or cpus, slurm.memory_gb or memory))
     return found
+
+
+def node_for_each(models: Sequence[Model], slurm: Slurm) -> Node:
+    """A node on which `models` can be loaded one at a time."""
+    return Node(*map(max, zip(*(nodes([model], slurm)[0] for model in models), strict=True)))
 
 
 def seconds(time: str, key: str) -> float:
@@ -80,11 +94,3 @@ def time_limit(models: Sequence[Model], slurm: Slurm) -> str:
         seconds(slurm.time, "slurm.time")
         return slurm.time
     return max((model.time for model in models), key=lambda time: seconds(time, "model.time"))
-
-
-def require_weights(models: Sequence[Model], download: str) -> None:
-    """Refuse models whose weights are not downloaded, which a job would find only after its wait in the queue."""
-    for model in loaded(models):
-        if not weights.are_present(hub.description_folder(model)):
-            fix = "Copy the whole model there." if model.is_local else f"First run: python -m pgg_local {download}"
-            raise UserError(f"the weights of {model.id} are missing, and a compute node cannot fetch them. {fix}")

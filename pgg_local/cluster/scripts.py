@@ -117,8 +117,12 @@ def play(
     *,
     array: Sequence[int] = (),
     log: str = "play",
+    runs: int = 1,
 ) -> str:
-    """A job that runs `arguments`. Several nodes make a heterogeneous job, so that each gets only what it needs."""
+    """A job that runs `arguments`. Several nodes make a heterogeneous job, so that each gets only what it needs.
+
+    A job that plays several `runs` has the requeues of them all, since its time limit is that of one.
+    """
     extra, components = _extra(slurm), []
     for node in nodes:
         options: Options = {
@@ -142,7 +146,7 @@ def play(
         "--signal": f"B:USR1@{warning}",
     }
     components[0] = _given(first) | components[0]
-    variables = [f"requeues={slurm.requeues}", f'arguments=({shlex.join(arguments)} "$@")']
+    variables = [f"requeues={slurm.requeues * runs}", f'arguments=({shlex.join(arguments)} "$@")']
     return _fill("play.sbatch", components, slurm, variables)
 
 

@@ -7,14 +7,28 @@ import shutil
 import subprocess
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pgg_local.errors import RunError, UserError
 
 # sbatch ranks its variables above a script's options. Most are named as their option is.
 _VARIABLES = {"time": "timelimit", "mem": "mem-per-node"}
+# How to reach the cluster, as opposed to what an allocation was given.
+_CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_ANSWER_SECONDS = 20
 
 
-def _call(*command: str, without: Collection[str] = ()) -> subprocess.CompletedProcess[str]:
+class NodeOffer(NamedTuple):
+    """What one node of a partition has."""
+
+    partition: str
+    gpus: int
+    memory_gb: float
+
+
+def _call(
+    *command: str, without: Collection[str] = (), timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
     kept = {name: value for name, value in os.environ.items() if name not in without}
     return subprocess.run(
         command,
@@ -23,6 +37,7 @@ def _call(*command: str, without: Collection[str] = ()) -> subprocess.CompletedP
         encoding="utf-8",
         errors="replace",
         env=kept,
+        timeout=timeout,
         check=False,
     )
 
@@ -33,15 +48,25 @@ def _overruling(script: Path) -> set[str]:
     return {f"SBATCH_{_VARIABLES.get(option, option).upper().replace('-', '_')}" for option in options}
 
 
+def _inherited() -> set[str]:
+    """The variables of an allocation that we are inside, as under `salloc`. The new job's `srun` would obey them."""
+    return {name for name in os.environ if name.startswith(("SLURM_", "SRUN_")) and name not in _CONNECTION}
+
+
+def installed() -> bool:
+    return bool(shutil.which("sbatch"))
+
+
 def require() -> None:
-    if not shutil.which("sbatch"):
+    if not installed():
         raise UserError("there is no sbatch on this machine. Submit from a login node, or add --dry-run.")
 
 
 def sbatch(script: Path, arguments: Sequence[str] = (), after: Sequence[str] = ()) -> str:
     """The new job's id. It starts when the jobs of `after` end, however they end: `afterok` could wait for ever."""
     dependency = [f"--dependency=afterany:{':'.join(after)}"] if after else []
-    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments, without=_overruling(script))
+    without = _overruling(script) | _inherited()
+    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments, without=without)
     # Some sites print a greeting first.
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", done.stdout, re.MULTILINE)
     if done.returncode or not ids:
@@ -56,6 +81,22 @@ def queued(name: str) -> list[str]:
         return []
     done = _call("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", f"--name={name}", "--format=%F")
     return sorted(set(re.findall(r"^\d+$", done.stdout, re.MULTILINE)))
+
+
+def offers(partition: str | None) -> list[NodeOffer] | None:
+    """The nodes of the partitions named, or else of the default one. None if SLURM does not answer."""
+    try:
+        done = _call("sinfo", "--noheader", "--all", "--Node", "--format=%P %m %G", timeout=_ANSWER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    rows = re.findall(r"^([^\s*]+)(\*?) (\d+)\+? (.*)$", done.stdout, re.MULTILINE)
+    if done.returncode or not rows:
+        return None
+    return [
+        NodeOffer(name, sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)", gres))), int(memory) / 1024)
+        for name, default, memory, gres in rows
+        if (name in partition.split(",") if partition else default)
+    ]
 
 
 def address(node: str) -> str:

@@ -1,10 +1,11 @@
 """From what a user asks `submit` for to drafts of jobs. All are checked before the first is queued."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from pgg_local.cluster import jobs
-from pgg_local.cluster.jobs import Draft
+from pgg_local.cluster import checks, jobs, resources
+from pgg_local.cluster.jobs import Job, Run
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.schema import Slurm
@@ -21,21 +22,27 @@ def _is_for_slurm(key: str) -> bool:
     return key.lstrip("+~").startswith(("slurm=", "slurm."))
 
 
-def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dry_run: bool) -> list[Draft]:
-    """The jobs that play each run of a sweep."""
-    sweep, drafts = compose_jobs(keys, config_dir, multirun), []
+def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dry_run: bool) -> list[Run]:
+    """Each run of a sweep."""
+    sweep, runs = compose_jobs(keys, config_dir, multirun), []
     if sweep[0].for_launcher:
         raise UserError("submit writes SLURM jobs of its own, and uses no launcher. Leave out one or the other.")
-    options = [*(["-m"] if multirun else []), *(["--config-dir", str(config_dir)] if config_dir else [])]
+    download = download_command(keys, config_dir, multirun)
     for plan in make_plans(sweep, preview if dry_run else make_plan):
-        drafts.append(jobs.draft_run(plan))
-        if drafts[-1].script and not dry_run:
-            jobs.check_ready(plan.seats, plan.config.engine, [*options, *(k for k in keys if not _is_for_slurm(k))])
+        runs.append(run := jobs.draft_run(plan))
+        if run.shards and not dry_run:
+            checks.require_ready(plan.seats, plan.config.engine, plan.config.slurm, run.nodes, download)
         announce(plan)
-    return drafts
+    return runs
 
 
-def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> Draft:
+def download_command(keys: Sequence[str], config_dir: Path | None = None, multirun: bool = False) -> str:
+    """The command that fetches the models of `keys`."""
+    options = [*(["-m"] if multirun else []), *(["--config-dir", str(config_dir)] if config_dir else [])]
+    return "python -m pgg_local " + shlex.join(["download", *options, *(k for k in keys if not _is_for_slurm(k))])
+
+
+def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> Job:
     """The job that runs `judge` or `probe` on a folder, with that command's keys and options."""
     # Imported here, since they load pandas.
     from pgg_local.workflows.judge import run as judge
@@ -56,7 +63,8 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
     settings = _settings(folder, list(filter(_is_for_slurm, keys)))
     draft = jobs.draft_command(command, path, [*own, *options], models, settings)
     if not dry_run:
-        jobs.check_ready(models, engine, download or [str(path)])
+        node = resources.node_for_each(models, settings)
+        checks.require_ready(models, engine, settings, [node], download_command(download or [str(path)]))
         for model in hardware.distinct(models):
             check_files(model)
     return draft

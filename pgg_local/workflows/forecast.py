@@ -12,6 +12,7 @@ from pgg_local.store.load import load_decisions
 from pgg_local.terminal import columns, transcript_text
 from pgg_local.workflows.describe import describe, warn_of_templates
 from pgg_local.workflows.plan import Plan
+from pgg_local.workflows.timing import advice_on_shards
 
 
 def forecast(plan: Plan, rendered: bool = False) -> Iterator[str]:
@@ -31,6 +32,7 @@ def forecast(plan: Plan, rendered: bool = False) -> Iterator[str]:
                 yield f"  cache: at most {_size(per_token * tokens)} for each game in flight, at 16 bits"
             if weights := spec.checkpoint.weight_bytes():
                 yield f"  weights: {_size(weights)}"
+    yield from advice_on_shards(plan)
     cell, prompts, reasoning = next(iter(plan.cells)), Prompts(config), "..." if config.reasoning else None
     seats = [seat for seat in config.distinct_seats if seat in plan.specs] if rendered else [0]
     if not seats:

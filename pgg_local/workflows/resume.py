@@ -8,11 +8,13 @@ from pathlib import Path
 from pgg_local.config import overrides
 from pgg_local.config.complete import amend
 from pgg_local.config.schema import ANALYSIS_KEYS, Config
+from pgg_local.engines.pool import EnginePool
 from pgg_local.errors import UserError
 from pgg_local.play import design
 from pgg_local.store import manifest, requests
 from pgg_local.workflows.plan import Plan, make_plan
-from pgg_local.workflows.run import register
+from pgg_local.workflows.run import play_missing, register
+from pgg_local.workflows.share import Share
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,35 @@ def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = No
     plan = replace(plan, stated=stated, resumes=() if new or own else manifest.asked_for(stored))
     lasting = {key: getattr(config, key) for key in (*REQUESTED, "labels", "templates")}
     return register(plan, [asked.model_copy(update=lasting)] if new else [])
+
+
+def plan_resumes(runs: Sequence[tuple[Path, str | None]], keys: Sequence[str]) -> tuple[list[Plan], list[UserError]]:
+    """A plan for each folder and request, and the errors of those that have none.
+
+    A folder that was removed while its job queued must not cost the other runs their turn.
+    """
+    plans, refusals = [], []
+    for folder, request in runs:
+        try:
+            plans.append(plan_resume(folder, keys, request))
+        except UserError as error:
+            if len(runs) > 1:
+                log.warning("%s is left out: %s", folder, error)
+            refusals.append(error)
+    return plans, refusals
+
+
+def has_games_left(plan: Plan) -> bool:
+    return any(Share(plan, plan.config.shard, plan.config.shards).unfinished())
+
+
+def play_in_turn(plans: Sequence[Plan]) -> None:
+    """Play registered plans on one pool of engines, so that a model which they share loads once."""
+    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
+        for plan in plans:
+            if len(plans) > 1:
+                log.info("Playing %s.", plan.folder)
+            play_missing(plan, pool)
 
 
 def _request(folder: Path, name: str) -> Config | None:

@@ -1,0 +1,78 @@
+"""A small model with random weights, and its answers by a plain fp32 pass that shares no code with the engines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from pgg_local.engines.answers import Floats
+from pgg_local.engines.messages import Message
+
+_START, _END = "<|im_start|>", "<|im_end|>"
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_VOCABULARY = 1024
+# The heads have a size that every attention kernel takes, and split over up to 8 GPUs.
+_SHAPES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+# Weights so large that the answers follow the whole prompt, and so small that 16-bit rounding moves them little.
+_SPREAD = 0.1
+
+
+def _tokenizer(texts: Sequence[str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_VOCABULARY,
+        special_tokens=[_START, _END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def write_random_model(folder: Path, texts: Sequence[str]) -> None:
+    """Write a Llama in bf16, as real models are stored, with a tokenizer that is trained on `texts`."""
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=_tokenizer(texts), eos_token=_END, chat_template=_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        **_SHAPES,
+        **_HEADS,
+        vocab_size=_VOCABULARY,
+        max_position_embeddings=16_384,
+        initializer_range=_SPREAD,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+
+
+def plain_distributions(folder: Path, conversations: Sequence[Sequence[Message]], opening: str) -> Floats:
+    """For each conversation, that model's distribution over the answers 0 to 10 after `opening`. It uses the CPU."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    digits, after_one = (tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in ("0123456789", "}0"))
+    rows = []
+    for messages in conversations:
+        chat = [message._asdict() for message in messages]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + f"{opening}1"
+        with torch.no_grad():
+            first, second = model(torch.tensor([tokenizer.encode(text)]), logits_to_keep=2).logits[0].double()
+        zero, one, *others = first[digits].softmax(0).tolist()
+        stops, goes_on = second[after_one].softmax(0).tolist()
+        rows.append([zero, one * stops, *others, one * goes_on])
+    return np.array(rows)

@@ -1,0 +1,1 @@
+"""Whether a machine can play a config, and how to mend it if not."""

@@ -1,0 +1,121 @@
+"""A short real run on a small model with random weights, checked against a plain fp32 pass.
+
+It needs no download, and imports nothing for tables or figures, so it runs on a bare PyTorch image.
+"""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pgg_local.config.compose import compose
+from pgg_local.config.files import bundled
+from pgg_local.config.schema import Config
+from pgg_local.engines import hardware
+from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.threads import run_async
+from pgg_local.errors import RunError, UserError, first_line
+from pgg_local.play import design, replies
+from pgg_local.play.game import Decision, Game, Turn
+from pgg_local.play.loop import play_game
+from pgg_local.play.players import Player, seat_players
+from pgg_local.play.prompts import Prompts
+from pgg_local.workflows.doctor import checks, software
+from pgg_local.workflows.doctor.findings import Finding, with_skips
+from pgg_local.workflows.plan import Plan, make_plan
+
+_KEYS = ("engine", "games", "game.rounds", "model.gpus", "model.dtype", "model.engine_args")
+_SIZE = ("games=8", "game.rounds=10")
+_COMPARED = 32
+# The largest gap in any probability. A GPU may multiply fp32 matrices with the 10 bits of TF32.
+_TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
+
+
+class _Recorded:
+    """A player that keeps each turn with its distribution."""
+
+    def __init__(self, player: Player, record: list[tuple[Turn, Sequence[float]]]) -> None:
+        self._player, self._record = player, record
+
+    async def decide(self, turn: Turn) -> Decision:
+        decision = await self._player.decide(turn)
+        self._record.append((turn, decision.choices[0].probabilities or ()))
+        return decision
+
+
+def trial(keys: Sequence[str]) -> Iterator[Finding]:
+    """The checks of the machine and then of the games, for each installed engine or the one that `keys` choose."""
+    for name in (key.lstrip("+").partition("=")[0] for key in keys):
+        if not any(name == known or name.startswith(f"{known}.") for known in _KEYS):
+            raise UserError(
+                f"doctor --gpu plays a model of its own, and takes no {name}. It takes: {', '.join(_KEYS)}."
+            )
+    if not hardware.installed("torch"):
+        yield software.torch(None)
+        return
+    asked = compose(keys)
+    if asked.model.gpu_count and not hardware.gpu_count():
+        yield software.torch("this needs a GPU")
+        yield Finding("engine", "failed", "torch sees no GPU. Run this on a GPU node, or add model.gpus=0 for the CPU.")
+        return
+    engines = ["transformers"] if asked.model.gpu_count <= 1 or not hardware.installed("vllm") else []
+    engines += ["vllm"] if hardware.installed("vllm") else []
+    with tempfile.TemporaryDirectory(prefix="pgg-doctor-") as scratch:
+        from pgg_local.engines.random_model import write_random_model
+
+        wordings = [path.read_text(encoding="utf-8") for path in sorted((bundled("conf") / "wording").glob("*.yaml"))]
+        write_random_model(folder := Path(scratch, "random"), wordings)
+        own = [f"model={folder}", "model.display_name=Random", f"out={Path(scratch, 'run')}", *_SIZE]
+        for engine in engines if asked.engine == "auto" else [asked.engine]:
+            yield from _try_engine(compose([*own, *keys, f"engine={engine}"]), folder)
+
+
+def _try_engine(config: Config, folder: Path) -> Iterator[Finding]:
+    found = with_skips(checks.examine(config.seats, config.engine))
+    yield from (each for each in found if each.check != "engine" or each.status != "ok")
+    if any(each.status == "failed" for each in found):
+        return
+    try:
+        yield _play(make_plan(config), folder)
+    except (UserError, RunError) as error:
+        yield Finding(config.engine, "failed", str(error))
+    except Exception as error:  # A GPU's faults come as any type, and the other engine is still worth trying.
+        yield Finding(config.engine, "failed", f"{type(error).__name__}: {first_line(error)}")
+
+
+def _play(plan: Plan, folder: Path) -> Finding:
+    config, record, begun = plan.config, list[tuple[Turn, Sequence[float]]](), time.perf_counter()
+    with EnginePool() as pool:
+        models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
+        details, loaded = models[0].engine.details, time.perf_counter()
+        run_async(_play_all(plan, [_Recorded(player, record) for player in seat_players(config, models)]))
+        rate = len(record) / (time.perf_counter() - loaded)
+    gap, compared = _largest_gap(record, folder)
+    tolerance = _TOLERANCES[details["dtype"]]
+    played = (
+        f"{len(record):,} decisions on {details['device']} in {details['dtype']}: {rate:,.0f} decisions/s, after a "
+        f"start of {loaded - begun:.0f} s. Over {compared} prompts, the largest gap to a plain fp32 pass is {gap:.2g}"
+    )
+    if gap <= tolerance:
+        return Finding(config.engine, "ok", f"{played}, within the {tolerance} allowed.")
+    return Finding(config.engine, "failed", f"{played}, above the {tolerance} allowed. Do not trust this engine here.")
+
+
+async def _play_all(plan: Plan, players: Sequence[Player]) -> None:
+    prompts = Prompts(plan.config)
+    games = [Game(prompts, key) for key in design.games(plan.cells, 0, 1)]
+    await asyncio.gather(*(play_game(game, players, lambda _: None) for game in games))
+
+
+def _largest_gap(record: Sequence[tuple[Turn, Sequence[float]]], folder: Path) -> tuple[float, int]:
+    """The largest gap in any probability, over prompts from the first round to the last, and how many those were."""
+    from pgg_local.engines.random_model import plain_distributions
+
+    found = {turn.messages: probabilities for turn, probabilities in record}
+    prompts = sorted(found, key=lambda messages: (len(messages), messages))
+    chosen = [prompts[at] for at in np.unique(np.linspace(0, len(prompts) - 1, _COMPARED).astype(int))]
+    expected = plain_distributions(folder, chosen, replies.opening(None))
+    return float(np.abs(expected - [found[messages] for messages in chosen]).max()), len(chosen)
