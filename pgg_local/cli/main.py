@@ -16,6 +16,7 @@ from typing import NoReturn
 from pgg_local.cli import (
     doctor,
     download,
+    export,
     import_paper,
     judge,
     plan,
@@ -44,6 +45,7 @@ COMMANDS = {
     "status": (status, "DIR         games done and missing"),
     "transcript": (transcript, "DIR         what one seat was sent"),
     "report": (report, "DIR...      effects, figures and the HTML page"),
+    "export": (export, "DIR...      one flat table for R or Stata"),
     "replay": (replay, "DIR         check every prompt and move, with no model"),
     "rerun": (rerun, "DIR         play again and compare"),
     "judge": (judge, "DIR KEYS    have a model score the reasoning"),
