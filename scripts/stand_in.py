@@ -72,6 +72,8 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self.card: Json = {"id": "stand-in", "root": str(model), "max_model_len": 65536}
+        #: The entries of its LoRA adapters. Each is another model.
+        self.adapters: list[Json] = []
         self.key: str | None = None
         #: Stands between a request for a completion and `complete`.
         self.fault: Callable[[Json], Answer] = self.complete
@@ -81,7 +83,7 @@ class StandIn(ThreadingHTTPServer):
 
     def answer(self, path: str, body: Json) -> Answer:
         if path == "/v1/models":
-            return 200, {"data": [self.card]}
+            return 200, {"data": [self.card, *self.adapters]}
         if path == "/tokenize":
             return 200, {"tokens": self.tokenizer.encode(body["prompt"]).ids}
         if path == "/v1/completions":
@@ -97,8 +99,9 @@ class StandIn(ThreadingHTTPServer):
             return self._reply(body, self.tokenizer.encode(text).ids, "stop", [])
         tokens: list[int] = []
         rows = []
+        adapter = body["model"].encode() if any(card["id"] == body["model"] for card in self.adapters) else b""
         for _ in range(body["max_tokens"]):
-            seed = hashlib.sha256(np.array(body["prompt"] + tokens).tobytes()).digest()
+            seed = hashlib.sha256(np.array(body["prompt"] + tokens).tobytes() + adapter).digest()
             logits = np.random.default_rng(list(seed)).normal(8, 1, self.tokenizer.get_vocab_size())
             tokens.append(max(body.get("allowed_token_ids") or range(len(logits)), key=logits.__getitem__))
             reported = self.report(logits, body)

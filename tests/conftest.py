@@ -54,7 +54,7 @@ def plant(monkeypatch):
     def install(engine=PlantedEngine, **options):
         started = []
 
-        def start(spec, placement):
+        def start(spec, placement, adapters=()):
             started.append(engine(spec, **options))
             return started[-1]
 

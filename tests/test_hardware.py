@@ -8,6 +8,8 @@ from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
 
+FOUR = "smollm2,smollm2-360m,smollm2-1.7b,qwen3-8b"
+
 
 @pytest.fixture
 def place(monkeypatch):
@@ -30,6 +32,10 @@ def place(monkeypatch):
         (1, "opponent=smollm2-360m", [("vllm", (0,), 0.5)] * 2),
         (2, "opponent=smollm2-360m", [("vllm", (0,), 1), ("vllm", (1,), 1)]),
         (2, "opponent=smollm2-360m opponent.gpus=[0]", [("vllm", (1,), 1), ("vllm", (0,), 1)]),
+        (1, "seats.1.template_args.tone=dry seats.2.memory_gb=9", [("vllm", (0,), 1)]),
+        (2, f"seats=[{FOUR}]", [("vllm", (0,), 0.5), ("vllm", (1,), 0.5)] * 2),
+        (5, "seats=[smollm2,smollm2-360m,qwen3,matcher]", [("vllm", (4,), 0.5)] * 2 + [("vllm", (0, 1, 2, 3), 1)]),
+        (1, "opponent=smollm2-360m opponent.gpus=[0]", [("vllm", (0,), 0.5)] * 2),
         (8, "model=llama4-scout opponent=qwen3", [("vllm", (0, 1, 2, 3), 1), ("vllm", (4, 5, 6, 7), 1)]),
         (0, "model=llama4 model.url=http://127.0.0.1:1 opponent=matcher", [("server", (), 1)]),
     ],
@@ -42,6 +48,12 @@ def test_placements(place, gpus, keys, expected):
     ("gpus", "keys", "has_vllm", "message"),
     [
         (8, "model=llama4 opponent=qwen3", True, "needs 4 x H100 80 GB, and this machine has 0 of 8"),
+        (
+            4,
+            "seats=[smollm2,qwen3,matcher,matcher]",
+            True,
+            "SmolLM2-135M-Instruct needs gpus=1, and this machine has 0",
+        ),
         (4, "model=llama4", True, "needs 8 x H100"),
         (8, "model=llama4", False, "which only vLLM can"),
         (1, "model.gpus=[3]", True, "no GPU 3"),

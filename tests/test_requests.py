@@ -1,5 +1,6 @@
 """Replies in vLLM's form, sound and faulty."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -18,14 +19,15 @@ class Echo(RequestEngine):
         super().__init__(SimpleNamespace(eos=[0], control_token_in=lambda text: None), 100, 100, {})
         self.fault, self.requests = fault, []
 
-    def complete(self, requests):
+    def submit(self, requests):
         self.requests += requests
         replies = []
-        for prompt, sampling, _ in requests:
+        for prompt, sampling, *_ in requests:
             tokens = [sampling.get("allowed_token_ids", [9])[0]] * sampling["max_tokens"]
             rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in IDS} for at in range(len(tokens))]
             replies.append(Reply("text", tokens, rows, "length", None)._replace(**self.fault))
-        return replies
+        (future := Future()).set_result(replies)
+        return future
 
     def close(self):
         pass

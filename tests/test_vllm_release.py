@@ -69,14 +69,25 @@ def test_every_sampling_parameter_exists():
     made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', chat)
     made += requests.constraining(writings, answers, 1.0)
     passed = {name for request in made for name in request.sampling}
-    assert passed | {"detokenize"} <= members("sampling_params.py", "SamplingParams")
+    assert passed | {"detokenize", "output_kind"} <= members("sampling_params.py", "SamplingParams")
     assert passed <= members("entrypoints/openai/completion/protocol.py", "CompletionRequest")
     assert "regex" in members("sampling_params.py", "StructuredOutputsParams")
 
 
 @official
 def test_every_value_and_attribute_that_we_rely_on_exists():
-    assert {"prompts", "sampling_params", "use_tqdm"} <= parameters("entrypoints/llm.py", "LLM", "generate")
+    adding = parameters("v1/engine/llm_engine.py", "LLMEngine", "add_request")
+    assert {"request_id", "prompt", "params", "lora_request"} <= adding
+    assert "step" in members("v1/engine/llm_engine.py", "LLMEngine")
+    assert "self.llm_engine = " in source("entrypoints/llm.py")
+    assert '"tokens_input"' in source("inputs/__init__.py")
+    assert "cache_salt" in {each.arg for each in node("inputs/engine.py", "tokens_input").args.kwonlyargs}
+    assert "cache_salt" in members("entrypoints/openai/completion/protocol.py", "CompletionRequest")
+    assert "FINAL_ONLY" in source("sampling_params.py") and '"prefetch"' in source("config/load.py")
+    lora = {"enable_lora", "max_lora_rank", "max_loras", "max_cpu_loras"}
+    assert lora <= members("engine/arg_utils.py", "EngineArgs")
+    assert f"Literal[1, {', '.join(map(str, vllm._LORA_RANKS))}]" in source("config/lora.py")
+    assert "request.lora_request" in ast.unparse(node("v1/core/kv_cache_utils.py", "_gen_lora_extra_hash_keys"))
     assert "reset_prefix_cache" in members("entrypoints/llm.py", "LLM")
     assert "self.vllm_config = " in source("v1/engine/llm_engine.py")
     assert {"head_dtype", "dtype", "quantization"} <= members("config/model.py", "ModelConfig")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
 import time
@@ -13,8 +14,8 @@ from functools import partial
 from pgg_local.cluster import resources, slurm, vllm_serve
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware
-from pgg_local.engines.files import hub
-from pgg_local.engines.pool import EngineSpec, largest
+from pgg_local.engines.pool import EngineSpec, adapters_of, checked_weights, largest
+from pgg_local.engines.starting import still
 from pgg_local.engines.threads import in_new_thread
 from pgg_local.engines.vllm.connection import KEY_VARIABLE, Connection
 from pgg_local.engines.vllm.supervisor import Supervised
@@ -24,25 +25,46 @@ from pgg_local.workflows.share import Share
 
 log = logging.getLogger(__name__)
 
+# What srun would take as its own options. Inside `salloc` they describe that allocation and not this job, and in a job
+# of several parts only the first part. The job's own values for each part end in _HET_GROUP_n, and are kept.
+_NOT_FOR_SRUN = re.compile(
+    r"SRUN_.*|SLURM_(?!.*_HET_GROUP_\d+$)((MEM|CPUS|TRES|GPUS|NTASKS)(_PER_.*)?|(CPU|MEM)_BIND.*|NPROCS|DISTRIBUTION)"
+)
+_REACH_SECONDS = 20
+
 
 class _Server:
     """A `vllm serve` for `model`, which is one of the `models` of a node."""
 
-    def __init__(self, node: int, models: Sequence[Model], model: Model, context: int, key: str) -> None:
+    def __init__(self, node: int, models: Sequence[Model], model: Model, specs: Sequence[EngineSpec], key: str) -> None:
         log.info("Starting a server for %s.", model.id)
-        self.model, self.url, self.shares_gpu = model, "", False
+        self.model, self.url, self.shares_gpu, self._node = model, "", False, node
         self._host, launcher = _remote(node) if node else ("127.0.0.1", [])
-        self.process = Supervised(vllm_serve.__name__, os.environ, launcher)
+        variables = {name: value for name, value in os.environ.items() if not (node and _NOT_FOR_SRUN.fullmatch(name))}
+        self.process = Supervised(vllm_serve.__name__, variables, launcher)
         # The key goes through a pipe, since every user of a node can read a command line.
-        self._started = in_new_thread(partial(self.process.ask, (models, model, context, self._host, key)))
+        order = (models, model, largest(model, specs).context, adapters_of(model, specs), self._host, key, bool(node))
+        self._started = in_new_thread(partial(self.process.ask, order))
 
     def has_started(self) -> bool:
         """Whether its address is known."""
-        if self._started.done() and not self._started.exception():
+        if not self.url and self._started.done() and not self._started.exception():
             if isinstance(reply := self._started.result(), UserError):
                 raise reply
+            if self._node:
+                self._reach(reply[2])
             self.url, self.shares_gpu = f"http://{self._host}:{reply[0]}", reply[1]
         return bool(self.url)
+
+    def _reach(self, port: int) -> None:
+        """Connect to a port that is open on its node. A firewall would otherwise look like a slow start."""
+        try:
+            socket.create_connection((self._host, port), _REACH_SECONDS).close()
+        except OSError as error:
+            raise UserError(
+                f"this node cannot connect to {self._host}:{port}, where {self.model.id} is to be served ({error}). "
+                "Ask for the firewall between compute nodes to be opened, or put all models on one node."
+            ) from None
 
     def is_ready(self) -> bool:
         with suppress(RunError):
@@ -77,6 +99,11 @@ def _job_key() -> Iterator[str]:
 
 def _wait(done: Callable[[], bool], servers: Sequence[_Server], deadline: float) -> None:
     """Wait until `done()`, while all of `servers` keep running."""
+    with still(f"starting the server of {' and '.join(server.model.id for server in servers)}"):
+        _poll(done, servers, deadline)
+
+
+def _poll(done: Callable[[], bool], servers: Sequence[_Server], deadline: float) -> None:
     while not done():
         for server in servers:
             if not server.process.running:
@@ -97,13 +124,13 @@ def served(plan: Plan) -> Iterator[Plan]:
     if any(model.url for model in plan.seats):
         raise UserError("--serve starts a server for every model, and one already has a url. Leave out one of the two.")
     for model in hardware.distinct(plan.seats):
-        hub.weights_folder(model)
+        checked_weights(largest(model, specs.values()).checkpoint, adapters_of(model, specs.values()))
     deadline = time.monotonic() + 60 * config.slurm.server_start_minutes
     with ExitStack() as stack:
         key = stack.enter_context(_job_key())
         for node, models in enumerate(resources.by_node(plan.seats, config.slurm)):
             for model in models:
-                servers.append(server := _Server(node, models, model, largest(model, specs.values()).context, key))
+                servers.append(server := _Server(node, models, model, list(specs.values()), key))
                 stack.callback(server.process.close)
                 _wait(server.has_started, servers, deadline)
                 if server.shares_gpu:  # vLLM counts all memory that is taken while it starts as its own.

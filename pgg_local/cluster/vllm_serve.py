@@ -12,6 +12,7 @@ from typing import Any
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.engines.vllm.connection import KEY_VARIABLE
 from pgg_local.engines.vllm.supervisor import serve
@@ -37,10 +38,31 @@ def flags(arguments: dict[str, Any]) -> list[str]:
     return words
 
 
-def start(models: list[Model], model: Model, context: int, host: str, key: str) -> tuple[int, bool] | UserError:
-    """Start the server of `model`, one of this node's `models`. Returns its port, and whether it shares a GPU."""
+def _beacon(host: str) -> int:
+    """A port that takes one connection and reads nothing, by which the player tests its way to this node."""
+    listener = socket.create_server((host, 0))
+
+    def accept() -> None:
+        with listener:
+            listener.accept()[0].close()
+
+    port: int = listener.getsockname()[1]
+    threading.Thread(target=accept, daemon=True).start()
+    return port
+
+
+def start(
+    models: list[Model], model: Model, context: int, adapters: list[Adapter], host: str, key: str, remote: bool
+) -> tuple[int, bool, int | None] | UserError:
+    """Start the server of `model`, one of this node's `models`.
+
+    Returns its port, whether it shares a GPU, and for a `remote` player the port of a beacon.
+    """
     try:
         placement, weights = hardware.place(models, "vllm")[models.index(model)], hub.weights_folder(model)
+        arguments = vllm.arguments(model, weights, context, placement, adapters)
+        # As JSON, since a path may hold a comma.
+        modules = {each.name: json.dumps({"name": each.name, "path": str(each.folder())}) for each in adapters}
     except UserError as error:
         return error
     # Bound and never listening, which keeps the port from other jobs while vLLM starts, and lets vLLM have it.
@@ -48,7 +70,7 @@ def start(models: list[Model], model: Model, context: int, host: str, key: str) 
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind((host, 0))
     listening = {"host": host, "port": reserved.getsockname()[1], "disable_uvicorn_access_log": True}
-    command = [*SERVE, *flags(vllm.arguments(model, weights, context, placement) | listening)]
+    command = [*SERVE, *flags(arguments | listening | {"lora_modules": [*modules.values()] or None})]
 
     def run() -> None:
         with reserved:
@@ -57,7 +79,7 @@ def start(models: list[Model], model: Model, context: int, host: str, key: str) 
         os._exit(status)  # Which tells the supervisor, and through it the player.
 
     threading.Thread(target=run).start()
-    return listening["port"], placement.share < 1
+    return listening["port"], placement.share < 1, _beacon(host) if remote else None
 
 
 if __name__ == "__main__":

@@ -69,6 +69,15 @@ class Engine(ABC):
     def close(self) -> None:
         """Free the model."""
 
+    def read_cold(
+        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats | None:
+        """`read` of the last of `batches`, which share cached keys with each other and with no other request.
+
+        It is None from an engine that cannot keep them apart.
+        """
+        return None
+
     async def read_async(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
     ) -> Floats:

@@ -1,6 +1,7 @@
 """Which engine runs each model on this machine, and on which GPUs."""
 
 import importlib.util
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -89,21 +90,25 @@ def _engine(model: Model, asked: str, on_gpu: bool) -> str:
 
 
 def _devices(models: list[Model], available: int) -> list[tuple[int, ...]]:
-    """GPUs of its own for each model where there are enough. Otherwise models that fit one GPU share it."""
-    taken = {gpu for model in models if isinstance(model.gpus, list) for gpu in model.gpus}
-    free = [gpu for gpu in range(available) if gpu not in taken]
-    chosen = []
+    """GPUs of its own for each model where there are enough. Otherwise models that fit one GPU are spread evenly."""
     for model in models:
+        if available and isinstance(model.gpus, list) and len(model.gpus) == 1 and model.gpus[0] >= available:
+            raise UserError(f"there is no GPU {model.gpus[0]}, since they count from 0 to {available - 1}.")
+    named = [model.gpus for model in models if isinstance(model.gpus, list)]
+    free = [gpu for gpu in range(available) if not any(gpu in gpus for gpus in named)]
+    enough = sum(model.gpus for model in models if isinstance(model.gpus, int)) <= len(free)
+    # How many models each GPU holds, for the GPUs that only hold models that fit one.
+    singles = Counter(gpus[0] for gpus in named if all(len(other) == 1 for other in named if gpus[0] in other))
+    chosen: dict[int, list[int]] = {}
+    for number, model in sorted(enumerate(models), key=lambda each: not enough and each[1].gpus == 1):
         if not available and not (model.gpu_count and (model.needs_gpu or model.gpus != 1)):
-            gpus = []
+            chosen[number] = []
         elif isinstance(model.gpus, list) and max(model.gpus) < available:
-            gpus = model.gpus
+            chosen[number] = model.gpus
         elif isinstance(model.gpus, int) and model.gpus <= len(free):
-            gpus, free = free[: model.gpus], free[model.gpus :]
-        elif available and all(other.gpu_count <= 1 for other in models):
-            if isinstance(model.gpus, list):
-                raise UserError(f"there is no GPU {model.gpus[0]}, since they count from 0 to {available - 1}.")
-            gpus = [0]
+            chosen[number], free = free[: model.gpus], free[model.gpus :]
+        elif model.gpus == 1 and singles:
+            chosen[number] = [min(singles, key=lambda gpu: (singles[gpu], gpu))]
         else:
             needs = model.hardware or f"GPUs {model.gpus}" if model.needs_gpu else f"gpus={model.gpus}"
             has = f"{len(free)} of {available} GPUs left for it" if available else "no GPU"
@@ -111,8 +116,9 @@ def _devices(models: list[Model], available: int) -> list[tuple[int, ...]]:
                 f"{model.id} needs {needs}, and this machine has {has}. Use `submit` on a cluster, "
                 "model.url for a served model, or model=smollm2 on a CPU."
             )
-        chosen.append(tuple(gpus))
-    return chosen
+        if model.gpus == 1:
+            singles.update(chosen[number])
+    return [tuple(chosen[number]) for number in range(len(models))]
 
 
 def place(models: Sequence[Model], engine: str) -> list[Placement]:

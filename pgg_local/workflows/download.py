@@ -3,27 +3,37 @@
 from collections.abc import Iterable, Iterator
 
 from pgg_local.config.schema import Config, Model
-from pgg_local.engines.files import hub, weights
+from pgg_local.engines.files import adapters, hub
 from pgg_local.engines.files.checkpoint import open_checkpoint
+from pgg_local.engines.pool import checked_weights
 
 
 def download(configs: Iterable[Config]) -> Iterator[str]:
     """Fetch each model of `configs` once, and yield a sentence on it."""
-    models = {(model.id, model.revision, not model.url): model for config in configs for model in config.seats}
+    models = {
+        (model.id, model.revision, model.adapter, model.adapter_revision, not model.url): model
+        for config in configs
+        for model in config.seats
+    }
     for model in models.values():
         if model.scripted:
             yield f"{model.id} is scripted, and needs no files."
         elif model.url:
+            if model.adapter:  # Its files are how the server's copy is checked.
+                hub.adapter_folder(model.adapter, model.adapter_revision, model.id, whole=True)
             yield f"{model.id} is served, so only its tokenizer is needed: {hub.description_folder(model)}"
         else:
             hub.description_folder(model)
             folder = hub.weights_folder(model)
             check_files(model)
             yield f"{model.id} is ready: {folder}"
+            if model.adapter:
+                own = hub.adapter_folder(model.adapter, model.adapter_revision, model.id, whole=True)
+                yield f"The adapter {model.adapter} is ready: {own}"
 
 
 def check_files(model: Model) -> None:
     """Refuse a model whose files are broken, without loading its weights or running any code that it comes with."""
     checkpoint = open_checkpoint(hub.with_content_hash(model), quick=bool(model.trusts_code))
     if not model.url:
-        weights.check(hub.weights_folder(model), checkpoint.architecture)
+        checked_weights(checkpoint, adapters.among([checkpoint.model]))

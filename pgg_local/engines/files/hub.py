@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import shlex
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from pgg_local.config.model import is_path
 from pgg_local.config.schema import Model
 from pgg_local.engines.files import weights
 from pgg_local.errors import UserError
@@ -23,29 +25,43 @@ _WEIGHTS = ["*.safetensors"]
 # Copies in other formats, which can double the download.
 _COPIES = ["*/*", "consolidated*"]
 _HASHED = {".json", ".jinja", ".model", ".txt", ".safetensors", ".bin", ".py"}
+_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class UnavailableError(UserError):
     """The model may well exist, but this machine cannot get its files."""
 
 
-def _cached(model: Model) -> Path | None:
+def snapshot_of(path: str) -> tuple[str, str] | None:
+    """The Hub id and the commit of a folder in a Hugging Face cache."""
+    return (f"{found[1]}/{found[2]}", found[3]) if (found := _SNAPSHOT.search(path)) else None
+
+
+def _folder_with(name: str, repository: str, revision: str | None) -> Path | None:
     try:
-        found = huggingface_hub.try_to_load_from_cache(model.id, "config.json", revision=model.revision)
+        found = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
     except errors.HFValidationError:
-        raise UserError(f"{model.id} is not a valid Hugging Face id. Check its spelling.") from None
+        raise UserError(f"{repository} is not a valid Hugging Face id. Check its spelling.") from None
     return Path(found).parent if isinstance(found, str) else None
 
 
-def _fetch(model: Model, patterns: list[str]) -> Path:
+def _cached(model: Model) -> Path | None:
+    return _folder_with("config.json", model.id, model.revision)
+
+
+def _fetch(model: Model, patterns: list[str], base: str | None = None) -> Path:
+    """Download some files of `model`. With `base`, it stands for an adapter of that model."""
     gated = (
         f"{model.id} is gated. Accept its licence at https://huggingface.co/{model.id}, "
         "then set HF_TOKEN or run `hf auth login`."
     )
-    revision = f" model.revision={model.revision}" if model.revision else ""
+    key = "model.adapter_revision" if base else "model.revision"
+    keys = [f"model={base}", f"model.adapter={model.id}"] if base else [f"model={model.id}"]
+    keys += [f"{key}={model.revision}"] if model.revision else []
     missing = (
         f"{model.id} is not on this machine, and the Hub does not answer or does not serve it. Where there is "
-        f"internet, run: python -m pgg_local download {shlex.quote('model=' + model.id)}{revision}"
+        f"internet, run: python -m pgg_local download {shlex.join(keys)}"
     )
     if model.gated and not huggingface_hub.get_token():
         raise UnavailableError(
@@ -64,7 +80,7 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
     except errors.GatedRepoError:
         raise UnavailableError(gated) from None
     except errors.RevisionNotFoundError:
-        raise UserError(f"{model.id} has no revision {model.revision}. Check model.revision.") from None
+        raise UserError(f"{model.id} has no revision {model.revision}. Check {key}.") from None
     except errors.RepositoryNotFoundError:
         raise UserError(f"the Hub has no model {model.id}. Check the id, and set HF_TOKEN if it is private.") from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, httpx2.HTTPError):
@@ -109,7 +125,25 @@ def weights_folder(model: Model) -> Path:
     return folder
 
 
-def _file_hash(path: Path) -> str:
+def adapter_at_hand(adapter: str, revision: str | None) -> Path | None:
+    """The folder with an adapter's config, if this machine has one."""
+    return Path(adapter) if is_path(adapter) else _folder_with(ADAPTER_CONFIG, adapter, revision)
+
+
+def adapter_folder(adapter: str, revision: str | None, base: str, whole: bool) -> Path:
+    """A folder with an adapter's config, and if `whole` its weights, downloading what is missing."""
+    names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if whole else [ADAPTER_CONFIG]
+    folder = adapter_at_hand(adapter, revision)
+    if not folder or not (is_path(adapter) or all((folder / name).exists() for name in names)):
+        repository = Model(id=adapter, display_name="-", revision=revision or None)
+        folder = _fetch(repository, [*names, "chat_template.jinja"], base)
+    for name in names:
+        if not (folder / name).is_file():
+            raise UserError(f"the adapter {adapter} has no {name}. Give what PEFT's save_pretrained writes.")
+    return folder
+
+
+def file_hash(path: Path) -> str:
     """A file's SHA-256. It is cached by path, size and times, since weights can take many minutes to read."""
     status = path.stat()
     key = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -130,18 +164,27 @@ def _file_hash(path: Path) -> str:
     return found
 
 
-def content_hash(folder: Path) -> str:
-    """The revision of a local model."""
-    files = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _HASHED)
-    listing = "".join(f"{_file_hash(path)}  {path.name}\n" for path in files if not path.name.startswith("."))
+def _hash(files: list[Path]) -> str:
+    listing = "".join(f"{file_hash(path)}  {path.name}\n" for path in files if not path.name.startswith("."))
     return "sha256:" + hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
+def content_hash(folder: Path) -> str:
+    """The revision of a local model."""
+    return _hash(sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _HASHED))
+
+
+def adapter_hash(folder: Path) -> str:
+    """The revision of a local adapter. What a trainer leaves beside it does not count."""
+    return _hash([path for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if (path := folder / name).is_file()])
+
+
 def with_content_hash(model: Model) -> Model:
-    """The model, with its revision filled in if it is a local folder."""
-    if not model.is_local:
-        return model
-    found = content_hash(Path(model.id))
-    if model.revision and model.revision != found:
-        raise UserError(f"{model.id} does not hold revision {model.revision}. A folder's revision is its content.")
-    return model.model_copy(update={"revision": found})
+    """The model, with the revisions of its local folders filled in."""
+    found = {"revision": (model.id, content_hash(Path(model.id)))} if model.is_local else {}
+    if model.adapter and is_path(model.adapter):
+        found["adapter_revision"] = model.adapter, adapter_hash(Path(model.adapter))
+    for key, (folder, revision) in found.items():
+        if (asked := getattr(model, key)) and asked != revision:
+            raise UserError(f"{folder} does not hold revision {asked}. A folder's revision is its content.")
+    return model.model_copy(update={key: revision for key, (_, revision) in found.items()})

@@ -1,6 +1,8 @@
 """The files that hold a model's weights, and what their headers show."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,13 @@ from safetensors import SafetensorError, safe_open
 from pgg_local.errors import UserError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 _EMBEDDING = "model.embed_tokens.weight"
+#: The parts of a checkpoint that no text passes through: those for images and sound, and for speculative decoding.
+NOT_FOR_TEXT = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|mm_projector|embed_vision|embed_audio|mtp)[._]")
+_MOUNTS = Path("/proc/mounts")
+# vLLM reads ahead by itself on NFS and Lustre.
+_OTHER_NETWORK_STORAGE = ("gpfs", "beegfs", "ceph", "wekafs", "panfs", "cifs", "smb3", "fuse.")
 
 
 def _indexed(folder: Path) -> list[Path]:
@@ -36,9 +43,33 @@ def are_present(folder: Path) -> bool:
     return bool(found := files(folder)) and all(path.exists() for path in found)
 
 
+def shapes(path: Path) -> dict[str, tuple[list[int], str]]:
+    """The shape and dtype of each tensor of a safetensors file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (part.get_shape(), part.get_dtype()) for name, part in parts.items()}
+    except SafetensorError as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). It may be a Git LFS pointer, or cut short. "
+            "Download or copy it again."
+        ) from None
+
+
+def need_prefetch(folder: Path) -> bool:
+    """Whether the weights fit in memory, and lie on network storage from which vLLM would page them in piecemeal."""
+    if not (are_present(folder) and _MOUNTS.exists()):
+        return False
+    first = files(folder)[0].resolve()
+    mounts = [line.split()[1:3] for line in os.fsdecode(_MOUNTS.read_bytes()).splitlines()]
+    _, kind = max(((len(place), kind) for place, kind in mounts if first.is_relative_to(place)), default=(0, ""))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return kind.startswith(_OTHER_NETWORK_STORAGE) and sum(path.stat().st_size for path in files(folder)) < 0.9 * memory
+
+
 def _problem(path: Path) -> str | None:
     if path.stem == "adapter_model":
-        return "is a LoRA adapter that would go unused. Merge it into the model, or remove it."
+        return "is a LoRA adapter that would go unused. Move it to a folder of its own, and give that as model.adapter."
     if not path.exists():
         return "is missing. Download or copy the model again."
     with path.open("rb") as file:
@@ -56,22 +87,13 @@ def check(folder: Path, architecture: Mapping[str, Any]) -> None:
     for path in [*files(folder), *folder.glob("adapter_model.*")]:
         if problem := _problem(path):
             raise UserError(f"{path} {problem}")
-    tensors: dict[str, tuple[list[int], str]] = {}
-    for path in (path for path in files(folder) if path.suffix == ".safetensors"):
-        try:
-            with safe_open(path, "numpy") as file:
-                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                tensors |= {name: (part.get_shape(), part.get_dtype()) for name, part in parts.items()}
-        except SafetensorError as error:
-            raise UserError(
-                f"{path} is not a whole safetensors file ({error}). It may be a Git LFS pointer, or cut short. "
-                "Download or copy it again."
-            ) from None
+    stored = [shapes(path) for path in files(folder) if path.suffix == ".safetensors"]
+    tensors = {name: tensor for each in stored for name, tensor in each.items()}
     if adapter := next((name for name in sorted(tensors) if ".lora_" in name), None):
         raise UserError(
             f"{folder} holds LoRA weights, such as {adapter}, that would go unused. Merge the adapter first."
         )
-    small = [name for name, (_, dtype) in tensors.items() if name.endswith(".weight") and dtype not in _FLOATS]
+    small = [name for name, (_, dtype) in tensors.items() if name.endswith(".weight") and dtype not in FLOATS]
     if small and not (architecture.get("quantization_config") or any(folder.glob("*quant*.json"))):
         raise UserError(
             f"{small[0]} in {folder} is stored as {tensors[small[0]][1]}, and config.json has no quantization_config "

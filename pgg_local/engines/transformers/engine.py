@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import logging
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +21,9 @@ from pgg_local.engines.hardware import Placement
 from pgg_local.engines.messages import Completion
 from pgg_local.engines.transformers.attention import Span
 from pgg_local.engines.transformers.loading import is_out_of_memory, load
+from pgg_local.engines.transformers.lora import Adapters
 from pgg_local.engines.transformers.packed_model import PackedModel
-from pgg_local.engines.transformers.prefix_cache import PrefixCache, Slots, packed
+from pgg_local.engines.transformers.prefix_cache import PrefixCache, Slots
 from pgg_local.engines.transformers.sampling import draw
 from pgg_local.errors import RunError, UserError
 
@@ -46,14 +48,24 @@ def _keep_freed_memory() -> None:
 class TransformersEngine(Engine):
     """Batches requests into packed forward passes over a prefix cache."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: Path,
+        context: int,
+        placement: Placement,
+        adapters: Sequence[Adapter] = (),
+    ) -> None:
         model = checkpoint.model
         for name in sorted(model.engine_args.keys() - {"cache_gb", "max_model_len", "trust_remote_code"}):
             log.warning("engine_args.%s is not used by engine=transformers.", name)
         device = torch.device("cuda", placement.gpus[0]) if placement.gpus else torch.device("cpu")
         self._cache = PrefixCache(0)
         with self._guard():
-            self._model = PackedModel(model.id, load(checkpoint, weights, device), context)
+            self._model = PackedModel(model.id, loaded := load(checkpoint, weights, device), context)
+            self._adapters = Adapters(loaded, adapters)
+        # Under which number the cache keeps the batch in hand. Each cold reading takes a new one, below 0.
+        self._owner, self._unused = 0, itertools.count(-1, -1)
         if not placement.gpus:
             _keep_freed_memory()
         per_token = checkpoint.cache_bytes_per_token(self._model.dtype.itemsize)
@@ -93,7 +105,7 @@ class TransformersEngine(Engine):
         rows: list[int] = []
         new = held = 0
         for number, (tokens, count) in enumerate(sequences):
-            slots, start = self._cache.lease(tokens, len(tokens) - count)
+            slots, start = self._cache.lease(tokens, len(tokens) - count, self._owner)
             spans.append(Span(tokens[start:], slots))
             new, held = new + len(tokens) - start, held + len(tokens)
             rows += range(new - count, new)
@@ -107,6 +119,20 @@ class TransformersEngine(Engine):
     def read(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
     ) -> Floats:
+        self._use(adapter)
+        return self._read(prompts, prefixes, ids)
+
+    def read_cold(
+        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats:
+        self._adapters.active, self._owner = adapter, next(self._unused)
+        return [self._read(prompts, prefixes, ids) for prompts in batches][-1]
+
+    def _use(self, adapter: Adapter | None) -> None:
+        self._adapters.active = adapter
+        self._owner = self._adapters.number
+
+    def _read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
         # A prefix and those that extend it token by token are read from one sequence.
         chains: list[list[Prefix]] = []
         for prefix in sorted(prefixes):
@@ -128,6 +154,7 @@ class TransformersEngine(Engine):
         mask: Callable[[int, Tokens, Tensor], Tensor] | None = None,
     ) -> list[Tokens]:
         """Sample a token at a time for all requests together, as many as the cache holds."""
+        self._use(requests[0].adapter)
         written: list[Tokens] = [[] for _ in requests]
         size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in requests), _PACK_ROWS)
         with self._guard():
@@ -145,7 +172,7 @@ class TransformersEngine(Engine):
                     for number, token in zip(list(active), drawn, strict=True):
                         (tokens := written[number]).append(token)
                         if len(tokens) == requests[number].budget or finished(number, tokens):
-                            self._cache.keep(packed(requests[number].tokens + tokens[:-1]), slots[number])
+                            self._cache.keep(requests[number].tokens + tokens[:-1], slots[number], self._owner)
                             self._cache.release(slots.pop(number))
                             active.remove(number)
                         else:
@@ -157,7 +184,7 @@ class TransformersEngine(Engine):
 
     def _hold(self, tokens: Tokens) -> Slots:
         """The slots of a prompt that was just computed. It is computed again if it has been pushed out since."""
-        slots, start = self._cache.lease(tokens, len(tokens))
+        slots, start = self._cache.lease(tokens, len(tokens), self._owner)
         if start < len(tokens):
             self._forward([Span(tokens[start:], slots)], [0])
         return slots
@@ -198,7 +225,7 @@ class TransformersEngine(Engine):
         self._cache = PrefixCache(self.capacity)
 
     def close(self) -> None:
-        del self._model
+        del self._model, self._adapters
         gc.collect()
         torch.cuda.empty_cache()
         if _GLIBC:

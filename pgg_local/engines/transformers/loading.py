@@ -1,6 +1,5 @@
 """Load a Transformers model with exactly the weights on disk, and with its logits projected in fp32."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,9 @@ import transformers
 from torch import Tensor
 
 from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.files.weights import NOT_FOR_TEXT
 from pgg_local.engines.hardware import cpu_dtype
 from pgg_local.errors import UserError, first_line
-
-# The parts of a checkpoint that no text passes through: those for images and sound, and for speculative decoding.
-_NOT_FOR_TEXT = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|mm_projector|embed_vision|embed_audio|mtp)[._]")
 
 
 class _Float32Head(torch.nn.Module):
@@ -31,7 +28,7 @@ class _Float32Head(torch.nn.Module):
 def _dtype(asked: str, device: torch.device) -> Any:
     if device.type == "cpu":
         asked = cpu_dtype(asked)
-    elif asked == "auto" and not torch.cuda.is_bf16_supported():
+    elif asked == "auto" and not torch.cuda.is_bf16_supported(including_emulation=False):
         asked = "float32"
     return asked if asked == "auto" else getattr(torch, asked)
 
@@ -69,7 +66,7 @@ def load(checkpoint: Checkpoint, weights: Path, device: torch.device) -> Any:
             f"{key} of {name} has the shape {list(stored)}, and its config.json needs {list(expected)}. "
             "Restore the config that belongs to these weights."
         )
-    if unused := sorted(key for key in report["unexpected_keys"] if not _NOT_FOR_TEXT.search(key)):
+    if unused := sorted(key for key in report["unexpected_keys"] if not NOT_FOR_TEXT.search(key)):
         raise UserError(
             f"Transformers would leave {len(unused)} tensors of {name} unused, such as {unused[0]}, and so play "
             "another model. If they are for quantisation, use engine=vllm. Otherwise check its config.json."

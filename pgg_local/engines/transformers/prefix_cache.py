@@ -22,6 +22,10 @@ def packed(tokens: Sequence[int]) -> bytes:
     return np.array(tokens, np.int32).tobytes()
 
 
+def _key(tokens: Sequence[int], owner: int) -> bytes:
+    return packed([owner]) + packed(tokens)
+
+
 class PrefixCache:
     """Hands out the pool's slots, and counts the sequences that use each."""
 
@@ -34,24 +38,25 @@ class PrefixCache:
         self._kept: dict[bytes, Slots] = {}  # Oldest first.
         self._sorted: list[bytes] = []
 
-    def lease(self, tokens: Sequence[int], reusable: int) -> tuple[Slots, int]:
+    def lease(self, tokens: Sequence[int], reusable: int, owner: int = 0) -> tuple[Slots, int]:
         """A slot for each token, and how many at the start, `reusable` at most, are filled or about to be.
 
-        The caller fills the rest, and then calls `release`. The sequence stays for later ones to share.
+        The caller fills the rest, and then calls `release`. The sequence stays for later ones to share, if they have
+        the same `owner`: keys and values differ from one adapter to the next.
         """
-        key = packed(tokens)
+        key = _key(tokens, owner)
         # In sorted order, the longest match is a neighbour.
         at = bisect.bisect_left(self._sorted, key)
         matches = [(common_length(key, other), other) for other in self._sorted[max(at - 1, 0) : at + 1]]
         shared, donor = max(matches, default=(0, b""))
-        start = min(shared, reusable)
+        start = min(max(shared - 1, 0), reusable)
         known = self._kept[donor][:start] if start else np.empty(0, np.int32)
         self._users[known] += 1
         # An earlier turn of the same conversation holds nothing that this one lacks, bar a token of lookahead.
-        if donor == key or (start and len(donor) // 4 - 1 <= start < len(tokens) - 2):
+        if donor == key or (start and len(donor) // 4 - 2 <= start < len(tokens) - 2):
             self._drop(donor)
         slots = np.concatenate([known, self.take(len(tokens) - start)])
-        self.keep(key, slots)
+        self._keep(key, slots)
         return slots, start
 
     def take(self, count: int) -> Slots:
@@ -65,7 +70,11 @@ class PrefixCache:
         self._users[slots] = 1
         return slots
 
-    def keep(self, key: bytes, slots: Slots) -> None:
+    def keep(self, tokens: Sequence[int], slots: Slots, owner: int = 0) -> None:
+        """Keep a sequence that the caller has filled, for later ones to share."""
+        self._keep(_key(tokens, owner), slots)
+
+    def _keep(self, key: bytes, slots: Slots) -> None:
         self._users[slots] += 1
         if key in self._kept:
             self._drop(key)

@@ -4,18 +4,20 @@ import logging
 import os
 import ssl
 import threading
-from collections.abc import Sequence
-from concurrent.futures import as_completed
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Generic, NoReturn, TypeVar
 
 import httpx
 import tenacity
 
-from pgg_local.engines.threads import in_new_thread
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 KEY_VARIABLE = "VLLM_API_KEY"
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 _FIRST_PAUSE = 0.5
@@ -39,6 +41,20 @@ class _TransientError(Exception):
         self.pause = pause
 
 
+class _Posts(Generic[T]):
+    """Requests that are answered together."""
+
+    def __init__(self, path: str, bodies: Sequence[dict[str, Any]], read: Callable[[list[Any]], T]) -> None:
+        self.path, self.bodies, self.result = path, bodies, Future[T]()
+        self._read, self._replies, self._lock = read, dict[int, Any](), threading.Lock()
+
+    def add(self, number: int, reply: Any) -> None:
+        with self._lock:
+            self._replies[number] = reply
+            if len(self._replies) == len(self.bodies):
+                self.result.set_result(self._read([self._replies[each] for each in sorted(self._replies)]))
+
+
 class Connection:
     """The address and key of one server, and the limits with which it is asked."""
 
@@ -49,7 +65,9 @@ class Connection:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds a character that HTTP cannot send. Set it to the server's key.")
         self._tls = ssl.create_default_context()
-        self._abandoned = threading.Event()
+        self._closed, self._lock = threading.Event(), threading.Lock()
+        self._queue: SimpleQueue[tuple[_Posts[Any], int] | None] = SimpleQueue()
+        self._workers = self._unanswered = 0
         self._warned: set[str] = set()
 
     def _client(self) -> httpx.Client:
@@ -57,6 +75,8 @@ class Connection:
         return httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(self._timeout, connect=min(self._timeout, _CONNECT_SECONDS)),
+            # The server drops an idle connection after 5 s, and a request sent just then would fail.
+            limits=httpx.Limits(keepalive_expiry=2),
             trust_env=False,
             verify=self._tls,
         )
@@ -66,26 +86,35 @@ class Connection:
         with self._client() as client:
             return self._retrying(min(retries, self._retries), threading.Event())(self._send, client, path, body)
 
-    def post_all(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
-        """The JSON reply to each body, in order. The first failure gives up the rest."""
-        waiting, replies = enumerate(bodies), {}
-        self._abandoned = abandoned = threading.Event()
+    def post_all(self, path: str, bodies: Sequence[dict[str, Any]], read: Callable[[list[Any]], T]) -> Future[T]:
+        """`read` of the JSON replies to `bodies`, which queue behind those under way. A failure gives up the rest."""
+        posts = _Posts(path, bodies, read)
+        with self._lock:
+            for number in range(len(bodies)):
+                self._queue.put((posts, number))
+            self._unanswered += len(bodies)
+            while self._workers < min(self._unanswered, self._concurrency):
+                self._workers += 1
+                # Unlike an executor's threads, these cannot delay our exit when a server stalls.
+                threading.Thread(target=self._work, daemon=True).start()
+        return posts.result
 
-        def work() -> None:
-            retrying = self._retrying(self._retries, abandoned)
-            # A client each: the time that httpx takes to pick a connection grows with the size of its pool.
-            with self._client() as client:
-                for number, body in waiting:
-                    if abandoned.is_set():
+    def _work(self) -> None:
+        retrying = self._retrying(self._retries, self._closed)
+        # A client each: the time that httpx takes to pick a connection grows with the size of its pool.
+        with self._client() as client:
+            while job := self._queue.get():
+                posts, number = job
+                try:
+                    if self._closed.is_set():
                         raise RunError(f"the connection to {self.url} was closed")
-                    replies[number] = self.json(retrying(self._send, client, path, body))
-
-        try:
-            for worker in as_completed([in_new_thread(work) for _ in bodies[: self._concurrency]]):
-                worker.result()
-        finally:
-            abandoned.set()
-        return [replies[number] for number in range(len(bodies))]
+                    if not posts.result.done():
+                        posts.add(number, self.json(retrying(self._send, client, posts.path, posts.bodies[number])))
+                except Exception as error:
+                    with suppress(InvalidStateError):
+                        posts.result.set_exception(error)
+                with self._lock:
+                    self._unanswered -= 1
 
     def _retrying(self, retries: int, abandoned: threading.Event) -> tenacity.Retrying:
         backoff = tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE) + tenacity.wait_random(0, _FIRST_PAUSE)
@@ -148,4 +177,6 @@ class Connection:
         return "".join(filter(str.isprintable, " ".join(text.split())))[:200].rstrip(".")
 
     def close(self) -> None:
-        self._abandoned.set()
+        self._closed.set()
+        for _ in range(self._workers):
+            self._queue.put(None)

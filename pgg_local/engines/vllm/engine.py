@@ -6,17 +6,24 @@ That gives each model its own GPUs, lets two work at once, and is the one sure w
 import json
 import logging
 import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from pgg_local.config.schema import Model
+from pgg_local.engines.files import lora
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.files.weights import need_prefetch
 from pgg_local.engines.hardware import Placement, cpu_dtype
 from pgg_local.engines.vllm import worker
+from pgg_local.engines.vllm.calls import Calls
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
 from pgg_local.engines.vllm.server_checks import are_rounded
 from pgg_local.engines.vllm.supervisor import Supervised
-from pgg_local.errors import RunError, UserError
+from pgg_local.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +35,30 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    # This tells the steps of a long start, and nothing during play.
+    "VLLM_LOGGING_LEVEL": "INFO",
+    # DeepGEMM would quantise FP8 weights a second time, to scales that are powers of two.
+    "VLLM_USE_DEEP_GEMM": "0",
+    # Forked workers would hold our pipes open, and so hide the death of their parent.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     # Outlines' disk cache is SQLite, which breaks on shared storage.
     "VLLM_V1_USE_OUTLINES_CACHE": "0",
 }
-CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+}
 #: Engine arguments that belong to our other engines.
 _NOT_FOR_VLLM = {"cache_gb", "concurrency", "retries", "timeout"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Each adapter that a step may use takes GPU memory. vLLM swaps in any others.
+_ADAPTERS_IN_A_STEP = 8
 
 
-def arguments(model: Model, weights: Path, context: int, placement: Placement) -> dict[str, Any]:
+def arguments(
+    model: Model, weights: Path, context: int, placement: Placement, adapters: Sequence[Adapter] = ()
+) -> dict[str, Any]:
     """What `vllm.LLM` is given, and `vllm serve` as flags."""
     chosen: dict[str, Any] = {
         "model": str(weights),
@@ -45,12 +66,19 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
         "max_model_len": context,
         "tensor_parallel_size": max(len(placement.gpus) // model.engine_args.get("pipeline_parallel_size", 1), 1),
         "enable_prefix_caching": True,
+        "disable_log_stats": True,
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "structured_outputs_config": {"backend": "outlines"},
     }
     if model.quantization:
         chosen["quantization"] = model.quantization
+    if adapters:
+        chosen |= _lora_arguments(adapters)
+        if placement.gpus and model.dtype == "float32":
+            raise UserError("on a GPU, vLLM runs adapters in 16 bits only. Use engine=transformers for float32.")
+    if need_prefetch(weights):
+        chosen["safetensors_load_strategy"] = "prefetch"
     if not placement.gpus:
         # The CPU's default block of 128 tokens is longer than a round, which hides the cache hits.
         chosen |= {"block_size": 32, "enforce_eager": True, "dtype": cpu_dtype(model.dtype)}
@@ -60,6 +88,19 @@ def arguments(model: Model, weights: Path, context: int, placement: Placement) -
         chosen["gpu_memory_utilization"] = 0.9 * placement.share
     own = {name: value for name, value in model.engine_args.items() if name not in _NOT_FOR_VLLM}
     return chosen | own | {"hf_overrides": with_fp32_head(own.get("hf_overrides", {}), weights)}
+
+
+def _lora_arguments(adapters: Sequence[Adapter]) -> dict[str, Any]:
+    rank = max(update.rank for adapter in adapters for update in lora.updates(adapter.folder()).values())
+    rank = max(rank, *(lora.settings(adapter.folder())["r"] for adapter in adapters))
+    if rank > _LORA_RANKS[-1]:
+        raise UserError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}. Use engine=transformers.")
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(each for each in _LORA_RANKS if each >= rank),
+        "max_loras": min(len(adapters), _ADAPTERS_IN_A_STEP),
+        "max_cpu_loras": max(len(adapters), _ADAPTERS_IN_A_STEP),
+    }
 
 
 def with_fp32_head(overrides: dict[str, Any], weights: Path) -> dict[str, Any]:
@@ -72,28 +113,50 @@ def with_fp32_head(overrides: dict[str, Any], weights: Path) -> dict[str, Any]:
 
 
 def environment(placement: Placement) -> dict[str, str]:
+    # FlashInfer looks for ninja on the path, and pip puts that beside the interpreter.
+    path = [*os.get_exec_path(), str(Path(sys.executable).parent)]
+    own = dict(os.environ) | {"PATH": os.pathsep.join(path)}
     if not placement.gpus:
-        return ENVIRONMENT | CPU_ENVIRONMENT | dict(os.environ)
+        return ENVIRONMENT | CPU_ENVIRONMENT | own
+    if uses_deep_gemm():
+        log.warning("VLLM_USE_DEEP_GEMM is set, so vLLM may quantise FP8 weights a second time.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = [visible.split(",")[gpu] if visible else str(gpu) for gpu in placement.gpus]
-    return ENVIRONMENT | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    return ENVIRONMENT | own | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+
+
+def uses_deep_gemm() -> bool:
+    return os.environ.get("VLLM_USE_DEEP_GEMM", "0") != "0"
 
 
 class VllmEngine(RequestEngine):
     """Starts a worker, and sends it our requests."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Path, context: int, placement: Placement) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: Path,
+        context: int,
+        placement: Placement,
+        adapters: Sequence[Adapter] = (),
+    ) -> None:
         for name in sorted(_NOT_FOR_VLLM & checkpoint.model.engine_args.keys()):
             log.warning("engine_args.%s is not used by vLLM.", name)
-        variables = environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        self._process = Supervised(worker.__name__, variables)
+        chosen = arguments(checkpoint.model, weights, context, placement, adapters)
+        folders = {adapter.name: str(adapter.folder()) for adapter in adapters}
+        self._calls = Calls(
+            Supervised(worker.__name__, environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        )
         try:
-            capacity, details = self._call("start", arguments(checkpoint.model, weights, context, placement))
+            capacity, details = self._calls.make("start", chosen, folders).result()
             super().__init__(checkpoint.chat, context, capacity, {"engine": "vllm", **details})
             self.details["rounded_logits"] = self._rounds_logits()
+            self.check_adapters(adapters)
         except BaseException:
             self.close()
             raise
+        if placement.gpus and uses_deep_gemm():
+            self.details["deep_gemm"] = True
         if self.details["rounded_logits"]:
             log.warning("vLLM rounds the logits of %s to 16 bits, which biases the effect.", checkpoint.model.id)
 
@@ -103,28 +166,17 @@ class VllmEngine(RequestEngine):
         prompts = [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
         return are_rounded([dict(zip(ids, row, strict=True)) for row in self.read(prompts, [()], ids)[:, 0]])
 
-    def _call(self, method: str, *values: Any) -> Any:
-        try:
-            error, result = self._process.ask((method, values))
-        except EOFError as ended:
-            error, result = f"{ended}, as it does when memory runs out", False
-        if error:
-            # The requests that it was working on stay in its queue, and would hang the next call.
-            self.close()
-            if result and "memory" not in error.lower():
-                raise UserError(f"vLLM cannot load these weights: {error.rstrip('.')}. Check them against config.json.")
-            hint = ". Lower model.engine_args.gpu_memory_utilization or max_num_seqs, or raise model.gpus"
-            raise RunError(f"vLLM failed: {error.rstrip('.')}{hint if 'memory' in error.lower() else ''}")
-        return result
+    def submit(self, requests: list[Request]) -> Future[list[Reply]]:
+        plain = [(tokens, sampling, adapter and adapter.name, salt) for tokens, sampling, adapter, salt in requests]
+        return self._calls.make("complete", plain, read=self._replies)
 
-    def complete(self, requests: list[Request]) -> list[Reply]:
-        replies, computed = self._call("complete", [request[:2] for request in requests])
-        self.computed += computed
-        return [Reply(*reply) for reply in replies]
+    def _replies(self, found: list[tuple[Any, ...]]) -> list[Reply]:
+        self.computed += sum(fields[-1] for fields in found)
+        return [Reply(*fields[:-1]) for fields in found]
 
     def forget(self) -> None:
         super().forget()
-        self._call("forget")
+        self._calls.make("forget").result()
 
     def close(self) -> None:
-        self._process.close()
+        self._calls.close()

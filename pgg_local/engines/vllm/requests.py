@@ -1,7 +1,10 @@
 """Our requests in vLLM's terms. `LLM.generate` and `vllm serve` take the same sampling parameters."""
 
 import asyncio
+import secrets
 from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +12,10 @@ import numpy as np
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Engine, Writing
 from pgg_local.engines.chat import Chat
+from pgg_local.engines.files import lora
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.messages import Completion
-from pgg_local.engines.threads import in_new_thread
-from pgg_local.errors import RunError
+from pgg_local.errors import RunError, UserError
 
 # All stated, because a server fills what is left out from the model's generation_config.json.
 _PLAIN = {
@@ -32,6 +35,8 @@ class Request(NamedTuple):
     tokens: Tokens
     sampling: dict[str, Any]
     adapter: Adapter | None = None
+    #: Requests share cached keys only if they agree on this.
+    salt: str | None = None
 
 
 class Reply(NamedTuple):
@@ -151,12 +156,37 @@ def _finish(reply: Reply) -> str:
 class RequestEngine(Engine):
     """An engine that is vLLM behind some transport."""
 
+    streams = True
+
     @abstractmethod
+    def submit(self, requests: list[Request]) -> Future[list[Reply]]:
+        """Send requests, beside any that are under way. The result has a reply to each, in order."""
+
     def complete(self, requests: list[Request]) -> list[Reply]:
-        """A reply to each request, in order."""
+        return self.submit(requests).result()
 
     async def complete_async(self, requests: list[Request]) -> list[Reply]:
-        return await asyncio.wrap_future(in_new_thread(lambda: self.complete(requests)))
+        return await asyncio.wrap_future(self.submit(requests))
+
+    def check_adapters(self, adapters: Sequence[Adapter]) -> None:
+        """Refuse an adapter that changes nothing. vLLM passes over tensors whose names match none of its layers."""
+        # Shorter than a block of the cache, so that each reading is computed alike.
+        prompt = self.chat.encode_afresh("1, 2, 3")
+        bare = self.read([prompt], [()], prompt[-1:]) if adapters else None
+        for adapter in adapters:
+            if self.read([prompt], [()], prompt[-1:], adapter) == bare and not lora.is_untrained(adapter.folder()):
+                raise UserError(
+                    f"vLLM ignores the adapter {adapter.id}, whose layers have other names than its own. "
+                    "Merge it into its base, or use engine=transformers."
+                )
+
+    def read_cold(
+        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats | None:
+        salt = secrets.token_hex(16)
+        for prompts in batches:
+            replies = self.complete([each._replace(salt=salt) for each in reading(prompts, prefixes, ids, adapter)])
+        return _read(replies, len(batches[-1]), prefixes, ids)
 
     def read(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -48,7 +49,7 @@ def settings(model: Model) -> tuple[int, float, int]:
 class ServerEngine(RequestEngine):
     """Checks a server, and then sends it our requests."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, context: int, adapters: Sequence[Adapter] = ()) -> None:
         model = checkpoint.model
         assert model.url
         concurrency, timeout, retries = settings(model)
@@ -57,14 +58,14 @@ class ServerEngine(RequestEngine):
         self._constraint_check: Future[None] | None = None
         self._fp32_head = json.dumps(with_fp32_head({}, hub.description_folder(model)))
         try:
-            served = self._identify(model, context)
-            self._name = served.name
+            served = self._identify(model, context, adapters)
+            self._names = {adapter: each.name for adapter, each in served.items()}
             details = {
                 "engine": "server",
                 "device": "a server",
                 "dtype": None,
                 "vllm": self._optional("/version", "version"),
-                "revision_verified": served.verified,
+                "revision_verified": all(each.verified for each in served.values()),
             }
             super().__init__(checkpoint.chat, context, self._cache_tokens() or concurrency * context, details)
             self._check_tokenizer(model)
@@ -72,17 +73,23 @@ class ServerEngine(RequestEngine):
             self._cannot_score = self._check_scoring()
             if self._cannot_score:
                 self._check_constraint()
+            else:
+                self.check_adapters(adapters)
         except BaseException as error:
             self.close()
             if isinstance(error, ForeignReplyError | RefusedError):
                 raise UserError(f"{error}. {server_checks.SUPPORTED}") from None
             raise
 
-    def _identify(self, model: Model, context: int) -> server_checks.Served:
+    def _identify(
+        self, model: Model, context: int, adapters: Sequence[Adapter]
+    ) -> dict[Adapter | None, server_checks.Served]:
+        """The entries of the server's list for the base and for each adapter."""
         url = self._connection.url
         try:
             cards = self._connection.json(self._connection.ask("/v1/models", retries=2))["data"]
             served = server_checks.identify(cards, model, url)
+            own = {adapter: server_checks.identify_adapter(cards, served, adapter, url) for adapter in adapters}
         except (RefusedError, LookupError, TypeError, AttributeError):
             raise UserError(f"{url}/v1/models lists no models. {server_checks.SUPPORTED}") from None
         if served.context and served.context < context:
@@ -93,9 +100,11 @@ class ServerEngine(RequestEngine):
         log.info("Using %s at %s.", model.id, url)
         if not served.verified:
             log.warning("%s does not tell its revision. The run records %s on trust.", self._server, model.revision)
+        for adapter in (adapter for adapter in adapters if not own[adapter].verified):
+            log.warning("%s does not show that its adapter is %s. The run takes it on trust.", self._server, adapter.id)
         if model.dtype != "auto" or model.quantization or model.engine_args.keys() - SPEED_ARGS:
             log.info("The server's own flags set its dtype and quantisation, and it does not report them.")
-        return served
+        return {None: served, **own}
 
     def _optional(self, path: str, field: str, body: dict[str, Any] | None = None) -> Any:
         """A field of an endpoint's reply, or None where a gateway does not pass that endpoint on."""
@@ -113,7 +122,7 @@ class ServerEngine(RequestEngine):
     def _check_tokenizer(self, model: Model) -> None:
         text = " ".join(_QUESTIONS)
         theirs = self._optional(
-            "/tokenize", "tokens", {"model": self._name, "prompt": text, "add_special_tokens": False}
+            "/tokenize", "tokens", {"model": self._names[None], "prompt": text, "add_special_tokens": False}
         )
         if theirs is not None and theirs != self.chat.encode_afresh(text):
             raise UserError(f"{self._server} has another vocabulary than {model.id}. Check which model it loaded.")
@@ -125,8 +134,8 @@ class ServerEngine(RequestEngine):
         """Why the server cannot score exactly, if it cannot."""
         ids = sorted({self.chat.encode_afresh(char)[-1] for char in "0123456789AITY}"})
         plain = reading(self._probes(), [()], ids)
-        free = [Request(tokens, sampling | {"allowed_token_ids": None}) for tokens, sampling, _ in plain]
-        forced = [Request(tokens, sampling | {"allowed_token_ids": ids[:1]}) for tokens, sampling, _ in plain]
+        free = [Request(tokens, sampling | {"allowed_token_ids": None}) for tokens, sampling, *_ in plain]
+        forced = [Request(tokens, sampling | {"allowed_token_ids": ids[:1]}) for tokens, sampling, *_ in plain]
         try:
             replies = self.complete(free + forced)
         except RefusedError as error:
@@ -169,10 +178,18 @@ class ServerEngine(RequestEngine):
         await asyncio.shield(asyncio.wrap_future(self._constraint_check))
         return await super().constrain_async(requests, answers, temperature)
 
-    def complete(self, requests: list[Request]) -> list[Reply]:
-        bodies = [{"model": self._name, "prompt": tokens, **sampling, **_ALWAYS} for tokens, sampling, _ in requests]
-        answers = self._connection.post_all("/v1/completions", bodies)
-        return [self._reply(answer, request) for answer, request in zip(answers, requests, strict=True)]
+    def read_cold(
+        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
+    ) -> Floats | None:
+        return None if self._cannot_score else super().read_cold(batches, prefixes, ids, adapter)
+
+    def submit(self, requests: list[Request]) -> Future[list[Reply]]:
+        bodies = [
+            {"model": self._names[adapter], "prompt": tokens, **sampling, **_ALWAYS}
+            | ({"cache_salt": salt} if salt else {})
+            for tokens, sampling, adapter, salt in requests
+        ]
+        return self._connection.post_all("/v1/completions", bodies, lambda found: [*map(self._reply, found, requests)])
 
     def _reply(self, answer: Any, request: Request) -> Reply:
         try:

@@ -1,21 +1,22 @@
 """What a server must show before we believe it: which model it holds, and what its numbers mean."""
 
-import re
+import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgg_local.config.choices import HUB_ID
+from pgg_local.config.model import is_path
 from pgg_local.config.schema import Model
 from pgg_local.engines.answers import Floats
 from pgg_local.engines.files import hub
+from pgg_local.engines.files.adapters import Adapter
 from pgg_local.errors import UserError
 
 SUPPORTED = "The only server that is supported is `vllm serve`, version 0.32 or later."
 #: What `vllm serve` writes for minus infinity.
 FLOOR = -9999.0
-_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 # The likeliest of a million tokens has at least this log-probability.
 _LEAST_TOP = -14.0
 # Logits of 1 or more in bfloat16 or float16 are multiples of this.
@@ -35,9 +36,7 @@ class Served(NamedTuple):
 def _source(card: dict[str, Any]) -> tuple[str | None, str | None]:
     """The Hub id and the commit that the server loaded, as far as it tells."""
     root = str(card.get("root") or "")
-    if found := _SNAPSHOT.search(root):
-        return f"{found[1]}/{found[2]}", found[3]
-    return root if HUB_ID.fullmatch(root) else None, None
+    return hub.snapshot_of(root) or (root if HUB_ID.fullmatch(root) else None, None)
 
 
 def _holds(card: dict[str, Any], model: Model) -> bool:
@@ -48,11 +47,11 @@ def _holds(card: dict[str, Any], model: Model) -> bool:
     return bool(_visible(card)) or card["id"] in (model.id, model.display_name)
 
 
-def _visible(card: dict[str, Any]) -> Path | None:
+def _visible(card: dict[str, Any], config: str = "config.json") -> Path | None:
     """The folder that the server loaded, where this machine sees it too."""
     root = Path(str(card.get("root") or ""))
     try:
-        return root if root.is_absolute() and (root / "config.json").is_file() else None
+        return root if root.is_absolute() and (root / config).is_file() else None
     except OSError:
         return None
 
@@ -75,6 +74,34 @@ def identify(cards: list[dict[str, Any]], model: Model, url: str) -> Served:
         fix = f"Serve {model.id}" + ("" if model.is_local else f" with --revision {model.revision}")
         raise UserError(f"the server at {url} holds revision {revision} and this run needs {model.revision}. {fix}.")
     return Served(str(card["id"]), card.get("max_model_len"), bool(revision))
+
+
+def _is_adapter(card: dict[str, Any], adapter: Adapter) -> bool | None:
+    """Whether an entry holds our very adapter, or None where it does not show what it holds."""
+    folder, (source, commit) = _visible(card, hub.ADAPTER_CONFIG), _source(card)
+    if is_path(adapter.id):
+        return hub.adapter_hash(folder) == adapter.revision if folder else None
+    if commit:
+        return commit == adapter.revision
+    if folder:
+        return hub.adapter_hash(folder) == hub.adapter_hash(adapter.folder())
+    return False if source and source.lower() != adapter.id.lower() else None
+
+
+def identify_adapter(cards: list[dict[str, Any]], base: Served, adapter: Adapter, url: str) -> Served:
+    """The entry of `/v1/models` that is `adapter`. A name counts only where the files cannot be seen."""
+    loaded = [(card, _is_adapter(card, adapter)) for card in cards if card.get("parent")]
+    names = {adapter.name, adapter.id, Path(adapter.id).name}
+    shown = [card for card, same in loaded if same]
+    named = [card for card, same in loaded if same is None and names & {card["id"], card.get("root")}]
+    if not shown and not named:
+        held = ", ".join(f"{card['id']} from {card.get('root')}" for card, _ in loaded)
+        raise UserError(
+            f"the server at {url} does not hold the adapter {adapter.id} at this run's revision. It has "
+            f"{held or 'no adapter':.300}. Start it with --enable-lora --lora-modules "
+            f"{shlex.quote(f'{adapter.name}={adapter.id}')}."
+        )
+    return Served(str((shown or named)[0]["id"]), base.context, bool(shown))
 
 
 def are_raw(free: list[dict[int, float]], forced: list[dict[int, float]]) -> bool:

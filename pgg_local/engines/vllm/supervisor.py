@@ -11,8 +11,10 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 # Marks our messages, since `srun` may add the output of a site's prolog to them.
@@ -46,16 +48,24 @@ class Supervised:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, message: object) -> Any:
-        """Send a message, and wait for the reply. Raises `EOFError` if the process has ended."""
+    def send(self, message: object) -> None:
+        """Send a message. If the process has ended, `receive` says so."""
         with suppress(OSError, ValueError):
             self._input.write(_encode(message))
             self._input.flush()
+
+    def receive(self) -> Any:
+        """Wait for a message. Raises `EOFError` if the process has ended."""
+        with suppress(OSError, ValueError):
             for line in self._output:
                 if _MARK in line and line.endswith(b"\n"):
                     return _decode(line)
         self.close()
         raise EOFError(f"its process ended with status {self._process.returncode}")
+
+    def ask(self, message: object) -> Any:
+        self.send(message)
+        return self.receive()
 
     def close(self) -> None:
         if self.running:
@@ -70,13 +80,46 @@ class Supervised:
         self._output.close()
 
 
+def channel() -> tuple[Iterator[Any], Callable[[object], None]]:
+    """In a supervised process: its messages, and a function that replies. All else that it prints goes to stderr."""
+    # Files of their own, since a process that forks or exits takes the locks of the standard ones.
+    messages, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    def send(message: object) -> None:
+        replies.write(_encode(message))
+        replies.flush()
+
+    return map(_decode, messages), send
+
+
 def serve(answer: Callable[[Any], object]) -> None:
-    """In a supervised process: reply to each message. All else that the process prints goes to stderr."""
-    with os.fdopen(os.dup(1), "wb") as replies:
-        os.dup2(2, 1)
-        for line in sys.stdin.buffer:
-            replies.write(_encode(answer(_decode(line))))
-            replies.flush()
+    """In a supervised process: reply to each message in turn."""
+    messages, send = channel()
+    for message in messages:
+        send(answer(message))
+
+
+def _members(group: int) -> dict[int, bytes]:
+    """The command line of each living process of a group. An ended one has none."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.getpgid(int(folder.name)) == group and (command := (folder / "cmdline").read_bytes()):
+                found[int(folder.name)] = command
+    return found
+
+
+def _kill(group: int) -> None:
+    """Kill a group. Python's resource tracker goes last, since it frees what the others leave in /dev/shm."""
+    for member, command in _members(group).items():
+        if b"resource_tracker" not in command:
+            with suppress(ProcessLookupError):
+                os.kill(member, signal.SIGKILL)
+    deadline = time.monotonic() + _GRACE_SECONDS / 2
+    while _members(group) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os.killpg(group, signal.SIGKILL)
 
 
 def _supervise(module: str) -> int:
@@ -95,7 +138,7 @@ def _supervise(module: str) -> int:
         os.killpg(child.pid, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
             child.wait(_GRACE_SECONDS)
-        os.killpg(child.pid, signal.SIGKILL)
+        _kill(child.pid)
     return status if status >= 0 else 128 - status
 
 

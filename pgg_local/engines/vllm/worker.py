@@ -1,55 +1,103 @@
-"""The supervised process that holds one `vllm.LLM`."""
+"""The supervised process that holds one `vllm.LLM`. It takes requests between steps, and answers each as it ends."""
 
+import threading
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from pgg_local.engines.vllm.supervisor import serve
+from pgg_local.engines.vllm.supervisor import channel
+
+# An idle engine waits this long for a further message, so that requests made together share a step.
+_LINGER_SECONDS = 0.003
+_MOST_LINGERS = 256
+Call = tuple[str, tuple[Any, ...]]
 
 
 class Worker:
-    """The calls that `VllmEngine` makes."""
+    """The calls that `VllmEngine` makes. Each has a number, and its result is sent under that number."""
 
-    def answer(self, call: tuple[str, tuple[Any, ...]]) -> tuple[str | None, Any]:
-        """None and the result of a method's call, or else its error and whether that came from loading the weights."""
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send = send
+        self._engine: Any = None
+        self._adapters: dict[str, Any] = {}
+        #: For each unfinished call to `complete`: its number of requests, and the replies so far by position.
+        self._open: dict[int, tuple[int, dict[int, tuple[Any, ...]]]] = {}
+
+    def run(self, calls: SimpleQueue[Call | None]) -> None:
+        """Work until `calls` ends, or something fails. A failure is sent with whether it came from the weights."""
         try:
-            return None, getattr(self, call[0])(*call[1])
+            while True:
+                for call in self._arrived(calls):
+                    if call is None:
+                        return
+                    getattr(self, call[0])(*call[1])
+                if self._open:
+                    self._step()
         except Exception as error:
             loading = any(frame.name == "load_weights" for frame in traceback.extract_tb(error.__traceback__))
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", loading
+            self._send((f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", loading))
 
-    def start(self, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    def _arrived(self, calls: SimpleQueue[Call | None]) -> Iterator[Call | None]:
+        if not self._open:
+            yield calls.get()
+            with suppress(Empty):
+                for _ in range(_MOST_LINGERS):
+                    yield calls.get(timeout=_LINGER_SECONDS)
+        for _ in range(calls.qsize()):
+            yield calls.get()
+
+    def start(self, number: int, arguments: dict[str, Any], adapters: dict[str, str]) -> None:
+        """Load the model. `adapters` has the folder of each by name."""
         import vllm
+        from vllm.lora.request import LoRARequest
         from vllm.platforms import current_platform
 
         self._llm = vllm.LLM(**arguments)
-        config = self._llm.llm_engine.vllm_config
+        self._engine = self._llm.llm_engine
+        self._adapters = {name: LoRARequest(name, at, path) for at, (name, path) in enumerate(adapters.items(), 1)}
+        config = self._engine.vllm_config
         cache = config.cache_config
-        return cache.kv_cache_size_tokens or cache.num_gpu_blocks * cache.block_size, {
+        details = {
             "device": "cpu" if current_platform.is_cpu() else current_platform.get_device_name(0),
             "gpus": 0 if current_platform.is_cpu() else config.parallel_config.world_size,
             "dtype": str(config.model_config.dtype).removeprefix("torch."),
             "quantization": config.model_config.quantization,
             "vllm": vllm.__version__,
         }
+        self._send((None, {number: (cache.kv_cache_size_tokens or cache.num_gpu_blocks * cache.block_size, details)}))
 
-    def complete(self, requests: list[tuple[list[int], dict[str, Any]]]) -> tuple[list[tuple[Any, ...]], int]:
-        """The fields of a `Reply` for each request, and the number of tokens computed."""
-        prompts = [{"prompt_token_ids": tokens} for tokens, _ in requests]
-        outputs = self._llm.generate(prompts, [self._sampling(fields) for _, fields in requests], use_tqdm=False)
-        replies, computed = [], 0
-        for output in outputs:
-            (reply,) = output.outputs
+    def complete(self, number: int, requests: list[tuple[list[int], dict[str, Any], str | None, str | None]]) -> None:
+        """Its result has, for each request, the fields of a `Reply` and then the number of tokens computed."""
+        from vllm.inputs import tokens_input
+
+        self._open[number] = len(requests), {}
+        for position, (tokens, fields, adapter, salt) in enumerate(requests):
+            prompt, lora = tokens_input(tokens, cache_salt=salt), self._adapters[adapter] if adapter else None
+            self._engine.add_request(f"{number}.{position}", prompt, self._sampling(fields), lora_request=lora)
+
+    def forget(self, number: int) -> None:
+        self._send((None, {number: self._llm.reset_prefix_cache()}))
+
+    def _step(self) -> None:
+        results = {}
+        for output in (output for output in self._engine.step() if output.finished):
+            number, position = map(int, output.request_id.split("."))
+            (reply,), (count, replies) = output.outputs, self._open[number]
             logprobs = [{token: entry.logprob for token, entry in row.items()} for row in reply.logprobs or []]
-            replies.append((reply.text, list(reply.token_ids), logprobs, reply.finish_reason, reply.stop_reason))
-            computed += len(output.prompt_token_ids) - (output.num_cached_tokens or 0) + len(reply.token_ids) - 1
-        return replies, computed
-
-    def forget(self) -> None:
-        self._llm.reset_prefix_cache()
+            tokens = list(reply.token_ids)
+            computed = len(output.prompt_token_ids) - (output.num_cached_tokens or 0) + len(tokens) - 1
+            replies[position] = (reply.text, tokens, logprobs, reply.finish_reason, reply.stop_reason, computed)
+            if len(replies) == count:
+                del self._open[number]
+                results[number] = [replies[each] for each in range(count)]
+        if results:
+            self._send((None, results))
 
     @staticmethod
     def _sampling(fields: dict[str, Any]) -> Any:
-        from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         if "structured_outputs" in fields:
             fields = fields | {"structured_outputs": StructuredOutputsParams(**fields["structured_outputs"])}
@@ -57,8 +105,22 @@ class Worker:
             # Only the server needs `logprobs` beside the ids.
             fields = fields | {"logprobs": None}
         # Only free text is read as text, and detokenising the rest is not free.
-        return SamplingParams(**fields, detokenize="stop" in fields)
+        return SamplingParams(**fields, detokenize="stop" in fields, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+def main() -> None:
+    messages, send = channel()
+    calls: SimpleQueue[Call | None] = SimpleQueue()
+
+    def receive() -> None:
+        for call in messages:
+            calls.put(call)
+        calls.put(None)
+
+    # Always reading, so that the player never blocks on a full pipe during a step.
+    threading.Thread(target=receive, daemon=True).start()
+    Worker(send).run(calls)
 
 
 if __name__ == "__main__":
-    serve(Worker().answer)
+    main()

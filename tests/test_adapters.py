@@ -1,0 +1,172 @@
+"""LoRA adapters: on the Transformers engine, on a stand-in server, and those that must be refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pgg_local
+from pgg_local.config.compose import compose
+from pgg_local.engines import pool
+from pgg_local.engines.files import adapters, hub
+from pgg_local.engines.hardware import Placement
+from pgg_local.engines.vllm import engine as vllm
+from pgg_local.errors import UserError
+from scripts.stand_in import StandIn
+from tests import lora, real
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
+SMALL = ["games=1", "pairings=NNNN", "conditions=no_name"]
+
+
+@pytest.fixture(scope="module")
+def lineup(tmp_path_factory):
+    return lora.write_lineup(tmp_path_factory.mktemp("lineup"))
+
+
+@pytest.fixture
+def refusal(cli, lineup, monkeypatch):
+    """The message with which an adapter is refused, before any weights load."""
+    monkeypatch.setattr(pool, "start", lambda *_: pytest.fail("the weights were loaded"))
+
+    def run(adapter, base=lineup.folder / "base"):
+        result = cli(f"model={base}", "model.display_name=X", f"model.adapter={adapter}", "game.rounds=3", *SMALL)
+        assert result.status == 2
+        return result.err
+
+    return run
+
+
+def edited(source, folder, **changes):
+    config = shutil.copytree(source, folder) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | changes), encoding="utf-8")
+    return folder
+
+
+def test_each_seat_equals_its_merged_weights_on_one_engine(lineup):
+    with pool.EnginePool() as engines:
+        lora.check_each_seat_equals_its_merged_weights(real.seats(engines, *lineup.keys, "engine=transformers"), lineup)
+
+
+def test_a_game_keeps_the_seats_apart_and_knows_an_adapter_by_its_content(cli, lineup, tmp_path):
+    result = cli(*lineup.keys, *SMALL, "out=run")
+    assert result.status == 0 and result.err.count("Loading") == 1, result.err
+    first = pgg_local.load("run").query("round == 1")
+    assert first.model.tolist() == ["X + first", "X", "X + second", "X + first"]
+    assert len(np.unique(np.stack(first.probabilities), axis=0)) == 3
+    moved = shutil.copytree(lineup.folder / "second", tmp_path / "elsewhere" / "second")
+    keys = [*lineup.keys[:-2], f"seats.2.adapter={moved}", lineup.keys[-1], *SMALL, "out=run"]
+    assert "Nothing is left" in cli(*keys).err
+    shutil.copytree(lineup.folder / "first", moved, dirs_exist_ok=True)
+    assert "adapter_revision is sha256:" in cli(*keys).err
+
+
+def test_a_sweep_of_adapters_loads_the_base_once(cli, lineup):
+    swept = f"model.adapter={lineup.folder / 'first'},{lineup.folder / 'second'}"
+    result = cli("-m", *lineup.keys[:4], swept, *SMALL, "out=sweep")
+    assert result.status == 0 and result.err.count("Loading") == 1, result.err
+    frame = pgg_local.load(*Path("sweep").iterdir()).query("round == 1 and seat == 0")
+    assert len(np.unique(np.stack(frame.probabilities), axis=0)) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "use_dora=True"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save="),
+        ({"bias": "all"}, "bias=all"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
+        ({"trainable_token_indices": [5]}, "trainable_token_indices="),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "holds base_model.model.model.embed_tokens"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "holds base_model.model.lm_head"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_what_is_not_plain_lora_is_refused(refusal, lineup, tmp_path, settings, message):
+    lora.write_adapter(tmp_path / "adapter", lineup.merged[1], **settings)
+    assert message in (found := refusal(tmp_path / "adapter")) and "merge_and_unload" in found
+
+
+def test_an_adapter_for_another_base_is_refused(refusal, lineup, tmp_path):
+    unnamed = edited(lineup.folder / "first", tmp_path / "unnamed", base_model_name_or_path=None)
+    lora.write_base(tmp_path / "twin", seed=1)
+    assert "was trained on" in refusal(lineup.folder / "first", tmp_path / "twin")
+    lora.write_base(tmp_path / "narrow", intermediate_size=80)
+    assert "has the shape [64, 96] for layers.0.mlp.down_proj" in refusal(unnamed, tmp_path / "narrow")
+    lora.write_base(tmp_path / "shallow", num_hidden_layers=1)
+    assert "which that model lacks" in refusal(unnamed, tmp_path / "shallow")
+    lora.write_base(tmp_path / "wide", hidden_size=128)
+    (tmp_path / "wide" / "model.safetensors").unlink()
+    assert "has the shape" in refusal(unnamed, tmp_path / "wide")
+
+
+def test_a_broken_adapter_is_refused(refusal, lineup, tmp_path):
+    first = lineup.folder / "first"
+    assert "rank and alpha" in refusal(edited(first, tmp_path / "rank", r=16))
+    assert "a_later_feature=True" in refusal(edited(first, tmp_path / "new", a_later_feature=True))
+    assert "peft_type=IA3" in refusal(edited(first, tmp_path / "kind", peft_type="IA3"))
+    (weights := edited(first, tmp_path / "cut") / hub.ADAPTER_WEIGHTS).write_bytes(weights.read_bytes()[:-9])
+    assert "not a whole safetensors file" in refusal(weights.parent)
+    weights.unlink()
+    assert "has no adapter_model.safetensors" in refusal(weights.parent)
+
+
+def test_an_adapter_of_the_hub_is_pinned_checked_by_name_and_downloaded(cli, lineup, tmp_path, monkeypatch):
+    import huggingface_hub
+
+    cache, commit = tmp_path / "cache", "c" * 40
+    base = shutil.copytree(lineup.folder / "base", cache / "models--org--Base-Instruct" / "snapshots" / ("b" * 40))
+    published = {
+        "org/right": edited(
+            lineup.folder / "first", tmp_path / "a", base_model_name_or_path="x/base-instruct-bnb-4bit"
+        ),
+        "org/wrong": edited(lineup.folder / "first", tmp_path / "b", base_model_name_or_path="org/Base"),
+    }
+
+    def download(repository, revision, allow_patterns, **_):
+        root = cache / f"models--{repository.replace('/', '--')}"
+        for folder in (root / "refs", snapshot := root / "snapshots" / commit):
+            folder.mkdir(parents=True, exist_ok=True)
+        (root / "refs" / "main").write_text(commit, encoding="ascii")
+        for path in published[repository].iterdir():
+            if path.name in allow_patterns:
+                shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    keys = [f"model={base}", "model.display_name=X", "game.rounds=1", *SMALL]
+    assert "was trained on org/Base, not" in cli(*keys, "model.adapter=org/wrong").err
+    keys.append("model.adapter=org/right")
+    assert cli("plan", *keys).status == 0 and not adapters.is_downloaded(compose(keys).model)
+    assert "The adapter org/right is ready" in cli("download", *keys).out
+    assert adapters.is_downloaded(compose(keys).model)
+    assert cli(*keys, "out=run").status == 0 and commit in Path("run/run.json").read_text(encoding="utf-8")
+
+
+def test_a_server_must_hold_the_very_adapter_and_apply_it(cli, lineup):
+    with StandIn(lineup.folder / "base") as server:
+        keys = [*lineup.keys[:5], f"model.url={server.url}", *SMALL]
+        assert "--enable-lora --lora-modules" in cli(*keys).err
+        server.adapters = [{"id": "first", "root": str(lineup.folder / "second"), "parent": "stand-in"}]
+        assert "does not hold the adapter" in cli(*keys).err
+        server.adapters = [{"id": "first", "root": "/only/on/its/node", "parent": "stand-in"}]
+        result = cli(*keys, "out=trusted")
+        assert result.status == 0 and "on trust" in result.err
+        server.adapters = [{"id": "alias", "root": str(lineup.folder / "first"), "parent": "stand-in"}]
+        result = cli(*keys, "out=run")
+        assert result.status == 0 and "on trust" not in result.err
+        first = np.stack(pgg_local.load("run").query("round == 1").probabilities)
+        assert (first[0] != first[1]).all() and (first[1] == first[2]).all()
+        server.fault = lambda body: server.complete(body | {"model": "stand-in"})
+        assert "vLLM ignores the adapter" in cli(*keys).err
+
+
+def test_vllm_is_started_for_the_largest_rank_and_not_in_fp32_on_a_gpu(lineup):
+    seats = [hub.with_content_hash(model) for model in compose(lineup.keys).seats]
+    chosen = vllm.arguments(seats[0], lineup.folder / "base", 100, Placement("vllm"), adapters.among(seats))
+    assert (chosen["enable_lora"], chosen["max_lora_rank"], chosen["max_loras"]) == (True, 16, 2)
+    with pytest.raises(UserError, match="16 bits only"):
+        vllm.arguments(seats[0], lineup.folder / "base", 100, Placement("vllm", (0,)), adapters.among(seats))

@@ -1,0 +1,31 @@
+"""Real PEFT adapters on real vLLM, in a process of ours and behind a server that we start."""
+
+import pytest
+
+from pgg_local.cluster.servers import served
+from pgg_local.config.compose import compose
+from pgg_local.engines.pool import EnginePool
+from pgg_local.workflows.plan import make_plan
+from tests import lora, real
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def lineup(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+        patch.setenv("TORCHDYNAMO_DISABLE", "1")  # On a CPU, vLLM would spend minutes compiling for LoRA.
+        yield lora.write_lineup(tmp_path_factory.mktemp("lineup"))
+
+
+def test_each_seat_equals_its_merged_weights_on_one_engine(lineup):
+    with EnginePool() as pool:
+        lora.check_each_seat_equals_its_merged_weights(real.seats(pool, *lineup.keys, "engine=vllm"), lineup)
+
+
+def test_each_seat_equals_its_merged_weights_on_one_server(lineup, tmp_path):
+    with served(make_plan(compose([*lineup.keys, f"out={tmp_path}"]))) as plan, EnginePool() as pool:
+        seats = list(map(real.Blocking, pool.models([plan.specs[seat] for seat in range(4)], "server")))
+        lora.check_each_seat_equals_its_merged_weights(seats, lineup)
+        assert seats[0].details["revision_verified"]
