@@ -45,6 +45,8 @@ class Engine(ABC):
         self.computed = 0
         #: Recent scores with their prompts' lengths, oldest first. They are here so that they last through a sweep.
         self.scored: OrderedDict[Hashable, tuple[Distribution, int]] = OrderedDict()
+        #: The batch noise of each set of prompts for which it was measured.
+        self.noise: dict[Hashable, float] = {}
 
     def forget(self) -> None:
         """Drop all that earlier requests left behind, so that the next ones start cold."""

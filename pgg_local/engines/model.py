@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Hashable
 from contextvars import ContextVar
 from functools import partial
-from typing import Protocol
 
 from pgg_local.engines.answers import Answers, Tokens
 from pgg_local.engines.base import Engine, Writing
@@ -17,14 +16,23 @@ from pgg_local.errors import RunError
 _REMEMBERED = 20_000
 
 
-class Meter(Protocol):
-    """Is told the length of each sequence that a task has an engine hold."""
+class Gauge:
+    """The longest sequence that a task has asked about since the last reset."""
 
-    def __call__(self, engine: Engine, tokens: int) -> None: ...
+    tokens = 0
+
+    def reset(self) -> int:
+        tokens, self.tokens = self.tokens, 0
+        return tokens
 
 
-#: The meter of the current task.
-METER: ContextVar[Meter] = ContextVar("meter", default=lambda engine, tokens: None)
+#: The gauge of the current task.
+GAUGE: ContextVar[Gauge | None] = ContextVar("gauge", default=None)
+
+
+def _measure(tokens: int) -> None:
+    if gauge := GAUGE.get():
+        gauge.tokens = max(gauge.tokens, tokens)
 
 
 def settings(checkpoint: Checkpoint) -> str:
@@ -47,10 +55,12 @@ class LanguageModel:
         if known := self.engine.scored.get(key):
             self.engine.scored.move_to_end(key)
             reply.set_result(known[0])
-            METER.get()(self.engine, known[1])
+            self._scheduler.touch()
+            _measure(known[1])
         elif asked := self._scoring.get(key):
             asked[0].append(reply)
-            METER.get()(self.engine, asked[1])
+            self._scheduler.touch()
+            _measure(asked[1])
         else:
             answers, tokens = self._question(prompt, values)
             self._scoring[key] = [reply], len(tokens)
@@ -85,7 +95,7 @@ class LanguageModel:
             raise RunError(
                 f"a prompt of {len(tokens)} tokens and a reply of {reply} do not fit the context of {context}"
             )
-        METER.get()(self.engine, len(tokens))
+        _measure(len(tokens))
         return tokens
 
     def _share(self, key: Hashable, scoring: asyncio.Future[Distribution]) -> None:

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from pgg_local.errors import RunError
 
-# Passes of the event loop with no new request, after which no task has anything to add. A reply takes four passes to
-# become the requests of the next stage.
-_IDLE_PASSES = 8
+# Passes of the event loop with no new request, after which no task has anything to add. A reply takes up to eight
+# passes to become the requests of a next game.
+_IDLE_PASSES = 16
 # Scores that are streamed together. Their arithmetic is cheaper in bulk, and each waits for the slowest of its group.
 _GROUP = 32
 
@@ -34,6 +34,9 @@ class Scheduler(Protocol):
     """Takes one request at a time."""
 
     def add(self, kind: Kind, item: Any) -> asyncio.Future[Any]: ...
+
+    def touch(self) -> None:
+        """Note a request that needed no engine. Its task is still moving, and may soon have one that does."""
 
 
 async def _send(kind: Kind, batch: list[_Request]) -> None:
@@ -73,6 +76,9 @@ class Batches:
             self._sender = asyncio.create_task(self._send_all())
         return request.reply
 
+    def touch(self) -> None:
+        self._added = True
+
     async def _send_all(self) -> None:
         while self._waiting:
             idle = 0
@@ -101,6 +107,9 @@ class Stream:
         elif len(group) == 1:
             loop.call_soon(self._flush, kind)
         return request.reply
+
+    def touch(self) -> None:
+        pass
 
     def _flush(self, kind: Kind) -> None:
         if group := self._waiting.pop(kind, None):

@@ -2,28 +2,77 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
+from functools import partial
 
+from pgg_local.engines.model import GAUGE, Gauge
+from pgg_local.play.admission import Cache, Flight
 from pgg_local.play.game import Game
 from pgg_local.play.players import Player
 
 
-async def play_game(game: Game, players: Sequence[Player], record: Callable[[Game], None]) -> None:
+async def play_game(
+    game: Game, players: Sequence[Player], record: Callable[[Game], None], gauges: Sequence[Gauge] = ()
+) -> None:
     """Play a game to its end, with a player for each seat. `record` is called after every round."""
+    loop, contexts = asyncio.get_running_loop(), [copy_context() for _ in players]
+    for context, gauge in zip(contexts, gauges, strict=False):
+        context.run(GAUGE.set, gauge)
     while not game.finished:
         for _ in game.stages:
-            turns = zip(players, game.turns(), strict=True)
-            game.apply(await asyncio.gather(*(player.decide(turn) for player, turn in turns)))
+            seats = zip(players, game.turns(), contexts, strict=True)
+            asked = [loop.create_task(player.decide(turn), context=context) for player, turn, context in seats]
+            game.apply(await asyncio.gather(*asked))
         record(game)
 
 
 async def play_games(
-    games: Iterator[Game], players: Sequence[Player], record: Callable[[Game], None], in_flight: int
+    games: Iterator[Game],
+    players: Sequence[Player],
+    record: Callable[[Game], None],
+    in_flight: int,
+    caches: Sequence[Cache] = (),
 ) -> None:
-    """Play `games` in order, `in_flight` of them at a time. The first fault stops them all."""
+    """Play `games` in order: as many at a time as fit `caches`, up to `in_flight`. The first fault stops them all."""
+    playing, faults, changed = set[asyncio.Task[None]](), list[BaseException](), asyncio.Event()
 
-    async def play_in_turn() -> None:
+    async def play(game: Game, flight: Flight) -> None:
+        def end_round(game: Game) -> None:
+            record(game)
+            flight.end_round()
+            changed.set()
+
+        await play_game(game, players, end_round, flight.gauges)
+
+    def end(task: asyncio.Task[None]) -> None:
+        playing.remove(task)
+        if not task.cancelled() and (fault := task.exception()):
+            faults.append(fault)
+        changed.set()
+
+    def admit(game: Game) -> bool:
+        if len(playing) == in_flight:
+            return False
+        flight = Flight(game, caches)
+        if playing and not all(cache.fits() for cache in caches):
+            flight.leave()
+            return False
+        playing.add(task := asyncio.create_task(play(game, flight)))
+        task.add_done_callback(end)
+        return True
+
+    async def until(done: Callable[[], bool]) -> None:
+        # This wakes after the games under way have asked, so that the engine's cache keeps their prompts.
+        while not faults and not done():
+            changed.clear()
+            await changed.wait()
+        if faults:
+            raise faults[0]
+
+    try:
         for game in games:
-            await play_game(game, players, record)
-            await asyncio.sleep(0)  # The games under way ask first, so that the engine's cache keeps their prompts.
-
-    await asyncio.gather(*(play_in_turn() for _ in range(in_flight)))
+            await until(partial(admit, game))
+        await until(lambda: not playing)
+    finally:
+        for task in playing:
+            task.cancel()

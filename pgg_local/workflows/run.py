@@ -11,9 +11,11 @@ from pgg_local.config.compose import Job
 from pgg_local.config.launch import launch
 from pgg_local.config.schema import Config
 from pgg_local.engines.base import Engine
+from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.threads import run_async
 from pgg_local.errors import UserError
+from pgg_local.play.admission import Cache
 from pgg_local.play.game import Game
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import seat_players
@@ -23,6 +25,7 @@ from pgg_local.store.journal import JournalWriter
 from pgg_local.terminal import progress, show_messages
 from pgg_local.workflows import report
 from pgg_local.workflows.describe import announce
+from pgg_local.workflows.noise import first_move_noise
 from pgg_local.workflows.plan import Plan, make_plan, make_plans
 from pgg_local.workflows.precision import with_due_games
 from pgg_local.workflows.share import Share
@@ -30,8 +33,8 @@ from pgg_local.workflows.share import Share
 log = logging.getLogger(__name__)
 
 _SCRIPTED = {"engine": "scripted", "device": "cpu", "dtype": None}
-# More seats in flight keep no engine busier, and only hold more memory and more work to lose.
-_MOST_SEATS = 2048
+#: More seats in flight keep no engine busier, and only hold more memory and more work to lose.
+MOST_SEATS = 2048
 
 
 def run_sweep(jobs: Sequence[Job]) -> Iterator[Plan]:
@@ -122,14 +125,15 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
     models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine, config.sampler), strict=True))
-    engines = {seat: model.engine for seat, model in models.items()}
-    header = {"shard": config.shard, "shards": config.shards, "engines": _engine_details(plan, engines)}
+    details = _engine_details(plan, models, first_move_noise(share.run, models, total))
+    header = {"shard": config.shard, "shards": config.shards, "engines": details}
     header |= headers.describe(config, corrected=bool(plan.corrections))
     while True:
         # A writer continues the journal as it was indexed, so each look at the intervals starts a new file.
         with JournalWriter(share.run.journal, header) as journal, progress(total, done, "decisions") as bar:
             games, record = map(share.run.game, share.unfinished()), partial(_record, journal, bar.update)
-            run_async(play_games(games, seat_players(config, models), record, _games_in_flight(plan, engines)))
+            most = MOST_SEATS // len(plan.seats)
+            run_async(play_games(games, seat_players(config, models), record, most, caches(plan, models)))
         if not share.refresh():
             return
         total, done = _decisions(share)
@@ -146,18 +150,25 @@ def _decisions(share: Share) -> tuple[int, int]:
     return sum(map(run.length, share.games())) * players, sum(map(run.journal.length, share.games())) * players
 
 
-def _games_in_flight(plan: Plan, engines: Mapping[int, Engine]) -> int:
-    """How many games fit the engines' caches at their full length, so that no token is computed twice."""
-    context, seated = max((spec.context for spec in plan.specs.values()), default=1), list(engines.values())
-    fits = [engine.capacity // (context * seated.count(engine)) for engine in seated]
-    return max(min([*fits, _MOST_SEATS // len(plan.seats)]), 1)
+def caches(plan: Plan, models: Mapping[int, LanguageModel]) -> list[Cache]:
+    """The cache of each engine, with the seats that it serves."""
+    seated: dict[Engine, list[int]] = {}
+    for seat, model in models.items():
+        seated.setdefault(model.engine, []).append(seat)
+    return [
+        Cache(engine.capacity, seats, sum(plan.specs[seat].context for seat in seats), plan.config.game.rounds)
+        for engine, seats in seated.items()
+    ]
 
 
-def _engine_details(plan: Plan, engines: Mapping[int, Engine]) -> list[dict[str, Any]]:
+def _engine_details(
+    plan: Plan, models: Mapping[int, LanguageModel], noise: Mapping[LanguageModel, float]
+) -> list[dict[str, Any]]:
     """How each seat is played. The last entry stands for all the seats that follow it."""
     details = [
-        {"model": model.name, **(engines[seat].details if seat in engines else _SCRIPTED)}
-        | ({"own_code": True} if seat in engines and plan.specs[seat].checkpoint.runs_own_code else {})
+        {"model": model.name, **(models[seat].engine.details if seat in models else _SCRIPTED)}
+        | ({"own_code": True} if seat in models and plan.specs[seat].checkpoint.runs_own_code else {})
+        | ({"batch_noise": noise[models[seat]]} if models.get(seat) in noise else {})
         for seat, model in enumerate(plan.seats)
     ]
     while details[-2:-1] == details[-1:]:

@@ -181,7 +181,9 @@ class ServerEngine(RequestEngine):
     def read_cold(
         self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
     ) -> Floats | None:
-        return None if self._cannot_score else super().read_cold(batches, prefixes, ids, adapter)
+        with suppress(RefusedError):  # A gateway may refuse a request with a salt.
+            return None if self._cannot_score else super().read_cold(batches, prefixes, ids, adapter)
+        return None
 
     def submit(self, requests: list[Request]) -> Future[list[Reply]]:
         bodies = [
