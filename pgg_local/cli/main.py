@@ -17,6 +17,7 @@ from pgg_local.cli import (
     doctor,
     download,
     export,
+    import_humans,
     import_paper,
     judge,
     plan,
@@ -51,6 +52,7 @@ COMMANDS = {
     "judge": (judge, "DIR KEYS    have a model score the reasoning"),
     "probe": (probe, "DIR         ask the stored games counterfactual questions"),
     "import-paper": (import_paper, "SRC         read the paper's own logs"),
+    "import-humans": (import_humans, "FILE        read games that people played"),
 }
 _AGAIN = "Finished work is kept: run the same command to go on."
 
@@ -62,7 +64,7 @@ def _help() -> str:
             names, 80, initial_indent=f"{title:10}", subsequent_indent=" " * 10, break_on_hyphens=False
         )
 
-    commands = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:14}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"""\
 usage: pgg-local [-m] [KEY=VALUE ...]    play the public goods game, or resume
        pgg-local COMMAND [--help]        (python -m pgg_local is the same)
@@ -73,7 +75,7 @@ examples:
   pgg-local -m +study=2,3 model=smollm2,phi4  a sweep
   pgg-local submit +study=1 model=llama4 opponent=qwen3
 
-{listing("study=", "study", "or your own file")}
+{listing("study=", "study", "or a file")}
 {listing("model=", "model", "a Hugging Face id, or a folder. So too opponent=")}
 seats=    a model for each seat, as in seats=[smollm2,phi4,matcher,matcher]
 also      games seed temperature game.rounds game.multiplier conditions
