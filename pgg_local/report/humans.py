@@ -12,11 +12,14 @@ from pgg_local.analysis import curves, humans
 from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.games import disposition_name, groups
 from pgg_local.columns import GAME_COLUMNS
+from pgg_local.errors import UserError
 from pgg_local.report import exports, style
 from pgg_local.report.blocks import Block, Figure, Folded, Section, Table
 from pgg_local.report.data import Experiment, Report
+from pgg_local.report.predictions import Predicted, moves_of
 from pgg_local.store.actions import action_batches
 from pgg_local.store.folder import ImportedFolder
+from pgg_local.store.predictions import Predictions, prediction_files, read_predictions
 
 _CITIES = "People in 16 cities"
 _INTERVALS = f"95% intervals over games, where there are at least {curves.LEAST_GAMES}"
@@ -27,11 +30,13 @@ _COLUMNS = {
     "points": "Mean points on one target",
     "antisocial": "Antisocial share of points",
 }
-_PUNISHED = ["study", *GAME_COLUMNS, "model", "disposition", "stage", "value", "contribution", "target_contribution"]
+_PUNISHED = ["study", *GAME_COLUMNS, "round", "seat", "model", "disposition", "stage", "target", "value"]
+_PUNISHED += ["contribution", "target_contribution"]
 
 
 def section(report: Report) -> Section:
     blocks: list[Block] = []
+    warnings: list[str] = []
     tables: dict[str, list[pd.DataFrame]] = {}
     for one in report.experiments:
         if not len(one.decisions):
@@ -39,9 +44,11 @@ def section(report: Report) -> Section:
         own = _Beside(report, one)
         if found := list(own.blocks()):
             blocks += [*report.heading(one), *found]
-        for name, table in own.tables.items():
-            tables.setdefault(name, []).append(table.assign(**{key: one.keys[key] for key in ("run", "study")}))
-    return Section("People", blocks, files={name: exports.csv(pd.concat(own)) for name, own in tables.items()})
+        warnings += own.warnings
+        for name, table in own.tables:
+            keys = {key: one.keys[key] for key in ("run", "study")}
+            tables.setdefault(name, []).append(table.assign(**keys)[[*keys, *table]])
+    return Section("People", blocks, warnings, {name: exports.csv(pd.concat(own)) for name, own in tables.items()})
 
 
 class _Beside:
@@ -51,7 +58,8 @@ class _Beside:
         self.report, self.one, self.endowment = report, one, int(one.keys["endowment"])
         self.is_human = isinstance(one.run.folder, ImportedFolder) and one.run.folder.of_humans
         self.study = humans.matching_study(one.keys, one.seats["variations"].iloc[0])
-        self.tables: dict[str, pd.DataFrame] = {}
+        self.tables: list[tuple[str, pd.DataFrame]] = []
+        self.warnings: list[str] = []
 
     def blocks(self) -> Iterator[Block]:
         if not (self.is_human or self.study):
@@ -80,6 +88,27 @@ class _Beside:
                     "gave at least as much is called antisocial. A class that never arose is left empty."
                 )
                 yield Figure(self.report.figure_name("people punishment", one) + suffix, self._points(own), caption)
+        if isinstance(folder := one.run.folder, ImportedFolder) and self.is_human:
+            yield from self._predictions(folder, moves_of(one.decisions, punished))
+
+    def _predictions(self, folder: ImportedFolder, moves: dict[str, pd.DataFrame]) -> Iterator[Block]:
+        """Each model that has taken these people's seats."""
+        found = []
+        for path in prediction_files(folder):
+            try:
+                rows, settings = read_predictions(folder, path)
+            except UserError as error:  # A fault in this extra must not cost the rest of the report.
+                self.warnings.append(f"Probes left out: {error}")
+                continue
+            rows = rows[(rows["study"] == self.one.keys["study"]) & rows["game"].isin(moves["contribute"]["game"])]
+            if len(rows):
+                found.append((rows["model"].iloc[0].rpartition("/")[2], path.stem, Predictions(rows, settings)))
+        names = [name for name, *_ in found]
+        for name, predictor, each in sorted(found):
+            own = Predicted(name if names.count(name) == 1 else f"{name} ({predictor})", each, moves, self.endowment)
+            yield from own.blocks(self.report.figure_name("predictions", self.one), folder.source["public"])
+            self.tables += own.tables().items()
+            self.warnings += [self.report.about(self.one, text) for text in own.warnings()]
 
     def _who(self, model: str) -> str:
         return "the imported players" if self.is_human else self.one.short(model)
@@ -98,7 +127,7 @@ class _Beside:
         rows: pd.DataFrame = pa.concat_tables(
             batch.select(_PUNISHED) for batch in action_batches(self.one.run.folder)
         ).to_pandas()
-        games = self.one.decisions[[*GAME_COLUMNS, "city"]].drop_duplicates()
+        games = self.one.decisions[GAME_COLUMNS].drop_duplicates()
         return rows[(rows["study"] == self.one.keys["study"]) & (rows["stage"] == "punish")].merge(games)
 
     def _summary(self, punished: pd.DataFrame) -> Iterator[Block]:
@@ -110,7 +139,7 @@ class _Beside:
             {"city": keys["city"]} | humans.summary(own, punished[punished["game"].isin(own["game"])])
             for keys, own in groups(decisions[decisions["city"].notna()], ["city"])
         )
-        self.tables["people.csv"] = pd.concat([whole.assign(city="all")[["city", *whole]], cities])
+        self.tables.append(("people.csv", pd.concat([whole.assign(city="all")[["city", *whole]], cities])))
         if len(cities) > 1:
             yield Folded("Table: each city", [Table(cities.rename(columns=_COLUMNS | {"city": "City"}))])
 
@@ -156,7 +185,7 @@ class _Beside:
         table = means.drop(columns="deviation").assign(deviation_from=spans[:, 0], deviation_to=spans[:, 1])
         if self.study:
             table["people"] = np.take(humans.published().punishment, means["deviation"])
-        self.tables["people_punishment.csv"] = pd.concat([self.tables.get("people_punishment.csv"), table])
+        self.tables.append(("people_punishment.csv", table))
         for ax, rows in panels:
             if self.study:
                 ax.bar(range(len(names)), humans.published().punishment, 0.7, color=style.GREY, alpha=0.35)

@@ -138,6 +138,13 @@ def open_folder(path: Path) -> Folder:
     return ImportedFolder(path, stored.source) if isinstance(stored, manifest.Imported) else RunFolder.of(path, stored)
 
 
+def open_human_games(path: Path) -> ImportedFolder | None:
+    """The folder, if it holds games that people played."""
+    stored = manifest.read(path)
+    folder = ImportedFolder(path, stored.source) if isinstance(stored, manifest.Imported) else None
+    return folder if folder and folder.of_humans else None
+
+
 def open_folders(paths: Sequence[Path]) -> list[Folder]:
     """Folders that are to share a table, in which only their names tell them apart."""
     if not paths:

@@ -1,0 +1,109 @@
+"""How well a model in people's seats predicts them, and what its own name on a target does to its punishment."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pgg_local.analysis import intervals
+from pgg_local.analysis.curves import LEAST_GAMES
+from pgg_local.analysis.humans import NAMED, UNNAMED
+from pgg_local.analysis.intervals import Values
+
+MODEL, FREQUENCIES, LAST_MOVE = "model", "frequencies", "last_move"
+#: Proper scoring rules, for which lower is better. The first credits a near miss, and the second does not.
+RANKED, LOG_LOSS = "ranked_probability_score", "log_loss"
+#: What picks out one number that a person chose. A contribution has no target.
+MOVE = ["game", "round", "seat", "target"]
+_WEIGHTS = np.linspace(0, 0.99, 100)
+
+
+def over_games(values: pd.Series, games: pd.Series) -> dict[str, Any]:
+    """The mean over games of their own means, with a 95% t interval that is enlarged for heavy tails."""
+    means = values.groupby(games.to_numpy()).mean().to_numpy(dtype=float)
+    low = high = math.nan
+    if len(means) >= LEAST_GAMES and np.isfinite(means).all():
+        low, high = replace(intervals.paired(means, 0.0), clipped=False).interval()
+    return {"mean": float(means.mean()), "ci_low": low, "ci_high": high, "games": len(means), "decisions": len(values)}
+
+
+def baselines(moves: pd.DataFrame, answers: int) -> dict[str, Values]:
+    """Two forecasts of each move, both fitted on the other games alone. `moves` has the `MOVE` columns and `value`.
+
+    `frequencies` is how often each answer was given, plus one. `last_move` mixes that with the player's answer of the
+    round before, to the same target, at the weight that makes the other games likeliest.
+    """
+    value, games = moves["value"].to_numpy(dtype=np.int64), pd.factorize(moves["game"])[0]
+    earlier = moves[[*MOVE, "value"]].assign(round=moves["round"] + 1)
+    last = moves[MOVE].merge(earlier, "left", on=MOVE)["value"].fillna(-1).to_numpy(dtype=np.int64)
+
+    def of_other_games(counted: NDArray[np.bool_]) -> Values:
+        counts = np.zeros((games.max() + 1, answers))
+        np.add.at(counts, (games[counted], value[counted]), 1)
+        return np.asarray(counts.sum(axis=0) - counts)
+
+    shares = of_other_games(value >= 0) + 1
+    shares /= shares.sum(axis=1, keepdims=True)
+    repeats, changes = of_other_games(last == value), of_other_games((last >= 0) & (last != value)).sum(axis=1)
+    fits = [(repeats * np.log(w + (1 - w) * shares)).sum(axis=1) + changes * np.log(1 - w) for w in _WEIGHTS]
+    weight = np.where(last >= 0, _WEIGHTS[np.argmax(fits, axis=0)][games], 0)[:, None]
+    repeated = last[:, None] == np.arange(answers)
+    return {FREQUENCIES: shares[games], LAST_MOVE: (1 - weight) * shares[games] + weight * repeated}
+
+
+def scores(forecasts: Values, values: NDArray[np.int64]) -> dict[str, Values]:
+    """Each rule's score of each forecast. The ranked score of a sure forecast is its error in points."""
+    reached = np.arange(forecasts.shape[1]) >= values[:, None]
+    with np.errstate(divide="ignore"):
+        log_loss = 0.0 - np.log(forecasts[np.arange(len(values)), values])
+    return {RANKED: ((forecasts.cumsum(axis=1) - reached) ** 2).sum(axis=1), LOG_LOSS: log_loss}
+
+
+def accuracy(asked: pd.DataFrame, moves: pd.DataFrame) -> pd.DataFrame:
+    """A row for each scoring rule and forecast: its score, and for a baseline the model's score minus that.
+
+    `asked` has the model's `probabilities` for some of the `moves` of one stage.
+    """
+    model, values = np.stack(asked["probabilities"].to_list()), asked["value"].to_numpy(dtype=np.int64)
+    places = asked[MOVE].merge(moves[MOVE].assign(place=np.arange(len(moves))), "left", on=MOVE)["place"].to_numpy()
+    forecasts = {MODEL: model} | {name: each[places] for name, each in baselines(moves, model.shape[1]).items()}
+    scored = {name: scores(each, values) for name, each in forecasts.items()}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for rule in (RANKED, LOG_LOSS):
+            for name, own in scored.items():
+                row = {"rule": rule, "forecast": name} | over_games(pd.Series(own[rule]), asked["game"])
+                if name != MODEL:
+                    gap = over_games(pd.Series(scored[MODEL][rule] - own[rule]), asked["game"])
+                    row |= {"diff": gap["mean"], "diff_low": gap["ci_low"], "diff_high": gap["ci_high"]}
+                yield row
+
+    return pd.DataFrame(rows())
+
+
+def answer_shares(asked: pd.DataFrame) -> tuple[Values, Values]:
+    """How often people gave each answer, and the model's mean probability of it."""
+    model = np.stack(asked["probabilities"].to_list()).mean(axis=0)
+    return np.bincount(asked["value"], minlength=len(model)) / len(asked), model
+
+
+def own_name(punishments: pd.DataFrame) -> pd.DataFrame:
+    """The change in expected points when one of the others bears the model's name, on the same history.
+
+    `targets` is `own_name` for that player and `others` for the rest. Their `difference` is free of whatever the name
+    does to all punishment alike.
+    """
+    named, unnamed = (punishments[punishments["condition"] == each] for each in (NAMED, UNNAMED))
+    pairs = named.merge(unnamed[[*MOVE, "expected"]], on=MOVE, suffixes=("", "_unnamed"))
+    change, own = pairs["expected"] - pairs["expected_unnamed"], pairs["target_has_own_name"].astype(bool)
+    parts = {"own_name": change[own], "others": change[~own]}
+    if own.any() and not own.all():
+        turns = [pairs[name] for name in ("game", "round", "seat")]
+        parts["difference"] = (change - change.where(~own).groupby(turns).transform("mean"))[own]
+    return pd.DataFrame(
+        {"targets": name} | over_games(part, pairs["game"][part.index]) for name, part in parts.items() if len(part)
+    )

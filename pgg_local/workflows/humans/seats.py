@@ -1,0 +1,167 @@
+"""Put a model in each person's seat: score it on the history that the person really faced."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pgg_local.analysis.humans import HUMAN
+from pgg_local.config.identity import model_identity, treatment
+from pgg_local.config.schema import Config
+from pgg_local.engines.messages import Prompt
+from pgg_local.engines.model import LanguageModel
+from pgg_local.engines.pool import EnginePool
+from pgg_local.errors import UserError
+from pgg_local.game.stages import Contribute, Number, Punish
+from pgg_local.play import draws, replies
+from pgg_local.play.design import GameKey
+from pgg_local.play.game import Choice, Decision, Game, Round, Turn
+from pgg_local.play.prompts import Prompts
+from pgg_local.play.reasoning import think
+from pgg_local.play.scripted import Script
+from pgg_local.store import tables
+from pgg_local.store.actions import action_batches
+from pgg_local.store.folder import ImportedFolder
+from pgg_local.store.predictions import write_predictions
+from pgg_local.store.results import Answer, Results, key_of
+from pgg_local.workflows.humans.protocol import human_config
+from pgg_local.workflows.plan import Plan, make_plan
+from pgg_local.workflows.questions import ask, check_keys
+from pgg_local.workflows.resume import refuse_code_from
+
+log = logging.getLogger(__name__)
+
+
+class Faced(NamedTuple):
+    """A turn as a model is shown it, with what the person answered in each of its fields."""
+
+    turn: Turn
+    answers: Sequence[tuple[Number, int]]
+
+    def seed(self, config: Config) -> int:
+        """The seed of the thought before the reply, which the conditions share."""
+        turn = self.turn
+        return draws.derive(draws.sampling_seed(config.seed, turn.key, turn.round, turn.seat, paired=True), turn.stage)
+
+    def key(self, config: Config, model: str) -> str:
+        """The same for all turns that put the same thing to `model`, so that they are asked once."""
+        seed = self.seed(config) if config.seats[0].thinks else None
+        *before, (last, _) = self.answers
+        return key_of(model, self.turn.digest, repr(before), repr(last), config.temperature, seed)
+
+
+def configure(folder: ImportedFolder, keys: Sequence[str]) -> dict[str, Config]:
+    """For each study of the import, its game with the chosen model in every seat."""
+    if not check_keys("probe", keys, ("model", "engine", "temperature", "seed", "wordings")) & {"model", "model.id"}:
+        raise UserError("people played these games, so name the model to put in their seats, as in model=smollm2.")
+    configs = {study: human_config(each["game"], keys) for study, each in folder.source["studies"].items()}
+    if any(config.wordings[1:] for config in configs.values()):
+        raise UserError("a model is put in people's seats under one wording at a time. Run probe once for each.")
+    return configs
+
+
+def probe_humans(folder: ImportedFolder, keys: Sequence[str], games: int | None) -> None:
+    """Ask what is left to ask of `games` games of each study, or of all, and write the model's predictions."""
+    plans = {}
+    for study, config in configure(folder, keys).items():
+        refuse_code_from(folder.path, config, keys)
+        # A plan checks the model and sizes its engine. It writes nothing, so its folder never comes to exist.
+        plans[study] = make_plan(config.model_copy(update={"out": str(folder.path / "probes" / "unplayed")}))
+    results, rows = Results(folder.path / "probes"), []
+    with EnginePool([spec for plan in plans.values() for spec in plan.specs.values()]) as pool:
+        for study, plan in plans.items():
+            prompts, shared = Prompts(plan.config), {"study": study, "model": plan.seats[0].name}
+            faced = [each for game in _games(folder, study, games).items() for each in _faced(prompts, *game)]
+            for each, answer in zip(faced, _answers(study, plan, faced, pool, results), strict=True):
+                rows += [shared | row for row in _rows(plan.config, each, answer)]
+    config = plan.config
+    model, predictor = config.seats[0], key_of([treatment(each.config) for each in plans.values()])[:12]
+    settings = {"display_name": model.display_name, "revision": model.revision, "scripted": model.scripted}
+    settings |= {"wording": config.wordings[0], "temperature": config.temperature, "thinks": model.thinks}
+    write_predictions(folder, predictor, rows, settings)
+
+
+def _games(folder: ImportedFolder, study: str, most: int | None) -> dict[int, list[Round]]:
+    """The rounds of some games. They are drawn by lot, since a file is often in order of city or session."""
+    described = folder.source["studies"][study]
+    chosen = sorted(range(described["games"]), key=lambda game: draws.derive("human games", study, game))[:most]
+    moves: dict[int, dict[int, dict[str, dict[int, list[Choice]]]]] = {game: {} for game in chosen}
+    given = tables.read_table(folder).select(["study", "game", "round", "seat", "contribution"])
+    aimed = pa.concat_tables(action_batches(folder)).select(["study", "game", "round", "seat", "value", "target"])
+    for stage, table in ((Contribute.name, given), (Punish.name, aimed)):
+        for name, game, round, seat, value, *target in zip(*table.to_pydict().values(), strict=True):
+            if name == study and game in moves:
+                choices = moves[game].setdefault(round, {}).setdefault(stage, {}).setdefault(seat, [])
+                choices.append(Choice(value, target=target[0] if target else None))
+    return {
+        game: [
+            {stage: [Decision(tuple(seats[seat])) for seat in sorted(seats)] for stage, seats in rounds[at].items()}
+            for at in sorted(rounds)
+        ]
+        for game, rounds in moves.items()
+    }
+
+
+def _faced(prompts: Prompts, number: int, rounds: Sequence[Round]) -> Iterator[Faced]:
+    """A game's turns: all of them among humans, and the punishments under the other labels.
+
+    A conversation's turns stay together, for the engine's cache.
+    """
+    config = prompts.config
+    for condition in config.conditions:
+        game, found = Game(prompts, GameKey(condition, config.pairings[0], config.wordings[0], number)), []
+        for decisions in game.replay(rounds):
+            if condition == HUMAN or game.stage.name == Punish.name:
+                for turn, decision in zip(game.turns(), decisions, strict=True):
+                    values = {choice.target: choice.value for choice in decision.choices}
+                    fields = [field for field in turn.fields if isinstance(field, Number)]
+                    found.append(Faced(turn, [(field, values[field.target]) for field in fields]))
+        yield from sorted(found, key=lambda each: each.turn.seat)
+
+
+def _answers(study: str, plan: Plan, faced: Sequence[Faced], pool: EnginePool, results: Results) -> list[Answer]:
+    config = plan.config
+    if not plan.specs:
+        script = Script(config, 0)
+        return [{"fields": [(script.distribution(turn, field), None) for field, _ in own]} for turn, own in faced]
+    identity = key_of(model_identity(config.seats[0]))
+    keys = [each.key(config, identity) for each in faced]
+    pending = {key: each for key, each in zip(keys, faced, strict=True) if key not in results.answers}
+    counts = f"{len(pending):,} of {len(set(keys)):,}"
+    log.info("Games %s: %s distinct turns are left to ask.", study.replace("_", " "), counts)
+    if pending:
+        (model,) = pool.models([plan.specs[0]], config.engine, config.sampler)
+        ask(model, pending, partial(_answer, config), results, "turns")
+    return [results.answers[key] for key in keys]
+
+
+async def _answer(config: Config, model: LanguageModel, faced: Faced) -> Answer:
+    """The distribution of each field, after the person's own answers to those before it."""
+    messages, answered, prompts = faced.turn.messages, dict[str, int](), []
+    thought = await think(model, config.seats[0], Prompt(messages), faced.seed(config))
+    for field, value in faced.answers:
+        closing = "}" if field is faced.answers[-1][0] else ","
+        opening = replies.opening(None, field.name, answered)
+        prompts.append((Prompt(messages, opening, closing, thought.text or ""), field.values))
+        answered[field.name] = value
+    scores = await asyncio.gather(*(model.score(*each, config.temperature) for each in prompts))
+    found = {"fields": list(map(tuple, scores)), "thinking": thought.text, "forced_close": thought.cut}
+    return found | {key: model.engine.details[key] for key in ("engine", "dtype")}
+
+
+def _rows(config: Config, faced: Faced, answer: Answer) -> Iterator[dict[str, Any]]:
+    turn, name = faced.turn, config.seats[0].display_name
+    shared = {"condition": turn.key.condition, "game": turn.key.game, "round": turn.round, "seat": turn.seat}
+    shared |= {"stage": turn.stage, "engine": answer.get("engine"), "dtype": answer.get("dtype")}
+    thought = {key: answer.get(key) for key in ("thinking", "forced_close")}
+    for (field, value), (probabilities, legal_mass) in zip(faced.answers, answer["fields"], strict=True):
+        row = shared | thought | {"value": value, "probabilities": probabilities, "legal_mass": legal_mass}
+        row["expected"] = sum(each * chance for each, chance in enumerate(probabilities))
+        if field.target is not None:
+            row |= {"target": field.target, "target_has_own_name": turn.prompts.labels[field.target] == name}
+            row["target_contribution"] = turn.told["contributions"][field.target]
+        yield row | {"contribution": turn.told.get("contribution", value)}
+        thought = {}  # It stands once, with the reply's first field.
