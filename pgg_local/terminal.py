@@ -2,10 +2,13 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from tqdm import tqdm
+
+_LOGGER = logging.getLogger("pgg_local")
 
 
 class _Handler(logging.Handler):
@@ -15,17 +18,31 @@ class _Handler(logging.Handler):
 
 
 def show_messages() -> None:
-    """Print our log messages, unless the program that calls us has set up logging for them."""
-    logger = logging.getLogger("pgg_local")
-    if not logger.handlers:
-        logger.addHandler(_Handler())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    """Print our log messages from now on, as a command does."""
+    if not _LOGGER.handlers:
+        _LOGGER.addHandler(_Handler())
+        _LOGGER.setLevel(logging.INFO)
+        _LOGGER.propagate = False
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Print our log messages during a call from Python, unless the caller has set up logging. Nothing stays changed."""
+    handler, level = _Handler(), _LOGGER.level
+    if not _LOGGER.hasHandlers():
+        _LOGGER.addHandler(handler)
+        _LOGGER.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
 
 
 def progress(total: int, done: int, unit: str) -> "tqdm[NoReturn]":
     return tqdm(
         total=total,
+        disable=not _LOGGER.isEnabledFor(logging.INFO),
         initial=done,
         unit=f" {unit}",
         bar_format="{percentage:3.0f}%|{bar}| {n:,}/{total:,}, {rate_noinv_fmt}, {remaining} left",

@@ -51,7 +51,12 @@ def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
 
 def compose_jobs(arguments: Sequence[str], config_dir: Path | None = None, multirun: bool = False) -> list[Job]:
     """The runs that a command asks for, each validated. Without `multirun` there is one."""
-    typed, jobs = dict(map(overrides.pair, arguments)), []
+    return compose_typed(dict(map(overrides.pair, arguments)), config_dir, multirun)
+
+
+def compose_typed(typed: dict[str, str], config_dir: Path | None, multirun: bool) -> list[Job]:
+    """`compose_jobs`, from each key and the text of its value."""
+    jobs = []
     with using_hydra():
         for composed, given in _compose_each(typed, config_dir, multirun):
             out, in_sweep = _folder(composed, typed, multirun)

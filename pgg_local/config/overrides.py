@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
@@ -35,6 +35,17 @@ MAX_SWEEP = 1000
 _YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
 # The keys that `glob(*)` can sweep, each with its folder in conf/.
 _GLOBS = {group: group for group in GROUPS} | {"opponent": "model", "wordings": "wording"}
+
+
+class Given(str):
+    """The text of a key whose `values`, one for each run of a sweep, came from Python and need no reading."""
+
+    values: list[Any]
+
+    def __new__(cls, values: list[Any]) -> Self:
+        text = super().__new__(cls, ",".join(map(str, values)))
+        text.values = values
+        return text
 
 
 def _fields(section: type[Settings], prefix: str = "") -> dict[str, Any]:
@@ -137,6 +148,8 @@ def _hydra(key: str, text: str) -> Override:
 
 def value(key: str, text: str) -> Any:
     """What `key=text` sets the key to."""
+    if isinstance(text, Given):
+        return text.values[0]
     if text.startswith("glob(") and key in _GLOBS:
         raise UserError(f"{key}={text} gives several values. Add -m to sweep over them.")
     if key in NAME_LISTS:
@@ -195,6 +208,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 def swept_values(key: str, text: str, config_dir: Path | None) -> list[Any]:
     """The values that `key=text` gives the key in a sweep."""
+    if isinstance(text, Given):
+        return text.values
     if key == "out" or key.startswith(("slurm.", "hydra")) or (key in ("seats", "game.stages") and "[" not in text):
         texts = [text]
     elif text.startswith("glob(") and key in _GLOBS:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import pyarrow as pa
 
+from pgg_local.errors import UserError, suggest
 from pgg_local.store.actions import action_batches
-from pgg_local.store.derived import TABLE, lost_decisions
+from pgg_local.store.derived import TABLE, lost_decisions, stale
 from pgg_local.store.folder import RunFolder, open_folders, run_name
 from pgg_local.store.tables import read_table, to_frame
 
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 log = logging.getLogger(__name__)
+# The tables that are read from a file, with the command that writes each.
+_FILES = {
+    "effects": ("effects.csv", "report"),
+    "probes": ("probes.parquet", "probe"),
+    "judgements": ("judgements.parquet", "judge"),
+}
 
 
 def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
@@ -33,3 +40,30 @@ def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
 def load_actions(paths: Sequence[Path]) -> "pd.DataFrame":
     """The actions of several folders in one frame."""
     return to_frame(pa.concat_tables(batch for folder in open_folders(paths) for batch in action_batches(folder)))
+
+
+def load_table(paths: Sequence[Path], table: str) -> "pd.DataFrame":
+    """A table by its name. The decisions and the actions come from the journal, and any other from its file."""
+    import pandas as pd
+
+    if table in ("decisions", "actions"):
+        return load_decisions(paths) if table == "decisions" else load_actions(paths)
+    if table not in _FILES:
+        raise UserError(f"There is no table {table!r}. {suggest(str(table), ['decisions', 'actions', *_FILES])}")
+    (name, command), frames = _FILES[table], []
+    for folder in open_folders(paths):
+        if not (path := folder.path / name).is_file():
+            raise UserError(f"{folder.path} has no {name}. Run `{command}` on it first.")
+        if isinstance(folder, RunFolder) and name in stale(folder):
+            log.warning("%s is out of date. `%s` rebuilds it.", path, command)
+        with path.open("rb") as file:
+            frame = pd.read_parquet(file) if path.suffix == ".parquet" else _read_effects(file)
+        frames.append(frame.assign(run=run_name(folder.path)))
+    return pd.concat(frames, ignore_index=True)
+
+
+def _read_effects(file: BinaryIO) -> "pd.DataFrame":
+    import pandas as pd
+
+    texts = dict.fromkeys(("study", "lineup", "wording", "pairing", "model", "seat", "condition", "baseline"), str)
+    return pd.read_csv(file, dtype=texts, keep_default_na=False, na_values="", float_precision="round_trip")

@@ -44,6 +44,8 @@ class Plan:
     stated: frozenset[str] = frozenset()
     #: The stored configs whose games it plays, where it stands for a whole folder.
     resumes: Sequence[Config] = ()
+    #: Its place in its sweep.
+    number: int = 0
 
     @property
     def requests(self) -> Sequence[Config]:
@@ -158,7 +160,10 @@ def refuse_other_tokens(plan: Plan) -> None:
 
 def make_plans(jobs: Sequence[Job], plan: Callable[..., Plan] = make_plan) -> list[Plan]:
     """A plan for each job of a sweep, so that all are checked before any starts."""
-    return [replace(plan(job.config, in_sweep=job.in_sweep), stated=job.stated) for job in jobs]
+    return [
+        replace(plan(job.config, in_sweep=job.in_sweep), stated=job.stated, number=number)
+        for number, job in enumerate(jobs)
+    ]
 
 
 def preview(config: Config, *, in_sweep: bool = False, quick: bool = False) -> Plan:
