@@ -1,12 +1,14 @@
-"""The ways to play Study 3 that `benchmark.py` compares. Each runs here, in a process of its own.
+"""The ways to play a study that `benchmark.py` compares. Each runs here, in a process of its own.
 
 It plays one run for each line of keys on stdin, from a cold cache. Loading and warming up are not timed. All get
 their prompts from the same code.
 """
 
 import atexit
+import itertools
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +16,7 @@ from typing import Any
 
 from pgg_local.config.compose import compose
 from pgg_local.engines import hardware
+from pgg_local.engines.base import Writing
 from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
@@ -25,6 +28,10 @@ from pgg_local.workflows.plan import Plan, make_plan
 from pgg_local.workflows.run import play_missing, register
 
 PATTERN = r'\{"contribution": (10|[0-9])\}'
+REASONED = r'\{"reasoning": "([^"\\\x00-\x1f]|\\["\\/bfnrt])*", "contribution": (10|[0-9])\}'
+ENDING = r" (10|[0-9])\}"
+# The tokens of a reply beside its reasoning.
+JSON_TOKENS = 12
 WARM_UP = [(Message("user", f"Pick a number, attempt {number}. " * 20),) for number in range(8)]
 Chats = Sequence[Sequence[Message]]
 Result = dict[str, Any]
@@ -39,28 +46,42 @@ def ours(first: Plan) -> Contender:
     answers = engine.chat.answers(opening := replies.opening(None), range(11))
     engine.read([engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP], answers.branches, answers.ids)
 
+    engine.write([Writing(engine.chat.tokens(Prompt(chat)), 0, 8) for chat in WARM_UP], 1.0, None)
+
     def play(plan: Plan) -> Result:
         engine.forget()
         started = time.perf_counter()
         play_missing(register(plan), pool)
         seconds, game = time.perf_counter() - started, plan.config.game
         decisions = sum(plan.cells.values()) * game.rounds * game.players
-        return {"decisions": decisions, "seconds": seconds, "tokens": engine.computed}
+        if not plan.config.reasoning:
+            return {"decisions": decisions, "seconds": seconds, "tokens": engine.computed}
+        run = plan.open()
+        rounds = [played for key in run.journal for played in run.journal.rounds(key)]
+        made = [decision for played in rounds for stage in played.values() for decision in stage]
+        return {"decisions": decisions, "seconds": seconds, "written": _written(plan, made)}
 
     return play
+
+
+def _written(plan: Plan, decisions: Sequence[Decision]) -> int:
+    """The tokens of reasoning, counted alike for all contenders."""
+    return sum(len(plan.specs[0].checkpoint.chat.encode_afresh(each.reasoning or "")) for each in decisions)
 
 
 def _play(plan: Plan, games: int, seats: int, answer: Callable[[Chats], list[str]]) -> Result:
     """Only the first `seats` of each game are asked. The others copy the last of those."""
     prompts, rules = Prompts(plan.config), plan.config.game
     playing = [Game(prompts, key) for key in list(design.games(plan.cells))[:games]]
-    started = time.perf_counter()
+    made, started = [], time.perf_counter()
     for _ in range(rules.rounds):
-        texts = iter(answer([turn.messages for game in playing for turn in game.turns()[:seats]]))
+        answers = map(json.loads, answer([turn.messages for game in playing for turn in game.turns()[:seats]]))
         for game in playing:
-            decisions = [Decision((Choice(json.loads(next(texts))["contribution"]),)) for _ in range(seats)]
+            own = itertools.islice(answers, seats)
+            decisions = [Decision((Choice(each["contribution"]),), reasoning=each.get("reasoning")) for each in own]
             game.apply(decisions + decisions[-1:] * (rules.players - seats))
-    return {"decisions": games * rules.rounds * seats, "seconds": time.perf_counter() - started}
+            made += decisions
+    return {"decisions": len(made), "seconds": time.perf_counter() - started, "written": _written(plan, made)}
 
 
 def loop(first: Plan) -> Contender:
@@ -90,19 +111,37 @@ def stock(first: Plan) -> Contender:
     from vllm import LLM
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    arguments = vllm.arguments(model, hub.weights_folder(model), first.specs[0].context + 32, placement)
+    arguments = vllm.arguments(model, hub.weights_folder(model), first.specs[0].context + 64, placement)
     llm = LLM(**arguments | {"hf_overrides": {}})
-    sampling = SamplingParams(max_tokens=32, structured_outputs=StructuredOutputsParams(regex=PATTERN))
+    budget = first.config.reasoning_tokens
+
+    def ask(chats: Chats, pattern: str, tokens: int, go_on: bool = False) -> list[Any]:
+        sampling = SamplingParams(max_tokens=tokens, structured_outputs=StructuredOutputsParams(regex=pattern))
+        messages = [[each._asdict() for each in chat] for chat in chats]
+        turn = {"add_generation_prompt": not go_on, "continue_final_message": go_on}
+        return [each.outputs[0] for each in llm.chat(messages, sampling, use_tqdm=False, **turn)] if chats else []
 
     def answer(chats: Chats) -> list[str]:
-        outputs = llm.chat([[each._asdict() for each in chat] for chat in chats], sampling, use_tqdm=False)
-        return [output.outputs[0].text for output in outputs]
+        if not budget:
+            return [output.text for output in ask(chats, PATTERN, 32)]
+        texts = [output.text for output in ask(chats, REASONED, budget + JSON_TOKENS)]
+        # Reasoning that reaches the budget is closed, as ours is, and its contribution is asked for in one more batch.
+        cut = {
+            number: replies.opening(replies.read_string(text.removeprefix(replies.REASONING_OPENING))[0]).rstrip()
+            for number, text in enumerate(texts)
+            if not re.fullmatch(REASONED, text)
+        }
+        again = [[*chats[number], Message("assistant", opening)] for number, opening in cut.items()]
+        for (number, opening), output in zip(cut.items(), ask(again, ENDING, 8, go_on=True), strict=True):
+            texts[number] = opening + output.text
+        return texts
 
     def play(plan: Plan) -> Result:
         llm.reset_prefix_cache()
         return _play(plan, sum(plan.cells.values()), plan.config.game.players, answer)
 
-    answer(WARM_UP)
+    ask(WARM_UP, REASONED if budget else PATTERN, 32)
+    ask(WARM_UP, ENDING, 8)
     return play
 
 
@@ -125,6 +164,7 @@ def limit(plan: Plan) -> Result:
 
 def main(name: str) -> None:
     starts: dict[str, Callable[[Plan], Contender]] = {"loop": loop, "stock": stock, "limit": lambda _: limit}
+    name = name.removesuffix("_reasoning")
     engine, play = [] if name in starts else [f"engine={name}"], None
     for line in sys.stdin:
         plan = make_plan(compose([*json.loads(line), *engine]))

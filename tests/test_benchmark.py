@@ -36,3 +36,9 @@ def test_the_instant_engine_checks_every_prompt(small_model, monkeypatch):
     monkeypatch.setattr("os.sched_setaffinity", lambda *_: None)
     found = overhead.measure([*small_model, "game.rounds=3"], games=1, verify=True)
     assert found["verified"] == found["decisions"] == 18 * 3 * 2
+
+
+def test_reasoning_is_compared_by_the_tokens_written():
+    runs = {"vllm_reasoning": (10, 600), "stock_reasoning": (20, 400)}
+    found = benchmark.ratios({name: [{"decisions": n, "written": w, "seconds": 2}] for name, (n, w) in runs.items()})
+    assert (found["reasoning_vs_stock"], found["vllm_vs_stock"]) == (1.5, None)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from pgg_local.engines.vllm.calls import Calls
 from pgg_local.engines.vllm.supervisor import Supervised
+from pgg_local.errors import RunError
 
 # Like vLLM, it prints, and has a worker that inherits its pipes.
 PROGRAM = """
@@ -16,6 +18,22 @@ import os, subprocess
 from pgg_local.engines.vllm.supervisor import serve
 worker = subprocess.Popen(["sleep", "600"])
 serve(lambda message: print("noise") or (os.getpid(), worker.pid, message))
+"""
+SHARER = """
+import os, signal, time
+from multiprocessing.shared_memory import SharedMemory
+from pgg_local.engines.vllm.supervisor import serve
+block = SharedMemory(create=True, size=64)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    time.sleep(600)
+serve(lambda message: block.name)
+"""
+UNORDERED = """
+from pgg_local.engines.vllm.supervisor import channel
+messages, send = channel()
+for _, (number, word) in [next(messages) for _ in range(3)][1::-1]:
+    send((None, {number: word}))
 """
 OWNER = """
 import os, time
@@ -71,3 +89,22 @@ def test_nothing_outlives_a_killed_player(tmp_path):
         owner.kill()
     assert len(pids) == 2
     wait_until_gone(*pids)
+
+
+def test_shared_memory_is_freed_even_if_a_worker_must_be_killed(tmp_path):
+    (tmp_path / "sharer.py").write_text(SHARER, encoding="utf-8")
+    process = Supervised("sharer", os.environ)
+    block = Path("/dev/shm") / process.ask(0)
+    assert block.exists()
+    process.close()
+    assert not block.exists()
+
+
+def test_a_worker_answers_in_any_order_and_its_death_fails_every_open_call(tmp_path):
+    (tmp_path / "unordered.py").write_text(UNORDERED, encoding="utf-8")
+    calls = Calls(Supervised("unordered", os.environ))
+    first, second, unanswered = (calls.make("echo", word) for word in ("a", "b", "c"))
+    assert (first.result(30), second.result(30)) == ("a", "b")
+    for call in (unanswered, calls.make("echo", "later")):
+        with pytest.raises(RunError, match="ended with status"):
+            call.result(30)
