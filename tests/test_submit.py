@@ -1,5 +1,6 @@
 """What `submit` asks for, and what it refuses. test_slurm.py runs the jobs."""
 
+import json
 import os
 import re
 import shlex
@@ -14,7 +15,7 @@ from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.saved import read_block
 from pgg_local.config.schema import Slurm
-from pgg_local.engines.files import hub, weights
+from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.play import design
 from pgg_local.store import manifest
 from pgg_local.workflows.doctor import machine
@@ -221,6 +222,20 @@ def test_runs_that_are_served_together_get_servers_for_the_longest(monkeypatch, 
     with lineups.served_together(plans) as served:
         ports = [[spec.checkpoint.model.url[-1] for spec in plan.specs.values()] for plan in served]
     assert ports == [["1", "2", "2", "2"]] * 2 and [order[2] for order in orders] == [plans[1].specs[0].context] * 2
+
+
+def test_adapters_must_be_downloaded_and_share_their_bases_job(cli, queue, downloaded, tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--org--tuned" / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["q_proj"]}
+    (snapshot / "adapter_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    monkeypatch.setattr(hub, "adapter_at_hand", lambda *_: snapshot)
+    keys = ["-m", *downloaded, "seats.2.adapter=null,org/tuned"]
+    result = cli("submit", *keys)
+    assert result.status == 2 and "adapter org/tuned are missing" in result.err and not queue
+    assert "pgg_local download -m" in result.err and result.err.endswith("seats.2.adapter=null,org/tuned\n")
+    monkeypatch.setattr(adapters, "is_downloaded", lambda model: True)
+    assert cli("submit", *keys).status == 0 and [after for _, _, after in queue] == [[], ["1"], ["1"]]
 
 
 def test_a_gpu_job_is_refused_on_a_torch_for_the_cpu(cli, queue, downloaded, monkeypatch):

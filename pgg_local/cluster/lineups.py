@@ -7,15 +7,14 @@ from dataclasses import replace
 from pgg_local.cluster import resources
 from pgg_local.cluster.jobs import Run
 from pgg_local.cluster.servers import served
+from pgg_local.config.schema import Model
 from pgg_local.errors import UserError
 from pgg_local.workflows.doctor.checks import require_playable
 from pgg_local.workflows.plan import Plan
 
 
-def _servers(plan: Plan) -> object:
-    """What decides the servers of a plan. A server is told its adapters when it starts."""
-    adapters = {(model.id, model.adapter, model.adapter_revision) for model in plan.seats if model.adapter}
-    return resources.by_node(plan.seats, plan.config.slurm), adapters
+def _servers(plan: Plan) -> list[list[Model]]:
+    return resources.by_node(plan.seats, plan.config.slurm)
 
 
 def _lineup(run: Run) -> object:
@@ -23,7 +22,7 @@ def _lineup(run: Run) -> object:
     config = run.plan.config
     if not (models := resources.loaded(config.seats)):
         return run.name
-    return _servers(run.plan) if run.serve else models, run.nodes, config.engine, config.shards, config.slurm
+    return models, run.nodes, config.engine, config.shards, config.slurm
 
 
 def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
@@ -37,11 +36,14 @@ def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
 
 @contextmanager
 def served_together(plans: Sequence[Plan]) -> Iterator[list[Plan]]:
-    """`plans`, which all have games left, with the addresses of one set of servers that fits the longest of them."""
+    """`plans`, which all have games left, with the addresses of one set of servers.
+
+    The servers are started for the specs of all the plans, and so have every adapter and the longest context.
+    """
     first = plans[0]
     if other := next((plan for plan in plans if _servers(plan) != _servers(first)), None):
         raise UserError(f"{other.folder} needs other servers than {first.folder}. Resume it by itself.")
-    require_playable(resources.by_node(first.seats, first.config.slurm)[0], "vllm")
+    require_playable(_servers(first)[0], "vllm")
     specs = dict(enumerate(spec for plan in plans for spec in plan.specs.values()))
     with served(replace(first, specs=specs)) as all_served:
         addressed = iter(all_served.specs.values())

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from pgg_local.config.model import is_path
 from pgg_local.config.schema import Model
-from pgg_local.engines.files import hub, weights
+from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.engines.hardware import Placement
 from pgg_local.workflows.doctor import machine
 from pgg_local.workflows.doctor.findings import Finding, gigabytes
@@ -26,6 +27,9 @@ def missing_files(models: Sequence[Model]) -> Iterator[tuple[str, bool]]:
     for model in models:
         if not (model.scripted or model.url or weights.are_present(hub.description_folder(model))):
             yield f"the weights of {model.id}", not model.is_local
+        # Even for a served model, whose adapter is checked against these files.
+        if not adapters.is_downloaded(model):
+            yield f"the weights of the adapter {model.adapter}", not is_path(model.adapter or "")
 
 
 def disk(models: Sequence[Model]) -> Iterator[Finding]:
