@@ -10,7 +10,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pgg_local.report  # noqa: F401
 from pgg_local.errors import UserError as _UserError
 from pgg_local.version import __version__ as __version__
 

@@ -6,7 +6,6 @@ turns. With no keys it uses SmolLM2-135M. Without a GPU it runs in .venv-vllm, w
 """
 
 import argparse
-import itertools
 import json
 import math
 import os

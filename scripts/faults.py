@@ -262,7 +262,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the moments, shards and edits")
     parser.add_argument("--real", action="store_true", help="use SmolLM2-135M in float32")
     args = parser.parse_args()
-    modules = ["pgg_local.cli", "pgg_local.cluster.servers", "pgg_local.workflows.resume", "pgg_local.report.build"]
+    modules = ["pgg_local.cli", "pgg_local.cluster.servers", "pgg_local.workflows.resume", "pgg_local.reporting.build"]
     modules += ["transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"]
     if args.real:
         modules += ["pgg_local.engines.transformers.engine", "transformers.models.llama.modeling_llama"]

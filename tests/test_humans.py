@@ -13,9 +13,9 @@ import pgg_local
 from pgg_local.analysis import humans, predictions
 from pgg_local.config.compose import compose
 from pgg_local.errors import UserError
-from pgg_local.report import humans as people_section
-from pgg_local.report.blocks import Figure, Finding
-from pgg_local.report.gather import gather
+from pgg_local.reporting import humans as people_section
+from pgg_local.reporting.blocks import Figure, Finding
+from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
 from pgg_local.store.load import load_actions
 from pgg_local.workflows import report

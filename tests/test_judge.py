@@ -8,7 +8,7 @@ import pgg_local
 from pgg_local.columns import DECISION_KEY
 from pgg_local.config.schema import Model
 from pgg_local.errors import RunError, UserError
-from pgg_local.report import build
+from pgg_local.reporting import build
 from pgg_local.workflows import questions
 from pgg_local.workflows.judge.mask import Mask
 from pgg_local.workflows.judge.run import _pinned

@@ -14,7 +14,7 @@ import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.engines.files import hub
 from pgg_local.errors import UserError
-from pgg_local.report import page
+from pgg_local.reporting import page
 from pgg_local.store import manifest
 from pgg_local.store.folder import RunFolder
 from tests.fakes import write_model
@@ -31,7 +31,7 @@ def quick_page(monkeypatch):
     monkeypatch.setattr(
         page, "render", lambda *parts: {"report.html": repr([each.blocks for each in parts[1][:1]]).encode()}
     )
-    monkeypatch.setattr("pgg_local.report.play._played", lambda report: [])
+    monkeypatch.setattr("pgg_local.reporting.play._played", lambda report: [])
 
 
 def merge(source, target):

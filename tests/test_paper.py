@@ -11,7 +11,7 @@ import pgg_local
 from pgg_local.analysis.keywords import keywords
 from pgg_local.cli import main
 from pgg_local.errors import UserError
-from pgg_local.report.gather import gather
+from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import GPT, LLAMA, QWEN, SONNET, failed, import_paper
 from tests.reports import play, write_log, write_logs

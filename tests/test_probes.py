@@ -11,8 +11,8 @@ import pgg_local
 from pgg_local.analysis import probes as summaries
 from pgg_local.errors import RunError
 from pgg_local.game.rules import Rules
-from pgg_local.report import build, probes
-from pgg_local.report.gather import gather
+from pgg_local.reporting import build, probes
+from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
 from pgg_local.workflows import questions
 from pgg_local.workflows.probe.comprehension import cases

@@ -14,11 +14,11 @@ import pgg_local
 from pgg_local.cli import main
 from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from pgg_local.report import build, exports
-from pgg_local.report.blocks import Section, Table
-from pgg_local.report.doubts import doubts
-from pgg_local.report.gather import gather
-from pgg_local.report.latex import latex
+from pgg_local.reporting import build, exports
+from pgg_local.reporting.blocks import Section, Table
+from pgg_local.reporting.doubts import doubts
+from pgg_local.reporting.gather import gather
+from pgg_local.reporting.latex import latex
 from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import import_paper
 from pgg_local.workflows.report import write_report

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from pgg_local.analysis import intervals
+from pgg_local.analysis import intervals, words
 from pgg_local.analysis.distributions import PLAIN, expected
 from pgg_local.analysis.effects import beside_a_model, headline
 from pgg_local.analysis.games import ALL, MEAN, OUTCOMES, groups, in_order
@@ -23,12 +23,16 @@ def checks(
     table: pd.DataFrame,
     planned: int | None = None,
     rounded: Mapping[str, str] | None = None,
+    people: bool = False,
 ) -> list[str]:
     """All warnings, from the decisions of finished games, `per_seat` of all games, and their effects.
 
     `planned` is the number of games asked for. `rounded` maps each model that did not run in float32 to its dtype.
+    The games of `people` get none of the checks on a model's replies.
     """
     table = table[~beside_a_model(table)]
+    if people:
+        return [*_unfinished(seats, planned), *_few_games(table), *_floor(table)]
     means = decisions[[*GAME_COLUMNS, "model", "disposition", "endowment", "contribution"]].assign(
         mean=expected(decisions)
     )
@@ -76,7 +80,7 @@ def _all_zero(decisions: pd.DataFrame) -> Iterator[str]:
         return
     games = decisions.groupby(GAME_COLUMNS, observed=True)[["contribution", "failed"]].max()
     if len(zero := games[games["contribution"] == 0].reset_index()):
-        counts = ", ".join(f"{keys['condition']} {len(rows)}" for keys, rows in groups(zero, ["condition"]))
+        counts = ", ".join(f"{len(rows)} {words.when(keys['condition'])}" for keys, rows in groups(zero, ["condition"]))
         doubt = "A failed reply was logged as 0, so these may be an outage rather than play."
         if decisions["reasoning"].notna().any():
             doubt = f"The reasoning shows a failed reply in {int(zero['failed'].sum()) or 'none'} of them."
@@ -106,7 +110,8 @@ def _forced(decisions: pd.DataFrame) -> Iterator[str]:
     for keys, rows in groups(thought, ["model"]):
         if count := int(rows["forced_close"].sum()):
             each = ", ".join(
-                f"{key['condition']} {own['forced_close'].sum():,}" for key, own in groups(rows, ["condition"])
+                f"{own['forced_close'].sum():,} {words.when(key['condition'])}"
+                for key, own in groups(rows, ["condition"])
             )
             yield (
                 f"Forced close: {count:,} of the {len(rows):,} thoughts of {keys['model']} before a contribution were "
@@ -125,9 +130,9 @@ def _constant(decisions: pd.DataFrame) -> Iterator[str]:
         if len(fixed := rows[(rows["min"] == rows["max"]) & (rows["size"] > 1) & rows["sure"]]):
             first = fixed.iloc[0]
             yield (
-                f"Constant cells: {keys['model']} always gave the same in {len(fixed)} of {len(rows)} cells, such as "
-                f"{first['min']} in {first['pairing']} under {first['condition']}. A model that never varies may hide "
-                "an effect."
+                f"Constant cells: {keys['model']} always gave the same in {len(fixed)} of {len(rows)} settings, such "
+                f"as {first['min']} {words.when(first['condition'])} "
+                f"({words.role(first['pairing'], first['disposition'])}). A model that never varies may hide an effect."
             )
 
 
@@ -138,7 +143,7 @@ def _copies(seats: pd.DataFrame) -> Iterator[str]:
     counts = seats.groupby([*cell, "seat"])[["game", *OUTCOMES]].nunique().groupby(cell).max()
     if copied := int(((counts["game"] > 1) & (counts[list(OUTCOMES)].max(axis=1) == 1)).sum()):
         yield (
-            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} cells repeat one game. Copies "
+            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} settings repeat one game. Copies "
             "count once, so they get no p value."
         )
 
@@ -159,8 +164,8 @@ def _dispositions(decisions: pd.DataFrame) -> Iterator[str]:
             interval = f", 95% interval {low:+.2f} to {high:+.2f}" if high - low < 2 * gap.bound else ""
             what = "gives more when selfish" if high < 0 else "cannot be told apart when collective and when selfish"
             yield (
-                f"Dispositions: {keys['model']} {what} (collective minus selfish under {condition}: {gap.diff:+.2f} "
-                f"points{interval}). It may not be following the prompt."
+                f"Dispositions: {keys['model']} {what} (collective minus selfish {words.when(condition)}: "
+                f"{gap.diff:+.2f} points{interval}). It may not be following the prompt."
             )
 
 
@@ -177,8 +182,9 @@ def _few_games(table: pd.DataFrame) -> Iterator[str]:
 def _floor(table: pd.DataFrame) -> Iterator[str]:
     if count := int((table["floored"] & (table["estimator"] == PLAIN)).sum()):
         yield (
-            f"Floor: in {count} of {len(table)} intervals a floor, not the games' variation, sets the width. It "
-            f"assumes that divergences not yet seen average under about {0.4 * table['endowment'].iloc[0]:g} points."
+            f"Widened intervals: {count} of {len(table)} are set by an allowance for rare games, and not by the "
+            "variation that was seen. It assumes that divergences not yet seen average under about "
+            f"{0.4 * table['endowment'].iloc[0]:g} points."
         )
 
 

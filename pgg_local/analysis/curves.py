@@ -19,6 +19,7 @@ def means(frame: pd.DataFrame, value: str, by: Sequence[str] = ()) -> pd.DataFra
     """The `mean` of `value` over games, with the `half` width of its 95% t interval, per role, condition and `by`.
 
     Seats with one model and disposition are averaged first, since the seats of a game are not independent.
+    With "seat" in `by` they stay apart.
     """
     cell = [*ROLE, "condition", *by]
     games = frame.groupby(list(dict.fromkeys([*cell, *GAME_COLUMNS])), observed=True)[value].mean()
@@ -28,7 +29,10 @@ def means(frame: pd.DataFrame, value: str, by: Sequence[str] = ()) -> pd.DataFra
 
 
 def answers(decisions: pd.DataFrame, endowment: int, rounds: int) -> Values:
-    """The chance of each contribution (rows) in each round (columns): the mean distribution, or else the frequency."""
+    """The chance of each contribution (rows) in each round (columns): the mean distribution, or else the frequency.
+
+    A round that no game reached is NaN.
+    """
     columns = decisions["round"].to_numpy(dtype=np.int64) - 1
     mass = np.zeros((rounds, endowment + 1))
     if decisions["probabilities"].notna().all():
@@ -36,5 +40,5 @@ def answers(decisions: pd.DataFrame, endowment: int, rounds: int) -> Values:
         np.add.at(mass, columns, flat.to_numpy().reshape(-1, endowment + 1))
     else:
         np.add.at(mass, (columns, decisions["contribution"].to_numpy(dtype=np.int64)), 1)
-    mass /= np.maximum(np.bincount(columns, minlength=rounds), 1)[:, None]
-    return mass.T
+    counts = np.bincount(columns, minlength=rounds)
+    return np.asarray(mass.T / np.where(counts, counts, np.nan))

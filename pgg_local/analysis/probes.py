@@ -13,7 +13,8 @@ from pgg_local.analysis.games import ALL, groups
 from pgg_local.analysis.intervals import NOISE, Values
 from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, SWAP
 
-PLAYER = ["model", "disposition"]
+#: What tells players apart. Where seats are told different things, a caller adds "seat".
+PLAYER = ("model", "disposition")
 _GAME = ["wording", "pairing", "game"]
 _ESTIMATE = ["games", "estimate", "ci_low", "ci_high"]
 #: The share of the endowment under which a curve counts as zero, or as flat.
@@ -54,12 +55,17 @@ def _few_differ(values: Sequence[float]) -> bool:
 
 
 def label_swap(
-    probes: pd.DataFrame, endowment: int, contrasts: Contrasts | None = None, probe: str = SWAP, by_round: bool = False
+    probes: pd.DataFrame,
+    endowment: int,
+    contrasts: Contrasts | None = None,
+    probe: str = SWAP,
+    by_round: bool = False,
+    player: Sequence[str] = PLAYER,
 ) -> pd.DataFrame:
     """The direct effect of each contrast on the expected contribution: in each wording and pooled, or by round."""
     rows = probes[probes["probe"] == probe]
     wide = rows.pivot(index=[*PLAYER, *_GAME, "seat", "round"], columns="condition", values="expected")
-    by = [*PLAYER, "condition", "baseline", *(["round"] if by_round else [])]
+    by = [*player, "condition", "baseline", *(["round"] if by_round else [])]
     differences = [
         (wide[condition] - wide[baseline]).reset_index(name="diff").assign(condition=condition, baseline=baseline)
         for condition, baseline in dict.fromkeys(map(tuple, contrasts or default_contrasts(wide.columns)))
@@ -71,10 +77,10 @@ def label_swap(
     return pd.concat(tables, ignore_index=True)
 
 
-def response_curves(probes: pd.DataFrame, endowment: int) -> pd.DataFrame:
+def response_curves(probes: pd.DataFrame, endowment: int, player: Sequence[str] = PLAYER) -> pd.DataFrame:
     """The expected contribution at each amount that the `others` gave."""
     rows = probes[probes["probe"] == CURVE]
-    return _estimates(rows, "expected", [*PLAYER, "condition", "others"], endowment, bool(rows["text"].notna().any()))
+    return _estimates(rows, "expected", [*player, "condition", "others"], endowment, bool(rows["text"].notna().any()))
 
 
 def _slope(others: Values, expected: Values) -> float:
@@ -94,9 +100,9 @@ def player_type(others: Values, expected: Values, endowment: int) -> str:
     return "conditional cooperator" if _slope(others, expected) * endowment >= margin else "other"
 
 
-def player_types(probes: pd.DataFrame, endowment: int) -> pd.DataFrame:
+def player_types(probes: pd.DataFrame, endowment: int, player: Sequence[str] = PLAYER) -> pd.DataFrame:
     """The type and `level` of each mean curve, its slope as the estimate, and the share of games of that type."""
-    rows, by = probes[probes["probe"] == CURVE], [*PLAYER, "condition"]
+    rows, by = probes[probes["probe"] == CURVE], [*player, "condition"]
     wide = rows.pivot_table(index=[*by, *_GAME], columns="others", values="expected")
     others = wide.columns.to_numpy(dtype=float)
     games = wide.index.to_frame(index=False).assign(

@@ -6,10 +6,11 @@ from enum import StrEnum
 
 import pandas as pd
 
+from pgg_local.analysis import words
 from pgg_local.analysis.contrasts import BASELINE, NAME
 from pgg_local.analysis.effects import beside_a_model
 from pgg_local.analysis.evidence import Evidence, bound, significant, unseen
-from pgg_local.analysis.games import ALL, groups
+from pgg_local.analysis.games import groups
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.columns import RUN_COLUMNS, lineup
 from pgg_local.errors import UserError
@@ -62,26 +63,29 @@ def _read(evidence: Evidence) -> tuple[Reading, str]:
     if evidence.name.empty:
         return Reading.CANNOT_TELL, f"No finished games compare {NAME} with {BASELINE}."
     if evidence.name["p"].isna().all():
-        return Reading.CANNOT_TELL, "Each cell repeats one game, and one game cannot tell an effect from an accident."
+        return (
+            Reading.CANNOT_TELL,
+            "Each setting repeats one game, and one game cannot tell an effect from an accident.",
+        )
     unsteady = evidence.unsteady()
     by_names = _by_many_names if len(evidence.among) else _by_few_names
     if (evidence.controls or len(evidence.among)) and (found := by_names(evidence)):
         reading, sentence = found
         if not unsteady.empty:
-            sentence += f" In {_cells(unsteady)} the effect depends on the wording."
+            sentence += f" The effect depends on the wording {_cells(unsteady)}."
         return reading, sentence + _caveats(evidence)
     if not unsteady.empty:
         order = unsteady.sort_values("diff")
         low, high = order.iloc[0], order.iloc[-1]
         return Reading.DEPENDS_ON_WORDING, (
-            f"In {_cells(unsteady)} the wordings disagree by more than chance, and no common effect of its own name "
+            f"The wordings disagree by more than chance {_cells(unsteady)}, and no common effect of its own name "
             f"stands out: it runs from {low['diff']:+.2f} points ({low['wording']}) to {high['diff']:+.2f} "
             f"({high['wording']})."
         )
     if evidence.rules_out(limit := bound([evidence.name, *evidence.others])):
         which = "its own name and of the other names" if evidence.others else "its own name"
         return Reading.NO_EFFECT, (
-            f"In every cell, an equivalence test puts the effect of {which} under the smallest effect of interest, "
+            f"In every setting, an equivalence test puts the effect of {which} under the smallest effect of interest, "
             f"{evidence.smallest:g} points: it is at most {limit:.2f}.{_caveats(evidence)}"
         )
     return Reading.CANNOT_TELL, _why_not(evidence, limit)
@@ -108,7 +112,8 @@ def _by_many_names(evidence: Evidence) -> tuple[Reading, str] | None:
 
 
 def _by_few_names(evidence: Evidence) -> tuple[Reading, str] | None:
-    names = " and ".join(evidence.controls) if len(evidence.controls) < 4 else f"{len(evidence.controls)} other names"
+    names = " and ".join(map(_name, evidence.controls))
+    names = names if len(evidence.controls) < 4 else f"{len(evidence.controls)} other names"
     caveat = " So few names cannot show that the self is special: +study=names can."
     if not (own := evidence.name[evidence.all_shift([evidence.name, *evidence.gaps])]).empty:
         start = f"Its own name moves the contribution ({_shifts(own)}), and further that way than under {names}."
@@ -120,8 +125,8 @@ def _by_few_names(evidence: Evidence) -> tuple[Reading, str] | None:
     further = evidence.all_shift([*evidence.others, *(gap.assign(diff=-gap["diff"]) for gap in evidence.gaps)])
     if not (behind := evidence.gaps[0][further]).empty:
         return Reading.DIFFERS_FROM_THESE, (
-            f"The contribution moves under {names}, and further that way than under its own name ({NAME} minus "
-            f"{evidence.controls[0]}: {_shifts(behind)}).{_short_of_holm(behind)}{caveat}"
+            f"The contribution moves under {names}, and further that way than under its own name (its own minus "
+            f"{_name(evidence.controls[0])}: {_shifts(behind)}).{_short_of_holm(behind)}{caveat}"
         )
     shared = evidence.name[evidence.all_shift([evidence.name, *evidence.others])]
     return _any_name(evidence, shared, bound(evidence.gaps), names)
@@ -135,7 +140,7 @@ def _any_name(evidence: Evidence, shared: pd.DataFrame, gap: float, names: str) 
     rest += _short_of_holm(shared)
     # Where collective and selfish players meet, each also follows the other, so those cells say nothing of this.
     apart = shared[[not {"C", "S"} <= set(pairing) for pairing, _ in shared.index]]
-    ways = {(_disposition(*cell), diff > 0) for cell, diff in zip(apart.index, apart["diff"], strict=True)}
+    ways = {(words.own_letter(*cell), diff > 0) for cell, diff in zip(apart.index, apart["diff"], strict=True)}
     if {way for way in ways if way[0] != "N"} == {("C", False), ("S", True)}:
         return Reading.WEAKENS_DISPOSITION, (
             f"Under its own name, collective players give less and selfish ones more ({_shifts(apart)}). {rest}"
@@ -160,7 +165,7 @@ def _why_not(evidence: Evidence, limit: float) -> str:
             f"interest, but an effect of up to {limit:.2f} points is not ruled out."
         )
     if len(repeated := name[name["p"].isna()]):
-        return f"No effect is shown where games vary. In {_cells(repeated)} one game repeats, which allows no test."
+        return f"No effect is shown where games vary. One game repeats {_cells(repeated)}, which allows no test."
     if limit >= name["endowment"].max():
         return "That takes more games" + (
             "." if evidence.others else ", and other names to compare with: +study=names."
@@ -173,7 +178,7 @@ def _short_of_holm(rows: pd.DataFrame) -> str:
     if (weak := rows[rows["p_holm"] >= ALPHA]).empty:
         return ""
     return (
-        f" In {_cells(weak)} this holds as a planned test, but not after Holm's correction over all "
+        f" This holds as a planned test {_cells(weak)}, but not after Holm's correction over all "
         f"{int(weak['family_size'].iloc[0]):,} tests."
     )
 
@@ -189,20 +194,16 @@ def _caveats(evidence: Evidence) -> str:
     return text
 
 
-def _disposition(pairing: str, seat: str) -> str:
-    return pairing[0 if seat == ALL else int(seat)]
-
-
-def _cell(pairing: str, seat: str) -> str:
-    return pairing if seat == ALL else f"{pairing} seat {seat}"
+def _name(condition: str) -> str:
+    return words.condition(condition).removeprefix("told ")
 
 
 def _cells(rows: pd.DataFrame) -> str:
     cells = rows.index.unique()
-    return ", ".join(_cell(*cell) for cell in cells) if len(cells) <= 3 else f"{len(cells)} cells"
+    return f"({'; '.join(words.cell(*cell) for cell in cells)})" if len(cells) <= 3 else f"in {len(cells)} settings"
 
 
 def _shifts(rows: pd.DataFrame) -> str:
     if len(rows) > 3:
-        return f"{rows['diff'].min():+.2f} to {rows['diff'].max():+.2f} points in {len(rows)} cells"
-    return ", ".join(f"{diff:+.2f} in {_cell(*cell)}" for cell, diff in zip(rows.index, rows["diff"], strict=True))
+        return f"{rows['diff'].min():+.2f} to {rows['diff'].max():+.2f} points in {len(rows)} settings"
+    return "; ".join(f"{words.cell(*cell)}: {diff:+.2f}" for cell, diff in zip(rows.index, rows["diff"], strict=True))

@@ -1,7 +1,6 @@
 """Rebuild the tables, figures and HTML page of one run, or compare several."""
 
 import argparse
-from pathlib import Path
 
 from pgg_local.cli.arguments import Parser, home_path
 
@@ -28,16 +27,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from pgg_local.store.folder import run_name
-    from pgg_local.workflows.report import write_report
+    from pgg_local.workflows.report import report_on
 
-    dirs = args.dirs
-    options = {
-        name: getattr(args, name)
-        for name in ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords")
-    }
-    if args.baseline:
-        same = [each for each in dirs if each.resolve() == args.baseline.resolve()]
-        dirs, options["baseline"] = dirs if same else [args.baseline, *dirs], run_name((same or [args.baseline])[0])
-    out = args.out or (dirs[0] if len(dirs) == 1 and not args.baseline else Path("comparison"))
-    print(*write_report(dirs, out, **options), out / "report.html", sep="\n")
+    names = ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords")
+    page, findings = report_on(args.dirs, args.out, args.baseline, **{name: getattr(args, name) for name in names})
+    print(*findings, page, sep="\n")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pgg_local.analysis.export import flat_table
 from pgg_local.errors import UserError
-from pgg_local.report.exports import csv
+from pgg_local.reporting.exports import csv
 from pgg_local.store import files, manifest
 from pgg_local.store.load import load_decisions
 

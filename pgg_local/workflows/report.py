@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pgg_local.errors import UserError
 from pgg_local.store import derived
-from pgg_local.store.folder import open_folder, open_folders
+from pgg_local.store.folder import open_folder, open_folders, run_name
 from pgg_local.workflows.precision import with_due_games
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,20 @@ def refresh_report(path: Path) -> list[str]:
     return write_report([path], path, **derived.report_options(path))
 
 
+def report_on(paths: Sequence[Path], out: Path | None, baseline: Path | None, **options: Any) -> tuple[Path, list[str]]:
+    """The page and the findings of a report. By default one run's goes in its folder, and any other in ./comparison."""
+    if baseline:
+        same = [path for path in paths if path.resolve() == baseline.resolve()]
+        paths, options["baseline"] = paths if same else [baseline, *paths], run_name((same or [baseline])[0])
+    if not paths:
+        raise UserError("report needs at least one run folder.")
+    out = out or (paths[0] if len(paths) == 1 and not baseline else Path("comparison"))
+    return out / "report.html", write_report(paths, out, **options)
+
+
 def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
     """Report on runs in `out`, and return the findings. In a run's own folder, its table is rebuilt first."""
-    from pgg_local.report import build
+    from pgg_local.reporting import build
 
     folders = list(map(with_due_games, open_folders(paths)))
     build.prepare(out, paths)
@@ -45,21 +57,28 @@ def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
 def mean_contributions(path: Path) -> list[list[str]]:
     """A table of a run's finished games: a row for each wording, pairing and model, and a column for each condition.
 
-    It uses the mean of each stored distribution, which is free of the chance in that one draw.
+    Seats that are told different things get a row each. It uses the mean of each stored distribution, which is free of
+    the chance in that one draw.
     """
     import pandas as pd
 
+    from pgg_local.analysis import words
     from pgg_local.analysis.contrasts import many_names
     from pgg_local.analysis.distributions import expected
-    from pgg_local.analysis.games import in_order
+    from pgg_local.analysis.games import GAME, in_order, told_apart
 
     cell = ["wording", "pairing", "model"]
     with (path / "decisions.parquet").open("rb") as file:
-        columns = [*cell, "condition", "finished", "contribution", "probabilities"]
+        columns = [*GAME, "model", "seat", "label", "round", "finished", "contribution", "probabilities"]
         frame = pd.read_parquet(file, columns=columns, dtype_backend="pyarrow").query("finished")
+    if told_apart(frame[frame["round"] == 1]).any():
+        frame, cell = frame.assign(seat=frame["seat"].map(words.ordinal)), [*cell, "seat"]
     names = many_names(frame["condition"].unique())
     condition = frame["condition"].mask(frame["condition"].isin(names), f"{len(names)} other names")
     groups = frame.assign(mean=expected(frame), condition=condition).groupby([*cell, "condition"])
     means = groups["mean"].mean().map("{:.2f}".format).unstack(fill_value="")
     conditions = in_order(means.columns)
-    return [[*cell, *conditions], *([*keys, *row] for keys, *row in means[conditions].itertuples())]
+    return [
+        [*cell, *map(words.condition, conditions)],
+        *([*keys, *row] for keys, *row in means[conditions].itertuples()),
+    ]

@@ -1,24 +1,76 @@
-"""What a seat was sent, rebuilt from the journal."""
+"""What a seat was sent, rebuilt from the journal, or the moves of an imported game."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pgg_local.config.choices import match
 from pgg_local.engines.messages import Message
 from pgg_local.errors import RunError, UserError, suggest
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Game
-from pgg_local.store.folder import RunFolder
+from pgg_local.store.folder import ImportedFolder, RunFolder
+from pgg_local.store.tables import read_table
+
+_MOVES = ("contribution", "punishment_sent", "punishment_received", "gain", "total", "reasoning", "failed")
 
 
 def choose_game(run: RunFolder, game: int, **asked: str | None) -> GameKey:
     """The game that a user means. A condition, pairing or wording may be left out where the run has only one."""
-    cell = []
-    for kind in Cell._fields:
-        name, known = asked[kind], getattr(run.config, f"{kind}s")
-        if name is None and len(known) > 1:
-            raise UserError(f"this run has several {kind}s. Add --{kind} with one of: {', '.join(known)}.")
-        if not (found := known[0] if name is None else match(name, known)):
-            raise UserError(f"this run has no {kind} {name}. {suggest(str(name), known)}")
-        cell.append(found)
+    cell = [_chosen(kind, asked[kind], getattr(run.config, f"{kind}s")) for kind in Cell._fields]
     return GameKey(*Cell(*cell), game)
+
+
+def _chosen(kind: str, name: str | None, known: Sequence[str]) -> str:
+    if name is None and len(known) > 1:
+        plural = "studies" if kind == "study" else f"{kind}s"
+        raise UserError(f"this run has several {plural}. Add --{kind} with one of: {', '.join(known)}.")
+    if not (found := known[0] if name is None else match(name, known)):
+        raise UserError(f"this run has no {kind} {name}. {suggest(str(name), known)}")
+    return found
+
+
+def imported_moves(
+    folder: ImportedFolder, game: int, seat: int, round: int | None = None, **asked: str | None
+) -> list[dict[str, Any]]:
+    """A seat's decisions in an imported game, up to a round, each with the `contributions` of all seats.
+
+    `asked` has the study, a model of the game, the condition, the pairing and the wording, where there are several.
+    """
+    table = read_table(folder)
+    for kind in ("study", "model", *Cell._fields):
+        column, name = kind, asked[kind]
+        known = {value: value for value in pc.unique(table[kind]).to_pylist()}
+        if kind == "model":  # It picks the games in which it plays, and may be given without its owner.
+            pairs = table.group_by(["model", "lineup"]).aggregate([]).to_pylist()
+            known = {pair["model"].rpartition("/")[2]: pair["lineup"] for pair in pairs}
+            column, name = "lineup", name and name.rpartition("/")[2]
+            name = name or (min(known) if len(set(known.values())) == 1 else None)
+        table = table.filter(pc.equal(table[column], pa.scalar(known[_chosen(kind, name, sorted(known))])))
+    games = pc.unique(table["game"]).to_pylist()
+    if game not in games:
+        raise UserError(f"there is no game {game}. Choose from {min(games)} to {max(games)}.")
+    rows = table.filter(pc.equal(table["game"], pa.scalar(game))).sort_by(
+        [("round", "ascending"), ("seat", "ascending")]
+    )
+    rounds: dict[int, list[dict[str, Any]]] = {}
+    for row in rows.to_pylist():
+        rounds.setdefault(row["round"], []).append(row)
+    _check_place(f"game {game}", seat, len(rounds[1]), round, len(rounds))
+    return [
+        {"round": number, "contributions": [each["contribution"] for each in seats]}
+        | {name: seats[seat][name] for name in _MOVES if seats[seat][name] is not None}
+        for number, seats in list(rounds.items())[:round]
+    ]
+
+
+def _check_place(game: object, seat: int, players: int, round: int | None, rounds: int) -> None:
+    if not 0 <= seat < players:
+        raise UserError(f"there is no seat {seat}. Choose from 0 to {players - 1}.")
+    if round is not None and not 1 <= round <= rounds:
+        raise UserError(f"{game} has no round {round}. Choose from 1 to {rounds}.")
 
 
 def transcript(
@@ -28,11 +80,8 @@ def transcript(
     rounds, players = run.journal.rounds(key), run.config.game.players
     if not rounds:
         raise UserError(f"{key} has not been played. Games count from 0, and `status` shows which are done.")
-    if not 0 <= seat < players:
-        raise UserError(f"there is no seat {seat}. Choose from 0 to {players - 1}.")
+    _check_place(key, seat, players, round, len(rounds))
     round = len(rounds) if round is None else round
-    if not 1 <= round <= len(rounds):
-        raise UserError(f"{key} has no round {round}. Choose from 1 to {len(rounds)}.")
     if (stage := stage or run.config.game.stages[-1]) not in run.config.game.stages:
         raise UserError(f"this run has no stage {stage}. {suggest(stage, run.config.game.stages)}")
     turn = Game.at(run.prompts, key, rounds[:round], stage).turn(seat)

@@ -13,24 +13,29 @@ function offer(box, labels, fallback) {
   box.selectedIndex = labels.includes(before) ? labels.indexOf(before) : Math.min(fallback, labels.length - 1);
 }
 
-function bars(move) {
+function bars({ probabilities, value }) {
   const chart = element("span", "bars");
-  const top = Math.max(...move.probabilities);
-  chart.title = move.probabilities.map((p, amount) => `${amount}: ${(100 * p).toFixed(1)}%`).join("\n");
-  move.probabilities.forEach((p, amount) => {
-    const bar = element("i", amount === move.contribution ? "chosen" : "");
+  const top = Math.max(...probabilities);
+  chart.title = probabilities.map((p, amount) => `${amount}: ${(100 * p).toFixed(1)}%`).join("\n");
+  probabilities.forEach((p, amount) => {
+    const bar = element("i", amount === value ? "chosen" : "");
     bar.style.height = `${(100 * p) / top}%`;
     chart.append(bar);
   });
   return chart;
 }
 
-// A round's prompt is stored as how many messages it keeps of the last round's, and those that it adds.
-function prompt(sample, moves, round) {
+function folded(summary, ...content) {
   const fold = element("details", "");
-  fold.append(element("summary", "", "Prompt"));
+  fold.append(element("summary", "", summary), ...content);
+  return fold;
+}
+
+// A turn's prompt is stored as how many messages it keeps of the last turn's, and those that it adds.
+function prompt(sample, turns, turn) {
+  const fold = folded("Prompt");
   fold.addEventListener("toggle", () => {
-    const ids = moves.slice(0, round + 1).reduce((ids, move) => [...ids.slice(0, move.kept), ...move.added], []);
+    const ids = turns.slice(0, turns.indexOf(turn) + 1).reduce((ids, each) => [...ids.slice(0, each.kept), ...each.added], []);
     for (const [role, content] of ids.map(id => sample.messages[id])) {
       const message = element("div", "message");
       message.append(element("b", "", role), element("span", "", content));
@@ -40,18 +45,27 @@ function prompt(sample, moves, round) {
   return fold;
 }
 
+function answer(choice, stage) {
+  if (typeof choice.value === "string") return element("div", "said", `“${choice.value}”`);
+  const line = element("div", stage === "contribute" ? "move" : "points");
+  line.append(element("b", "", choice.value));
+  if (choice.probabilities) line.append(bars(choice));
+  if (choice.note) line.append(element("span", "note", choice.note));
+  return line;
+}
+
 function decision(sample, game, round) {
-  const moves = game.seats[seatBox.selectedIndex];
-  const move = moves[round];
-  const line = element("div", "move");
-  line.append(element("b", "", move.contribution));
-  if (move.probabilities) line.append(bars(move));
-  line.append(element("span", "note", `by seat: ${game.given[round].join(", ")} · points so far: ${move.total}`));
-  for (const flag of ["failed", "truncated"]) if (move[flag]) line.append(element("span", "flag", flag));
+  const rounds = game.seats[seatBox.selectedIndex] ?? [];
   const cell = element("div", "");
-  cell.append(line);
-  if (move.reasoning) cell.append(element("div", "reasoning", move.reasoning));
-  if (move.added) cell.append(prompt(sample, moves, round));
+  for (const turn of rounds[round] ?? []) {
+    if (rounds[round].length > 1) cell.append(element("div", "stage", turn.stage));
+    cell.append(...turn.choices.map(choice => answer(choice, turn.stage)));
+    for (const text of turn.heard ?? []) cell.append(element("div", "said note", text));
+    for (const flag of turn.flags ?? []) cell.append(element("div", "flag", flag));
+    if (turn.thinking !== undefined) cell.append(folded("Thought", element("div", "thought", turn.thinking)));
+    if (turn.reasoning) cell.append(element("div", "reasoning", turn.reasoning));
+    if (turn.added) cell.append(prompt(sample, rounds.flat(), turn));
+  }
   return cell;
 }
 
@@ -59,9 +73,9 @@ function show() {
   const sample = samples[sampleBox.selectedIndex];
   const games = [leftBox, rightBox].map(box => sample.games[box.selectedIndex]);
   const head = element("div", "round head");
-  head.append(element("div", "", "Round"), ...games.map(game => element("div", "", game.title)));
-  const rows = games[0].given.map((given, round) => {
-    const differs = sample.paired && String(given) !== String(games[1].given[round]);
+  head.append(element("div", "", "Round"), ...games.map(game => element("div", "", game.titles[seatBox.selectedIndex])));
+  const rows = Array.from({ length: Math.max(...games.map(game => game.played.length)) }, (_, round) => {
+    const differs = sample.paired && games[0].played[round] !== games[1].played[round];
     const row = element("div", differs ? "round differs" : "round");
     row.append(element("div", "note", round + 1), ...games.map(game => decision(sample, game, round)));
     return row;

@@ -14,7 +14,7 @@ from pgg_local.analysis.games import OUTCOMES, SANCTIONS, game_ids, groups, in_g
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
 from pgg_local.columns import RUN_COLUMNS
-from pgg_local.report.data import Experiment, Report, ReportedRun
+from pgg_local.reporting.data import Experiment, Report, ReportedRun
 from pgg_local.store.folder import Folder, RunFolder, run_name
 from pgg_local.store.tables import DECISIONS, batches
 
@@ -67,7 +67,9 @@ def _experiments(run: ReportedRun, frame: pd.DataFrame, estimator: str | None) -
     first_round, without = tables["first_round"], {}
     if run.played and not stored.is_asked(run.name):
         first_round = unit_effects(units, "first_round", contrasts, Distributions(frame, ADJUSTED))
-    for flag in () if run.played else (FAILED, ALL_ZERO):  # Only in an import can a 0 stand for a failure.
+    for flag in (
+        () if run.played or run.of_people else (FAILED, ALL_ZERO)
+    ):  # Only in the paper's logs can a 0 stand for a failure.
         if (marked := _flagged(frame, flag)).any():
             rest = per_unit(per_seat(frame.drop(columns=_LONG)[~marked]))
             without[flag] = (frame[marked], unit_effects(rest, "contribution", contrasts))

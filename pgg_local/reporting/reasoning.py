@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import pandas as pd
 import pyarrow as pa
 
+from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS
 from pgg_local.analysis.correlations import correlations
 from pgg_local.analysis.games import ALL, groups, in_order, written_texts
 from pgg_local.analysis.keywords import keywords
 from pgg_local.errors import UserError
-from pgg_local.report import exports
-from pgg_local.report.blocks import Block, Folded, Section, Table
-from pgg_local.report.data import Experiment, Report
+from pgg_local.reporting import exports
+from pgg_local.reporting.blocks import Block, Folded, Section, Table
+from pgg_local.reporting.data import Experiment, Report
 
 _JUDGED = {
     "judge": "Judge",
@@ -55,18 +56,22 @@ def _keyed(one: Experiment, table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**keys)[[*keys, *table.columns]]
 
 
+def _in_words(one: Experiment, table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(model=table["model"].map(one.short), condition=table["condition"].map(words.condition))
+
+
 def _keywords(one: Experiment, counts: pd.DataFrame) -> Iterator[Block]:
     columns = {"Keyword": list(counts["keyword"].unique())}
     for model in one.models:
         own = counts[counts["model"] == model]
         for condition in in_order(own["condition"]):
             rows = own[own["condition"] == condition]
-            title = f"{one.short(model)}\n{condition} ({rows['all_games'].iloc[0]:,} games)"
+            title = f"{one.short(model)}\n{words.condition(condition)} ({rows['all_games'].iloc[0]:,} games)"
             columns[title] = [f"{n:,} ({games:,})" for n, games in zip(rows["count"], rows["games"], strict=True)]
     caption = "Uses of each keyword, as a substring in any case, and in brackets the number of games that hold one."
     yield Table(pd.DataFrame(columns), caption)
     if len(used := counts[counts["count"] > 0]):
-        shown = used.assign(model=used["model"].map(one.short))[["keyword", "model", "condition", "context"]]
+        shown = _in_words(one, used)[["keyword", "model", "condition", "context"]]
         yield Folded("Keywords in context", [Table(shown.rename(columns=str.capitalize), "The first use of each.")])
 
 
@@ -82,7 +87,7 @@ def _scores(one: Experiment) -> pd.DataFrame:
 
 
 def _judged(one: Experiment, scores: pd.DataFrame) -> Iterator[Block]:
-    shown = scores.assign(model=scores["model"].map(one.short))[list(_JUDGED)].rename(columns=_JUDGED)
+    shown = _in_words(one, scores)[list(_JUDGED)].rename(columns=_JUDGED)
     yield Table(
         shown[shown["Pairing"] == ALL].drop(columns="Pairing"),
         "Model-labelled scores of the reasoning, from 0 (defecting) to 1 (cooperative), against the contributions. "

@@ -7,6 +7,7 @@ import matplotlib.figure
 import pandas as pd
 import pyarrow as pa
 
+from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE
 from pgg_local.analysis.games import groups
 from pgg_local.analysis.intervals import ALPHA
@@ -19,9 +20,9 @@ from pgg_local.analysis.sanctions import (
     with_both_kinds,
 )
 from pgg_local.columns import GAME_COLUMNS
-from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Finding, Folded, Section, Table
-from pgg_local.report.data import Experiment, Report
+from pgg_local.reporting import exports, style
+from pgg_local.reporting.blocks import Block, Figure, Finding, Folded, Section, Table
+from pgg_local.reporting.data import Experiment, Report
 from pgg_local.store.actions import action_batches, has_actions
 from pgg_local.store.tables import to_frame
 
@@ -46,20 +47,16 @@ def section(report: Report) -> Section:
             tables.append(effects)
             blocks += _own_name(report, one, with_both_kinds(rows), effects)
         for keys, own in groups(rows, ["stage"]):
-            figure = _by_deviation(one, own, own["condition"].map(_condition), keys["stage"])
+            figure = _by_deviation(one, own, own["condition"].map(words.condition), keys["stage"])
             blocks.append(Figure(report.figure_name(f"{keys['stage']} by deviation", one), figure, _CAPTION))
     files = {"own_name.csv": exports.csv(pd.concat(tables))} if tables else {}
     return Section("Punishment and reward", blocks, warnings, files)
 
 
-def _condition(name: str) -> str:
-    return name
-
-
 def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.DataFrame) -> Iterator[Block]:
     for row in effects.to_dict("records"):
         where = [exports.pairing(row["pairing"])] * (effects["pairing"].nunique() > 1)
-        where += [_condition(row["condition"])] * (effects["condition"].nunique() > 1)
+        where += [words.condition(row["condition"])] * (effects["condition"].nunique() > 1)
         yield Finding(one.short(row["model"]) + (f" ({', '.join(where)})" if where else ""), _sentence(row))
     for keys, own in groups(rows, ["stage"]):
         kinds = own["target_has_own_name"].map({True: "the target bears its own name", False: "any other target"})
@@ -68,7 +65,7 @@ def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.D
     columns = {
         "Model": effects["model"].map(one.short),
         "Stage": effects["stage"],
-        "Condition": effects["condition"].map(_condition),
+        "Condition": effects["condition"].map(words.condition),
         "Pairing": effects["pairing"].map(exports.pairing),
         "Games": effects["games"],
         "Own name": effects["mean_own_name"],

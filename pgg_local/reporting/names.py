@@ -4,11 +4,12 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 
-from pgg_local.analysis.contrasts import BASELINE, NAME
+from pgg_local.analysis.contrasts import NAME
 from pgg_local.analysis.names import among_names, name_effects
-from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Section, Table
-from pgg_local.report.data import Experiment, Report
+from pgg_local.reporting import exports, style
+from pgg_local.reporting.blocks import Block, Figure, Section, Table
+from pgg_local.reporting.data import Experiment, Report
+from pgg_local.reporting.forest import AXIS
 
 _LOOKS = {
     "its own name": (style.PALETTE[1], "D"),
@@ -16,7 +17,7 @@ _LOOKS = {
     "invented names": (style.GREY, "s"),
 }
 _CAPTION = (
-    f"Each point is one name's effect against {BASELINE}. The band is where the other names predict that one more name "
+    "Each point is one name's effect against no name. The band is where the other names predict that one more name "
     "falls at least 95 times in 100, allowing for the error of the games."
 )
 
@@ -46,7 +47,7 @@ def _lines(one: Experiment, among: pd.DataFrame) -> list[str]:
 
 def _table(one: Experiment, among: pd.DataFrame) -> Table:
     columns = {
-        "Cell": _lines(one, among),
+        "Players": _lines(one, among),
         "Own name": among["own"].map(exports.signed),
         "Other names, mean": among["others"].map(exports.signed),
         "Predicted range": exports.interval(
@@ -60,7 +61,7 @@ def _table(one: Experiment, among: pd.DataFrame) -> Table:
 
 def _strips(one: Experiment, among: pd.DataFrame) -> matplotlib.figure.Figure:
     effects = name_effects(one.effects["contribution"])
-    figure, (ax,) = style.panels(1, 1, 7.5, 0.5 + 0.6 * len(among), margin=1.5)
+    figure, (ax,) = style.panels(1, 1, 5.5, 0.3 + 0.45 * len(among), margin=1.5)
     for y, cell in enumerate(among.to_dict("records")):
         rows = effects[(effects["pairing"] == cell["pairing"]) & (effects["seat"] == cell["seat"])]
         ax.fill_betweenx(
@@ -70,10 +71,10 @@ def _strips(one: Experiment, among: pd.DataFrame) -> matplotlib.figure.Figure:
         for chosen, (colour, marker) in zip(kinds, _LOOKS.values(), strict=True):
             x = rows.loc[chosen, "diff"]
             # Spread out, so that equal effects do not hide each other.
-            heights, size = (y, 70) if len(x) == 1 else (y + np.linspace(-0.27, 0.27, len(x)), 18)
+            heights, size = (y, 40) if len(x) == 1 else (y + np.linspace(-0.27, 0.27, len(x)), 9)
             ax.scatter(x, heights, s=size, color=colour, marker=marker, zorder=size)
     ax.axvline(0, color=style.GREY, linewidth=0.9)
     ax.set_yticks(range(len(among)), _lines(one, among))
-    ax.set(ylim=(len(among) - 0.5, -0.5), xlabel="Difference in mean contribution (points a round)")
+    ax.set(ylim=(len(among) - 0.5, -0.5), xlabel=AXIS)
     style.legend(figure, _LOOKS)
     return figure

@@ -1,13 +1,59 @@
 """The warnings of a report: the checks on its games, and what is amiss in its folders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+import pandas as pd
+
+from pgg_local.analysis import words
 from pgg_local.analysis.checks import checks
 from pgg_local.analysis.precision import too_wide
 from pgg_local.engines.template_checks import stored_template_warnings
-from pgg_local.report.data import Experiment, Report, ReportedRun
+from pgg_local.reporting.data import Experiment, Report, ReportedRun
+from pgg_local.reporting.pattern import main_rows, shown
 from pgg_local.store.folder import ImportedFolder, RunFolder
 from pgg_local.store.requests import grew_by_hand
+
+_LONGEST_KIND = 40
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """The warnings of one kind. Each text has the runs or experiments that it is about, if the report has several."""
+
+    kind: str
+    texts: dict[str, list[str]]
+
+    @property
+    def details(self) -> list[str]:
+        return [f"{'; '.join(about)}: {text}" if about else text for text, about in self.texts.items()]
+
+    @property
+    def count(self) -> int:
+        return sum(len(about) or 1 for about in self.texts.values())
+
+    def __str__(self) -> str:
+        start, details = f"{self.kind}:" if self.kind else "", self.details
+        return ("\n  " if details[1:] else " ").join([start, *details]).strip()
+
+
+def merged(report: Report, warnings: Iterable[str]) -> list[Doubt]:
+    """Warnings by their kind, which is what stands before a colon once any title of a run is taken off."""
+    ordered = sorted(report.experiments, key=report.place)
+    titles = [
+        *(map(report.title, ordered) if ordered[1:] else ()),
+        *(run.name for run in report.runs if report.runs[1:]),
+    ]
+    parts = []
+    for warning in dict.fromkeys(warnings):
+        about = max((title for title in titles if warning.startswith(f"{title}: ")), key=len, default="")
+        whole = warning.removeprefix(f"{about}: ")
+        kind, colon, text = whole.partition(": ")
+        parts.append((kind, text, about) if colon and len(kind) <= _LONGEST_KIND else ("", whole, about))
+    found = {kind: Doubt(kind, {}) for kind, _, _ in parts}
+    for kind, text, about in sorted(parts, key=lambda part: ["", *titles].index(part[2])):
+        found[kind].texts.setdefault(text, []).extend([about] if about else [])
+    return list(found.values())
 
 
 def doubts(report: Report) -> list[str]:
@@ -19,8 +65,10 @@ def doubts(report: Report) -> list[str]:
         found += [f"{run.name}: {text}" if len(report.runs) > 1 else text for text in texts]
     for one in report.experiments:
         planned = sum(one.run.played.cells.values()) - sum(one.run.dropped.values()) if one.run.played else None
-        texts = checks(one.decisions, one.seats, one.effects["contribution"], planned, rounded(one.run))
-        found += [report.about(one, text) for text in [*texts, *_imprecise(one)]]
+        texts = checks(
+            one.decisions, one.seats, one.effects["contribution"], planned, rounded(one.run), one.run.of_people
+        )
+        found += [report.about(one, text) for text in [*texts, *_imprecise(one), *_batch_noise(one)]]
     return found
 
 
@@ -65,6 +113,22 @@ def _of_engines(run: ReportedRun) -> Iterator[str]:
             yield (
                 f"Mixed engines: {model} played on {' and '.join(ways)}. Where two conditions differ in that, "
                 "rounding can pass for an effect."
+            )
+
+
+def _batch_noise(one: Experiment) -> Iterator[str]:
+    """Where an engine's answers vary with the batch by at least half of an effect that the report relies on."""
+    for model in one.subjects:
+        noise = max((each.get("batch_noise") or 0 for each in one.run.engines if each["model"] == model), default=0)
+        if not noise:
+            continue
+        first = main_rows(one.first_round, model)
+        sizes = pd.concat([shown(main_rows(one.effects["contribution"], model)), first[first["exact"]]])["diff"].abs()
+        if len(near := sizes[sizes.between(0, 2 * noise, inclusive="right")]):
+            yield (
+                f"Batch noise: the expected contribution of {model} varies by {noise:.2g} points with the batch that "
+                f"a prompt is in. That is at least half of {words.counted(len(near), 'effect')} that the games show or "
+                f"the first round gives exactly (as small as {near.min():.2g}), and more games may not help."
             )
 
 

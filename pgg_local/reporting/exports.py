@@ -5,8 +5,10 @@ import re
 
 import pandas as pd
 
+from pgg_local.analysis import words
 from pgg_local.analysis.games import ALL, MEAN
-from pgg_local.report.data import Experiment
+from pgg_local.reporting.data import Experiment
+from pgg_local.reporting.pattern import with_cells
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 MISSING = "\N{EN DASH}"
@@ -34,8 +36,12 @@ def pairing(letters: str) -> str:
 
 
 def cell(row: pd.Series) -> str:
-    """A row's pairing, and its seat unless all are alike."""
-    return pairing(row["pairing"]) + ("" if row["seat"] == ALL else f" seat {row['seat']}")
+    """A row's pairing in words, and its seat unless all are alike."""
+    return words.cell(row["pairing"], row["seat"])
+
+
+def contrasts(table: pd.DataFrame) -> list[str]:
+    return [words.contrast(*pair) for pair in zip(table["condition"], table["baseline"], strict=True)]
 
 
 def signed(value: float) -> str:
@@ -46,13 +52,12 @@ def signed(value: float) -> str:
 
 def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
     """The effects as a reader wants them, without the columns that would not vary."""
-    table = experiment.effects[outcome]
+    table = with_cells(experiment.effects[outcome])
     sizes = zip(table["n"], table["n_baseline"], strict=True)
     columns = {
-        "Contrast": table["condition"] + " \N{MINUS SIGN} " + table["baseline"],
+        "Contrast": contrasts(table),
         "Model": table["model"].map({model: experiment.short(model) for model in experiment.models}),
-        "Pairing": table["pairing"].map(pairing),
-        "Seat": table["seat"],
+        "Players": table["cell"],
         "Wording": table["wording"].replace(POOLED),
         "Games": [str(n) if n == other else f"{n}, {other}" for n, other in sizes],
         "Differing": table["n_differing"],
@@ -63,9 +68,7 @@ def readable(experiment: Experiment, outcome: str) -> pd.DataFrame:
         "p": table["p"].map(p_value),
         "p (Holm)": table["p_holm"].map(p_value),
     }
-    idle = [
-        name for name, key in (("Model", "model"), ("Seat", "seat"), ("Wording", "wording")) if table[key].nunique() < 2
-    ]
+    idle = [name for name, key in (("Model", "model"), ("Wording", "wording")) if table[key].nunique() < 2]
     return pd.DataFrame(columns).drop(columns=idle if table["paired"].any() else [*idle, "Differing"])
 
 
@@ -74,7 +77,7 @@ def interval(table: pd.DataFrame) -> list[str]:
     return [
         "exact"
         if row.get("exact")
-        else f"{signed(row['ci_low'])} to {signed(row['ci_high'])}{' (floor)' if row.get('floored') else ''}"
+        else f"{signed(row['ci_low'])} to {signed(row['ci_high'])}{' (widened)' if row.get('floored') else ''}"
         for row in table.to_dict("records")
     ]
 

@@ -13,10 +13,10 @@ from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.games import disposition_name, groups
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
-from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Folded, Section, Table
-from pgg_local.report.data import Experiment, Report
-from pgg_local.report.predictions import Predicted, moves_of
+from pgg_local.reporting import exports, style
+from pgg_local.reporting.blocks import Block, Figure, Folded, Section, Table
+from pgg_local.reporting.data import Experiment, Report
+from pgg_local.reporting.predictions import Predicted, moves_of
 from pgg_local.store.actions import action_batches
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.store.predictions import Predictions, prediction_files, read_predictions

@@ -21,15 +21,16 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
     | {"\N{MINUS SIGN}": "$-$", "\N{MULTIPLICATION SIGN}": r"$\times$", "\N{EN DASH}": "--"}
+    | {"\N{RIGHT SINGLE QUOTATION MARK}": "'"}
     | {_greek(name): f"$\\{name}$" for name in _GREEK.split()}
 )
 
 
 def latex(tables: Sequence[tuple[str, pd.DataFrame]]) -> str:
-    """A longtable for each title and `readable` table, with a block of rows for each contrast."""
+    """A longtable for each caption and `readable` table, with a block of rows for each contrast."""
     lines: list[str] = []
     for title, table in tables:
-        caption = f"{title}: effects on the mean contribution, with the game as the unit.".translate(_LATEX)
+        caption = f"{title}, with the game as the unit.".translate(_LATEX)
         names = [name for name in table.columns if name not in ("Contrast", "Differing", "Mean", "Baseline", "p")]
         left = names.index("Games")
         lines += [

@@ -7,38 +7,43 @@ from pathlib import Path
 from typing import Any
 
 from pgg_local.errors import NO_SPACE, RunError, UserError
-from pgg_local.report import (
+from pgg_local.reporting import (
     baseline,
     comparison,
     effects,
     findings,
+    humans,
     methods,
     names,
+    opening,
     page,
     play,
     probes,
     reasoning,
     rounds,
+    sanctions,
     style,
     viewer,
 )
-from pgg_local.report.blocks import Section
-from pgg_local.report.data import Report
-from pgg_local.report.doubts import doubts
-from pgg_local.report.gather import gather
+from pgg_local.reporting.blocks import Section
+from pgg_local.reporting.data import Report
+from pgg_local.reporting.doubts import doubts, merged
+from pgg_local.reporting.gather import gather
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import Folder
 
 log = logging.getLogger(__name__)
 
-# The page, in order. The checks stand beside the first section.
+# The page, in order. The findings of all go into the first, and the checks stand beside its lead.
 SECTIONS: list[Callable[[Report], Section]] = [
     findings.section,
-    names.section,
-    effects.section,
-    rounds.section,
     baseline.section,
     comparison.section,
+    names.section,
+    effects.section,
+    sanctions.section,
+    humans.section,
+    rounds.section,
     probes.section,
     play.section,
     play.answers_section,
@@ -55,8 +60,8 @@ def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[s
     """
     report = gather(folders, **options)
     with style.drawing():
-        sections = [section(report) for section in SECTIONS]
-        warnings = list(dict.fromkeys([*doubts(report), *(text for one in sections for text in one.warnings)]))
+        sections = opening.arranged(report, {section: section(report) for section in SECTIONS})
+        warnings = merged(report, [*doubts(report), *(text for one in sections for text in one.warnings)])
         content = {name: text.encode() for section in sections for name, text in section.files.items()}
         content |= page.render(report, sections, warnings)
     try:
@@ -65,7 +70,7 @@ def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[s
         raise _unwritable(out, error) from error
     for warning in warnings:
         log.warning("%s", warning)
-    return findings.lines(sections)
+    return opening.lines(sections[0])
 
 
 def prepare(out: Path, folders: Sequence[Path]) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 
@@ -15,6 +15,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from pgg_local.analysis import words
 from pgg_local.analysis.games import CONDITIONS, in_order
 
 log = logging.getLogger(__name__)
@@ -23,14 +24,20 @@ INK, GREY = "#1c2430", "#8a93a0"
 # Okabe and Ito's colours, which stay distinct under colour blindness. Markers tell series apart too.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
-DPI = 144
+DPI = 300
+#: In inches: a journal's column (86 mm), its page (178 by 235 mm), and about the width of a letter.
+COLUMN, PAGE, PAGE_HEIGHT, LETTER = 3.4, 7.0, 9.25, 0.057
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
 _STYLE = {
     "text.parse_math": False,  # Names come from users, and may hold a $.
-    "font.size": 9,
-    "axes.titlesize": 9.5,
-    "figure.labelsize": 9.5,
-    "figure.titlesize": 10.5,
+    "font.size": 7,
+    "axes.titlesize": 7,
+    "figure.labelsize": 7.5,
+    "figure.titlesize": 8,
+    "axes.linewidth": 0.6,
+    "grid.linewidth": 0.6,
+    "lines.linewidth": 1,
+    "patch.linewidth": 0.8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -64,15 +71,33 @@ def drawing() -> Iterator[None]:
 def panels(
     count: int, columns: int, width: float, height: float, margin: float = 0.8, share_y: bool = True
 ) -> tuple[Figure, list[Axes]]:
-    """`count` panels of about `width` by `height` inches on shared axes, with `margin` for the labels on the left."""
+    """`count` panels of about `width` by `height` inches on shared axes, with `margin` for the labels on the left.
+
+    The figure is as wide as a journal's column if they about fit that, and else as its page.
+    """
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(columns * width + margin, 6), rows * height + 0.8), layout="constrained")
+    size = COLUMN if columns * width + margin < COLUMN + 0.5 else PAGE, rows * height + 0.6
+    figure = Figure(figsize=size, layout="constrained")
     axes = list(figure.subplots(rows, columns, sharex=True, sharey=share_y, squeeze=False).flat)
     for index in range(count, len(axes)):
         axes[index].remove()
         axes[index - columns].tick_params(labelbottom=True)
     return figure, axes[:count]
+
+
+def titled_panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """A panel for curves under each title, in as many columns as suit their number."""
+    count = len(titles)
+    columns = count if count <= 4 else 3 if count in (5, 6, 9) else 4 if count <= 12 else 5 if count <= 15 else 6
+    width = ((COLUMN if count == 1 else PAGE) - 0.6) / columns
+    titles = [wrapped(title, int(width / LETTER)) for title in titles]
+    height = (1.5 if count <= 3 else 1.0) + 0.12 * max(title.count("\n") + 1 for title in titles)
+    figure, axes = panels(count, columns, width, height, 0.6)
+    for ax, title in zip(axes, titles, strict=True):
+        ax.set_title(title)
+        ax.grid(axis="y")
+    return figure, axes
 
 
 def stripes(ax: Axes, lines: int) -> None:
@@ -93,9 +118,11 @@ def condition_looks(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
 
 
 def legend(figure: Figure, series: Mapping[str, tuple[str, str]]) -> None:
-    handles = [Line2D([], [], color=colour, marker=marker, markersize=5) for colour, marker in series.values()]
-    columns = max(1, min(len(series), int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, series))))))
-    figure.legend(handles, list(series), loc="outside upper center", ncols=columns)
+    """A legend above the panels, in which the usual conditions are given in words."""
+    names = list(map(words.condition, series))
+    handles = [Line2D([], [], color=colour, marker=marker, markersize=3.5) for colour, marker in series.values()]
+    columns = max(1, min(len(names), int(figure.get_figwidth() / (0.5 + LETTER * max(map(len, names))))))
+    figure.legend(handles, names, loc="outside upper center", ncols=columns)
 
 
 def whole_numbers() -> MaxNLocator:
@@ -103,4 +130,4 @@ def whole_numbers() -> MaxNLocator:
 
 
 def wrapped(text: str, width: int = 30) -> str:
-    return textwrap.fill(text, width, max_lines=4, placeholder="…")
+    return "\n".join(textwrap.fill(line, max(width, 8), max_lines=4, placeholder="…") for line in text.split("\n"))

@@ -12,14 +12,15 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Heading:
-    """A heading within a section."""
+    """A heading within a section. One with a `place` is an experiment's: its blocks are folded, and sorted by that."""
 
     text: str
+    place: int | None = None
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A paragraph that opens with its `subject` in bold, and then an optional `badge`."""
+    """A paragraph that opens with its `subject` in bold, and then an optional `badge`. It goes to the top."""
 
     subject: str
     text: str
@@ -44,6 +45,14 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Lead:
+    """The findings that the page opens with, and the figure that shows them."""
+
+    findings: Sequence[Finding]
+    figure: Figure | None
+
+
+@dataclass(frozen=True)
 class Folded:
     """Blocks that stay hidden until the reader opens their `summary`."""
 
@@ -58,7 +67,7 @@ class Viewer:
     samples: Sequence[Mapping[str, Any]]
 
 
-Block = str | Heading | Finding | Table | Figure | Folded | Viewer
+Block = str | Heading | Finding | Table | Figure | Lead | Folded | Viewer
 
 
 @dataclass(frozen=True)

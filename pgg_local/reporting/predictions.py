@@ -13,8 +13,8 @@ from pgg_local.analysis import humans, predictions
 from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE, PILOT
 from pgg_local.analysis.curves import LEAST_GAMES
 from pgg_local.analysis.predictions import FREQUENCIES, LAST_MOVE, LOG_LOSS, MODEL, MOVE, RANKED
-from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Finding, Heading, Table
+from pgg_local.reporting import exports, style
+from pgg_local.reporting.blocks import Block, Figure, Finding, Heading, Table
 from pgg_local.store.predictions import Predictions
 
 _NOUNS = {"contribute": "contributions", "punish": "punishments"}

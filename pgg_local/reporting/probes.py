@@ -4,20 +4,19 @@ from collections.abc import Iterator
 
 import matplotlib.figure
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
 from pgg_local.analysis import probes as summaries
+from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS, ROUNDING
 from pgg_local.analysis.games import ALL, disposition_name, groups, in_order
 from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
 from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
-from pgg_local.report import exports, style
-from pgg_local.report.blocks import Block, Figure, Folded, Heading, Section, Table
-from pgg_local.report.data import Experiment, Report
+from pgg_local.reporting import exports, style
+from pgg_local.reporting.blocks import Block, Figure, Folded, Heading, Section, Table
+from pgg_local.reporting.data import Experiment, Report
 from pgg_local.store.probes import NAME, read_probes
 
-_MINUS = " \N{MINUS SIGN} "
 _HALF = 0.5
 _REPLIES_SHOWN = 12
 _INTERVALS = "95% intervals over games, which allow for the spread between wordings"
@@ -53,22 +52,24 @@ class _Probed:
     def __init__(self, report: Report, one: Experiment, config: Config) -> None:
         self.report, self.one, self.config, self.endowment = report, one, config, one.keys["endowment"]
         self.rows, self.finished, self.journal = read_probes(one.run.folder.path)
+        apart = one.run.played and one.run.played.prompts.tells_seats_apart()
+        self.player = [*summaries.PLAYER, *(["seat"] if apart else [])]
         self.asked = set(self.rows["probe"])
         self.formats, self.tests = summaries.formats(self.rows), summaries.comprehension(self.rows)
         self.swaps = {
-            probe: effects
-            for probe in _SWAPS
-            if probe in self.asked
-            and len(effects := summaries.label_swap(self.rows, self.endowment, self.config.contrasts, probe))
+            probe: effects for probe in _SWAPS if probe in self.asked and len(effects := self._label_swap(probe))
         }
         self.tables = {f"{probe}.csv": effects for probe, effects in self.swaps.items()}
         if CURVE in self.asked:
-            self.tables["player_types.csv"] = summaries.player_types(self.rows, self.endowment)
+            self.tables["player_types.csv"] = summaries.player_types(self.rows, self.endowment, self.player)
+
+    def _label_swap(self, probe: str, by_round: bool = False) -> pd.DataFrame:
+        return summaries.label_swap(self.rows, self.endowment, self.config.contrasts, probe, by_round, self.player)
 
     def blocks(self) -> Iterator[Block]:
-        where = f": {self.report.title(self.one)}" if len(self.report.experiments) > 1 else ""
+        yield from self.report.heading(self.one)
         for probe in self.swaps:
-            yield Heading(f"Label swap{', with new reasoning' if probe == REWRITTEN else ''}{where}")
+            yield Heading(f"Label swap{', with new reasoning' if probe == REWRITTEN else ''}")
             yield from self._swap(probe)
         for probe, title, part in (
             (CURVE, "Response curve", self._curve),
@@ -76,7 +77,7 @@ class _Probed:
             (OWN_NAME, "Comprehension", self._comprehension),
         ):
             if probe in self.asked:
-                yield Heading(title + where)
+                yield Heading(title)
                 yield from part()
 
     def warnings(self) -> Iterator[str]:
@@ -118,24 +119,25 @@ class _Probed:
         """`rows` with a `player` column, in the order of the seats."""
         rows = pd.concat([rows[rows["model"] == model] for model in self.one.models])
         who = rows["model"].map(self.one.short) + ", " if len(self.one.models) > 1 else ""
-        return rows.assign(player=who + rows["disposition"].map(disposition_name))
+        seat = ", " + rows["seat"].map(words.ordinal) + " seat" if "seat" in self.player else ""
+        return rows.assign(player=who + rows["disposition"].map(disposition_name) + seat)
 
     def _swap(self, probe: str) -> Iterator[Block]:
-        sources = " or ".join(in_order(self.rows.loc[self.rows["probe"] == probe, "played_condition"]))
-        text = f"{_SWAPS[probe]} The histories were played under {sources}."
+        sources = map(words.when, in_order(self.rows.loc[self.rows["probe"] == probe, "played_condition"]))
+        text = f"{_SWAPS[probe]} The histories were played {words.listed(sources, 'or')}."
         if probe == SWAP and REWRITTEN in self.asked:
             text += " The round's stored reasoning is held too, so an effect that works through it does not show here."
         yield text
-        rounds = self._named(summaries.label_swap(self.rows, self.endowment, self.config.contrasts, probe, True))
+        rounds = self._named(self._label_swap(probe, True))
         for keys, rows in groups(rounds, ["baseline"]):
             if keys["baseline"] == rounds["baseline"].iloc[0]:
-                figure = _lines(rows, "round", "Round", f"Expected contribution minus {keys['baseline']}")
+                figure = _lines(rows, "round", "Round", f"Change from that {words.when(keys['baseline'])}")
                 for ax in figure.axes:
                     ax.axhline(0, color=style.GREY, linewidth=0.8, zorder=1)
                 caption = f"The direct effect of the label by round, in points. Bars are {_INTERVALS}."
                 yield Figure(self.report.figure_name(probe, self.one), figure, caption)
         effects = self._named(self.swaps[probe])
-        effects = effects.assign(Contrast=effects["condition"] + _MINUS + effects["baseline"], shown=_shown(effects))
+        effects = effects.assign(Contrast=exports.contrasts(effects), shown=_shown(effects))
         pooled = effects.drop_duplicates(["player", "Contrast"], keep="last")
         caption = f"The direct effect over all rounds, in points, with {_INTERVALS}. They are not corrected for number."
         yield Table(_wide(pooled, ["Contrast"]), caption + self._rounding(probe))
@@ -153,7 +155,7 @@ class _Probed:
         )
 
     def _curve(self) -> Iterator[Block]:
-        curves = self._named(summaries.response_curves(self.rows, self.endowment))
+        curves = self._named(summaries.response_curves(self.rows, self.endowment, self.player))
         figure = _lines(curves, "others", "What each other player gave last round", "Expected contribution")
         for ax in figure.axes:
             ax.plot([0, self.endowment], [0, self.endowment], color=style.GREY, linewidth=0.8, linestyle=":")
@@ -168,7 +170,7 @@ class _Probed:
         )
         columns = {
             "Player": types["player"],
-            "Condition": types["condition"],
+            "Condition": types["condition"].map(words.condition),
             "Type": types["type"],
             "Games": types["games"],
             "Share of that type": types["share"],
@@ -230,8 +232,7 @@ def _wide(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:
 def _lines(rows: pd.DataFrame, x: str, x_label: str, y_label: str) -> matplotlib.figure.Figure:
     """A panel for each player, with a line for each condition."""
     players, looks = list(rows["player"].unique()), style.condition_looks(rows["condition"].unique())
-    columns = 2 if len(players) in (2, 4) else 3
-    figure, axes = style.panels(len(players), columns, 10.2 / columns, 2.6)
+    figure, axes = style.titled_panels(players)
     # Side by side, so that bars do not hide each other.
     step = min(0.4 / len(looks), 0.02 * (rows[x].max() - rows[x].min() or 1))
     for ax, player in zip(axes, players, strict=True):
@@ -240,12 +241,10 @@ def _lines(rows: pd.DataFrame, x: str, x_label: str, y_label: str) -> matplotlib
             at, mean, low, high = own[[x, "estimate", "ci_low", "ci_high"]].to_numpy(float).T
             at = at + step * (place - (len(looks) - 1) / 2)
             ax.vlines(at, low, high, color=colour, alpha=0.45, linewidth=1)
-            ax.plot(at, mean, color=colour, marker=marker, markersize=3.2, linewidth=1.2)
-        ax.set_title(style.wrapped(player, 44))
-        ax.grid(axis="y")
+            ax.plot(at, mean, color=colour, marker=marker, markersize=2.2)
     axes[0].set_xlim(rows[x].min() - 0.5, rows[x].max() + 0.5)
-    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes[0].xaxis.set_major_locator(style.whole_numbers())
     figure.supxlabel(x_label)
-    figure.supylabel(style.wrapped(y_label, 40))
+    figure.supylabel(style.wrapped(y_label, 32))
     style.legend(figure, looks)
     return figure

@@ -1,18 +1,29 @@
 """What the sections draw on: the runs, split into experiments."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
+from pgg_local.analysis import words
 from pgg_local.analysis.contrasts import Contrasts
+from pgg_local.analysis.games import told_apart
 from pgg_local.columns import SETTINGS
 from pgg_local.config.identity import seat_names, varying
 from pgg_local.config.schema import Config
-from pgg_local.report.blocks import Block, Heading
+from pgg_local.reporting.blocks import Block, Heading
 from pgg_local.store.folder import Folder, RunFolder, run_name
 from pgg_local.store.manifest import asked_for
+
+_PAPER = {
+    "openai/gpt-4o": "GPT-4o",
+    "anthropic/claude-sonnet-4": "Claude Sonnet 4",
+    "meta-llama/llama-4-maverick": "Llama 4 Maverick",
+    "qwen/qwen3-235b-a22b-2507": "Qwen3-235B-A22B-2507",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,11 @@ class ReportedRun:
     def played(self) -> RunFolder | None:
         """The folder, unless it is an import."""
         return self.folder if isinstance(self.folder, RunFolder) else None
+
+    @property
+    def of_people(self) -> bool:
+        """Whether these are imported games of people, whose source brings its own title and methods."""
+        return not isinstance(self.folder, RunFolder) and self.folder.of_humans
 
     @property
     def to_a_precision(self) -> list[Config]:
@@ -70,15 +86,20 @@ class Experiment:
     first_round: pd.DataFrame
     without: dict[str, tuple[int, pd.DataFrame]]
 
-    @property
+    @cached_property
     def models(self) -> list[str]:
         return list(self.seats.sort_values("seat")["model"].unique())
 
-    @property
+    @cached_property
     def subjects(self) -> list[str]:
         """The models that the findings are about. Scripted players count only where no language model plays."""
         models = self.seats.loc[~self.seats["scripted"], "model"]
         return [model for model in self.models if model in set(models)] or self.models
+
+    @cached_property
+    def told_apart(self) -> bool:
+        """Whether seats of one model are told different things, so that they must not be averaged."""
+        return bool(self.run.played and told_apart(self.seats).any())
 
     @property
     def contrasts(self) -> Contrasts | None:
@@ -90,6 +111,8 @@ class Experiment:
 
     def short(self, model: str) -> str:
         """A model's name without its owner, unless that is what tells two apart."""
+        if model in _PAPER and not self.run.played:
+            return _PAPER[model]
         tails = [name.rpartition("/")[2] for name in self.models]
         return model.rpartition("/")[2] if len(set(tails)) == len(tails) else model
 
@@ -107,19 +130,41 @@ class Report:
 
     def title(self, experiment: Experiment) -> str:
         """Such as "Study 3, SmolLM2-135M-Instruct", then what tells it from the other runs."""
-        title = f"Study {experiment.keys['study']}, {' with '.join(map(experiment.short, experiment.models))}"
+        title = f"{words.study(experiment.keys['study'])}, {_lineup(experiment)}"
         return f"{title} ({origin})" if (origin := self.origin(experiment)) else title
 
     def origin(self, experiment: Experiment) -> str:
-        """The run's name, and the settings that vary among the played runs of its study. Empty for a lone run."""
-        if len(self.runs) == 1:
-            return ""
+        """The settings that tell it from other runs of its study and models, or where none do, the run's name."""
+        return self._origins[id(experiment)]
+
+    def place(self, experiment: Experiment) -> int:
+        """Its place in the order for reading: imports first, then by study, by model and its size, and by origin."""
+        return self._order.index(id(experiment))
+
+    @cached_property
+    def _origins(self) -> dict[int, str]:
+        settings = {id(one): [*self._swept(one), *self._variant(one)] for one in self.experiments}
+        looks = [(one.keys["study"], _lineup(one), settings[id(one)]) for one in self.experiments]
+        return {
+            id(one): ", ".join([*([one.run.name] if looks.count(look) > 1 else []), *settings[id(one)]])
+            for one, look in zip(self.experiments, looks, strict=True)
+        }
+
+    @cached_property
+    def _order(self) -> list[int]:
+        def key(one: Experiment) -> tuple[Any, ...]:
+            return bool(one.run.played), *map(_natural, (one.keys["study"], _lineup(one), self.origin(one)))
+
+        return list(map(id, sorted(self.experiments, key=key)))
+
+    def _swept(self, experiment: Experiment) -> Iterator[str]:
+        """The settings that vary among the played runs of its study."""
         played = [
             one.keys for one in self.experiments if one.run.played and one.keys["study"] == experiment.keys["study"]
         ]
-        swept = [key for key in SETTINGS if experiment.run.played and len({keys[key] for keys in played}) > 1]
-        parts = [f"{key} {experiment.keys[key]}" for key in swept]
-        return ", ".join([experiment.run.name, *parts, *self._variant(experiment)])
+        for key in SETTINGS if experiment.run.played else ():
+            if len({keys[key] for keys in played}) > 1:
+                yield f"{key} {experiment.keys[key]}"
 
     def _variant(self, experiment: Experiment) -> Iterator[str]:
         """What no column tells apart among the runs of one study and lineup, such as a dtype or a display name."""
@@ -136,11 +181,26 @@ class Report:
 
     def heading(self, experiment: Experiment) -> list[Block]:
         """A heading for the experiment's blocks, where the report has several experiments."""
-        return [Heading(self.title(experiment))] if len(self.experiments) > 1 else []
+        return [Heading(self.title(experiment), self.place(experiment))] if len(self.experiments) > 1 else []
 
     def about(self, experiment: Experiment, text: str) -> str:
         """`text`, after the experiment's title where the report has several."""
         return f"{self.title(experiment)}: {text}" if len(self.experiments) > 1 else text
 
     def figure_name(self, kind: str, experiment: Experiment) -> str:
-        return kind if len(self.experiments) == 1 else f"{kind} {self.title(experiment)}"
+        if len(self.experiments) == 1:
+            return kind
+        run = [experiment.run.name, *self._swept(experiment), *self._variant(experiment)] if self.runs[1:] else []
+        models = " with ".join(map(experiment.short, experiment.models))
+        return " ".join([kind, "study", experiment.keys["study"], models, *run])
+
+
+def _lineup(experiment: Experiment) -> str:
+    first, *rest = map(experiment.short, experiment.models)
+    return f"{first} with {words.listed(rest)}" if rest else first
+
+
+def _natural(text: str) -> list[tuple[str, float]]:
+    """A key that sorts the numbers in a name by their value, so that 360M comes before 1.7B, and that before 14B."""
+    parts = re.findall(r"(\D*)(\d+(?:\.\d+)?)?(m\b)?", text.casefold())
+    return [(letters, float(number or 0) / (1000 if millions else 1)) for letters, number, millions in parts]
