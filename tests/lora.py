@@ -32,7 +32,9 @@ def write_base(folder, seed=0, **shapes):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": small_tokenizer().get_vocab_size()}
-    config = LlamaConfig(**sizes | shapes, initializer_range=0.2, eos_token_id=1, bos_token_id=0)
+    config = LlamaConfig(
+        **sizes | shapes, max_position_embeddings=8192, initializer_range=0.2, eos_token_id=1, bos_token_id=0
+    )
     AutoModelForCausalLM.from_config(config).save_pretrained(write_model(folder))
     return AutoModelForCausalLM.from_pretrained(folder).eval()
 

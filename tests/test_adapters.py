@@ -15,7 +15,7 @@ from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
 from scripts.stand_in import StandIn
-from tests import lora, real
+from tests import lora, real, thinkers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 SMALL = ["games=1", "pairings=NNNN", "conditions=no_name"]
@@ -170,3 +170,8 @@ def test_vllm_is_started_for_the_largest_rank_and_not_in_fp32_on_a_gpu(lineup):
     assert (chosen["enable_lora"], chosen["max_lora_rank"], chosen["max_loras"]) == (True, 16, 2)
     with pytest.raises(UserError, match="16 bits only"):
         vllm.arguments(seats[0], lineup.folder / "base", 100, Placement("vllm", (0,)), adapters.among(seats))
+
+
+def test_thinking_and_stages_equal_the_merged_weights(lineup):
+    with pool.EnginePool() as engines:
+        thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, "transformers"), engines, lineup)

@@ -6,7 +6,7 @@ from pgg_local.cluster.servers import served
 from pgg_local.config.compose import compose
 from pgg_local.engines.pool import EnginePool
 from pgg_local.workflows.plan import make_plan
-from tests import lora, real
+from tests import lora, real, thinkers
 
 pytestmark = pytest.mark.vllm
 
@@ -19,8 +19,9 @@ def lineup(tmp_path_factory):
         yield lora.write_lineup(tmp_path_factory.mktemp("lineup"))
 
 
-def test_each_seat_equals_its_merged_weights_on_one_engine(lineup):
+def test_adapters_thinking_and_stages_equal_the_merged_weights_on_one_engine(lineup):
     with EnginePool() as pool:
+        thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, "vllm"), pool, lineup)
         lora.check_each_seat_equals_its_merged_weights(real.seats(pool, *lineup.keys, "engine=vllm"), lineup)
 
 

@@ -42,6 +42,7 @@ def start(pool, folder, *keys):
         ("mistral", {"sliding_window": 20}),
         ("gemma2", {"sliding_window": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
         ("gemma3_text", {"sliding_window": 20}),
+        ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4, "num_experts_per_tok": 2}),
         ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.1}),
     ],
 )

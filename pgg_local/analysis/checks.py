@@ -106,6 +106,8 @@ def _truncated(decisions: pd.DataFrame) -> Iterator[str]:
 
 
 def _forced(decisions: pd.DataFrame) -> Iterator[str]:
+    if "thinking" not in decisions:
+        return
     thought = decisions.loc[decisions["thinking"].notna().to_numpy(), ["model", "condition", "forced_close"]]
     for keys, rows in groups(thought, ["model"]):
         if count := int(rows["forced_close"].sum()):
@@ -143,8 +145,8 @@ def _copies(seats: pd.DataFrame) -> Iterator[str]:
     counts = seats.groupby([*cell, "seat"])[["game", *OUTCOMES]].nunique().groupby(cell).max()
     if copied := int(((counts["game"] > 1) & (counts[list(OUTCOMES)].max(axis=1) == 1)).sum()):
         yield (
-            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} settings repeat one game. Copies "
-            "count once, so they get no p value."
+            f"Identical games: at temperature 0, the games of {copied} of {len(counts)} settings repeat one game. "
+            "Copies count once, so they get no p value."
         )
 
 

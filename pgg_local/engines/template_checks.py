@@ -47,7 +47,7 @@ def template_warnings(template: ChatTemplate, model: Model, has_thinking_token: 
 def stored_template_warnings(model: Model, by_first_release: bool) -> Iterator[str]:
     """The warnings for a model of a stored run, whose files need not be at hand."""
     tokens = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad", "unk")}
-    template = None
+    template: ChatTemplate | None = None
     with suppress(UserError):
         if model.thinking_close:
             template = ThinkingTemplate(model, model.chat_template or "", tokens, ())

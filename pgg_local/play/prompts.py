@@ -133,7 +133,9 @@ class SeatPrompts:
         return self._render(part, round=round, answer_format=answer_format(fields, self._config.reasoning))
 
     def result(self, stage: str, round: int, feedback: Mapping[str, Any]) -> str:
-        values = {name: each if isinstance(each, int | dict) else shown(each) for name, each in feedback.items()}
+        values: dict[str, Any] = {
+            name: each if isinstance(each, int | dict) else shown(each) for name, each in feedback.items()
+        }
         facts = {"contribution": values.pop("contributions")} if "contributions" in values else {}
         if "messages" in values:
             facts["message"] = {seat: quoted_message(text) for seat, text in values.pop("messages").items()}

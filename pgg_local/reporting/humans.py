@@ -128,7 +128,8 @@ class _Beside:
             batch.select(_PUNISHED) for batch in action_batches(self.one.run.folder)
         ).to_pandas()
         games = self.one.decisions[GAME_COLUMNS].drop_duplicates()
-        return rows[(rows["study"] == self.one.keys["study"]) & (rows["stage"] == "punish")].merge(games)
+        own = (rows["study"] == self.one.keys["study"]) & (rows["stage"] == "punish")
+        return pd.merge(rows.loc[own], games)
 
     def _summary(self, punished: pd.DataFrame) -> Iterator[Block]:
         decisions = self.one.decisions

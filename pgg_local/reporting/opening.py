@@ -129,9 +129,9 @@ def _each(section: Section) -> list[Finding]:
 def lines(section: Section) -> list[str]:
     """The first of the `arranged` sections, as text for a terminal."""
     texts = []
-    for block in (
-        each for block in section.blocks for each in (block.findings if isinstance(block, Lead) else [block])
-    ):
+    lead, *rest = section.blocks
+    assert isinstance(lead, Lead)
+    for block in [*lead.findings, *rest]:
         if isinstance(block, Finding):
             texts.append(" ".join(filter(None, [block.subject, block.badge and f"[{block.badge}]", block.text])))
         else:

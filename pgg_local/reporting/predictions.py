@@ -100,9 +100,9 @@ class Predicted:
         numbers = f"its ranked probability score is {own}, against {' and '.join(others)}, where lower is better"
         if self.games < LEAST_GAMES:
             return f"has too few games to be tested against the baselines on people's {noun}: {numbers}."
+        signs = "better than", "worse than", "not clearly unlike"
         parts = [
-            f"{_sign(*rows.loc[name, ['diff_low', 'diff_high']], 'better than', 'worse than', 'not clearly unlike')} "
-            f"{_FORECASTS[name].lower()}"
+            f"{_sign(rows['diff_low'][name], rows['diff_high'][name], *signs)} {_FORECASTS[name].lower()}"
             for name in (FREQUENCIES, LAST_MOVE)
         ]
         return f"predicts people's {noun} {', and '.join(parts)}: {numbers}."

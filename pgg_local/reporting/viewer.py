@@ -118,7 +118,7 @@ class _Sample:
         }
 
     def _stages(self, condition: str, seats: int) -> Iterator[tuple[Game, Sequence[Decision], list[Record]]]:
-        """Each stage of a played game. By seat, how many messages are `kept` from the last prompt, and which `added`."""
+        """Each stage of a played game, with each seat's prompt: messages `kept` from its last, and those `added`."""
         if not (run := self.one.run.played):
             return
         game = Game(run.prompts, GameKey(condition, self.pick.pairing, self.pick.wording, self.pick.game))

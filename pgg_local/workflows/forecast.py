@@ -42,8 +42,9 @@ def forecast(plan: Plan, rendered: bool = False) -> Iterator[str]:
         title = f"\nA sample prompt: seat {seat} of {'/'.join(cell)} in round {turn.round}"
         if rendered:
             chat = plan.specs[seat].checkpoint.chat
-            opening = replies.REASONING_OPENING if config.reasoning else replies.opening(None)
-            yield f"{title}, as {chat.name} reads it.\n\n{chat.text(Prompt(turn.messages, opening))}"
+            opening = replies.REASONING_OPENING if config.reasoning else replies.opening(None, turn.fields[0].name)
+            prompt = Prompt(turn.messages, opening, thought="..." if config.seats[seat].thinks else "")
+            yield f"{title}, as {chat.name} reads it.\n\n{chat.text(prompt)}"
         else:
             yield f"{title}.\n\n{transcript_text(turn.messages)}"
 

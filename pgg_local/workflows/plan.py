@@ -9,7 +9,6 @@ from pathlib import Path
 from pgg_local.config.compose import Job
 from pgg_local.config.identity import fingerprint
 from pgg_local.config.schema import Config, Model
-from pgg_local.engines import hardware
 from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.tokenizer_checks import check_tokens, correction
 from pgg_local.engines.pool import EngineSpec
@@ -20,6 +19,7 @@ from pgg_local.play.prompts import Prompts
 from pgg_local.store import headers, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.budgets import engine_specs
+from pgg_local.workflows.doctor.checks import require_playable
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def make_plan(
         budget, mark = stored.config.reasoning_tokens if same_command else budget, stored.fingerprint
         sampler = stored.config.sampler
     if here:
-        hardware.place(hardware.distinct(seats), config.engine)
+        require_playable(seats, config.engine)
     specs, budget = engine_specs(config, seats, cells, budget, quick)
     seats = [specs[seat].checkpoint.model if seat in specs else model for seat, model in enumerate(seats)]
     plan = Plan(config.with_seats(seats, reasoning_tokens=budget, sampler=sampler), folder, mark, cells, specs)

@@ -46,7 +46,8 @@ def from_transformers(folder: Path, name: str, revision: str | None, trusts_code
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, **options)
     # Transformers rebuilds a tokenizer by its class, and the wrong class drops spaces or letters without a word.
     with suppress(Exception):
-        if _SAMPLE in tokenizer.decode(tokenizer.encode(_SAMPLE, add_special_tokens=False)):
+        tokens = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+        if _SAMPLE in tokenizer.decode(tokens, clean_up_tokenization_spaces=False):
             return tokenizer
     raise UserError(
         f"Transformers reads the tokenizer of {name} as a {type(tokenizer).__name__}, which garbles plain text. "

@@ -132,9 +132,13 @@ def attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Transformers' attention interface: [1, head, token, width] in, [1, token, head, width] out."""
+    """Transformers' attention interface: [1, head, token, width] in, [1, token, head, width] out.
+
+    `s_aux` is the score of each head's attention sink, as in gpt-oss: a key that takes weight and has no value.
+    """
     _batch, key_heads, tokens, width = key.shape
     if module.layer_idx not in pack.pool:
         pack.pool[module.layer_idx] = key.new_empty(2 * key_heads, pack.capacity, width)
@@ -154,5 +158,9 @@ def attend(
             scores = (scores / softcap).tanh_().mul_(softcap)
         mask = tile.mask(pack.windows.get(module.layer_idx, sliding_window))
         scores.view(key_heads, -1, tile.queries, group, tile.keys)[..., -mask.shape[-1] :].add_(mask)
-        mixed.append(torch.bmm(scores.softmax(-1).to(values.dtype), values).view(key_heads, -1, group * width))
+        weights = scores.softmax(-1)
+        if s_aux is not None:
+            totals = scores.logsumexp(-1).view(key_heads, -1, group)
+            weights *= (totals - s_aux.view(key_heads, 1, group)).sigmoid().view(len(scores), -1, 1)
+        mixed.append(torch.bmm(weights.to(values.dtype), values).view(key_heads, -1, group * width))
     return torch.cat(mixed, 1).transpose(0, 1).index_select(0, pack.unpadded).view(1, tokens, -1, width), None

@@ -104,7 +104,7 @@ class ServerEngine(RequestEngine):
             log.warning("%s does not show that its adapter is %s. The run takes it on trust.", self._server, adapter.id)
         if model.dtype != "auto" or model.quantization or model.engine_args.keys() - SPEED_ARGS:
             log.info("The server's own flags set its dtype and quantisation, and it does not report them.")
-        return {None: served, **own}
+        return dict([(None, served), *own.items()])
 
     def _optional(self, path: str, field: str, body: dict[str, Any] | None = None) -> Any:
         """A field of an endpoint's reply, or None where a gateway does not pass that endpoint on."""

@@ -79,8 +79,14 @@ def probe_humans(folder: ImportedFolder, keys: Sequence[str], games: int | None)
                 rows += [shared | row for row in _rows(plan.config, each, answer)]
     config = plan.config
     model, predictor = config.seats[0], key_of([treatment(each.config) for each in plans.values()])[:12]
-    settings = {"display_name": model.display_name, "revision": model.revision, "scripted": model.scripted}
-    settings |= {"wording": config.wordings[0], "temperature": config.temperature, "thinks": model.thinks}
+    settings = {
+        "display_name": model.display_name,
+        "revision": model.revision,
+        "scripted": model.scripted,
+        "wording": config.wordings[0],
+        "temperature": config.temperature,
+        "thinks": model.thinks,
+    }
     write_predictions(folder, predictor, rows, settings)
 
 
