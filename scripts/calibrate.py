@@ -1,4 +1,4 @@
-"""Seeded simulations of the plain estimator's intervals. Prints their tables in docs/statistics.md.
+"""Seeded simulations of the plain estimator's intervals. Prints their tables in docs/measurements.md.
 
 Exits 1 if an interval misses its target.
 """

@@ -8,7 +8,7 @@ import pytest
 
 import pgg_local
 from scripts import simulated_gpu
-from tests.fakes import PlantedEngine
+from tests.fakes import CHATML, PlantedEngine
 
 pytestmark = pytest.mark.usefixtures("no_report")
 KEYS = ["study=1", "games=12", "game.rounds=5", "pairings=CS", "reasoning_tokens=400", "decoding=sample"]
@@ -58,7 +58,7 @@ def test_batches_do_not_depend_on_how_long_the_engine_takes(cli, plant, small_mo
             return self.read(*arguments)
 
     # At temperature 0 the later games repeat the earlier ones, and so run on from cached scores.
-    keys = [*small_model, "games=6", "game.rounds=4", "temperature=0", "seats.1.template_args.tone=dry"]
+    keys = [*small_model, "games=6", "game.rounds=4", "temperature=0", f"seats.1.chat_template=Hi. {CHATML}"]
     batches = []
     for kind in (Late, Instant):
         started = plant(kind, capacity=8000)

@@ -110,10 +110,9 @@ def local(tmp_path, **settings):
     ("settings", "words"),
     [
         ({"template": None}, ["no chat template", "model.chat_template"]),
-        ({"template": CHATML + "<think>\n"}, ["<think> open"]),
+        ({"template": CHATML + "<reasoning>\n"}, ["<reasoning> open", "model.thinking_close"]),
         ({"template": "{{ messages[-1].content }}"}, ["leaves out"]),
         ({"template": "{% if %}"}, ["chat template"]),
-        ({"model_type": "gpt_oss"}, ["channel"]),
         ({"max_position_embeddings": 512}, ["holds 512", "Lower game.rounds"]),
     ],
 )

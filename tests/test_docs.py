@@ -60,7 +60,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_docs_name_every_key_column_and_command():
-    text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("reference.md", "cluster.md"))
+    pages = ("reference.md", "stages.md", "models.md", "cluster.md")
+    text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in pages)
     named = set(re.findall(r"`([\w.-]+)", text))
-    keys = {key for key in KEYS if not key.startswith("opponent.") and key not in ("game", "slurm")}
+    keys = {key for key in KEYS if not key.startswith("opponent.") and not any(k.startswith(f"{key}.") for k in KEYS)}
     assert {*keys, *DECISIONS.names, *COMMANDS} - named == set()

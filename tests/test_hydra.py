@@ -51,7 +51,7 @@ def test_glob_sweeps_a_group_with_the_users_files(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "smollm2-ours.yaml").write_text("id: acme/ours", encoding="utf-8")
     names = [each.model.display_name for each in sweep("model=glob(smol*,exclude=*1.7b)", config_dir=tmp_path)]
-    assert sorted(names) == ["SmolLM2", "SmolLM2 360M", "ours"]
+    assert sorted(names) == ["SmolLM2", "SmolLM2 360M", "SmolLM3", "ours"]
 
 
 @pytest.mark.parametrize(

@@ -241,11 +241,6 @@ def test_scores_of_reasoning_that_was_played_again_are_left_out(cli, plant, smal
 def test_a_condition_may_be_named_like_a_column(cli):
     names = ["model", "pairing", "wording", "round", "game", "seat", "condition", "diff", "all"]
     result = cli(*B, f"conditions=no_name,{','.join(names)}", *(f"labels.{name}={name}" for name in names), "out=r")
-    assert result.status == 0 and result.out.split("\n")[2].split() == [
-        "wording",
-        "pairing",
-        "model",
-        "no_name",
-        *sorted(names),
-    ]
+    head = ["wording", "pairing", "model", "told", "no", "name", *sorted(names)]
+    assert result.status == 0 and result.out.split("\n")[2].split() == head
     assert cli("probe", "r").status == 0 and set(pd.read_csv("r/label_swap.csv").condition) == set(names)

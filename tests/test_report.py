@@ -67,7 +67,7 @@ def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
     assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "plain")]
     table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
     tex = latex([("#1", table)])
-    assert r"\emph{{[}a\_b{]} \& 5\%}" in tex and r"\$\textbackslash{}frac\{}" in tex and r"{\#1:" in tex
+    assert r"\emph{{[}a\_b{]} \& 5\%}" in tex and r"\$\textbackslash{}frac\{}" in tex and r"{\#1," in tex
 
 
 def test_bad_requests_are_refused_before_anything_is_written(tmp_path):
@@ -208,7 +208,7 @@ def test_two_versions_of_one_model_are_not_averaged(tmp_path):
 def test_runs_of_one_model_are_titled_by_what_differs(tmp_path):
     runs = [play(tmp_path / name, f"model.display_name={name.upper()}") for name in "ab"]
     report = gather(open_folders(runs), False, None, None)
-    assert [report.origin(one) for one in report.experiments] == ["a, display_name A", "b, display_name B"]
+    assert [report.origin(one) for one in report.experiments] == ["display_name A", "display_name B"]
 
 
 def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, small_model):

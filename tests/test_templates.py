@@ -40,6 +40,8 @@ def rendered(cli, source, *keys):
         (turns("</think>\n", live="</think>"), "</think>\n"),
         (turns(live="<think>\n</think>"), "<think>\n</think>"),
         (turns(live="<ponder></ponder>"), "<ponder></ponder>"),
+        (turns("[THINK][/THINK]", live="[THINK]"), "[THINK]...[/THINK]"),
+        (turns("<think>"), "<think>\n...\n</think>\n\n"),
         (turns("<ponder></ponder>", live="<ponder>"), "<ponder></ponder>"),
         (CHATML.partition("{% if")[0], ""),
         (turns(content="{% for part in m.content %}{{ part.text }}{% endfor %}"), ""),
@@ -56,9 +58,7 @@ def test_the_answer_starts_where_finished_replies_do(cli, source, start):
         (turns(live="<ponder>"), "not known where an answer starts"),
         (turns(live="Let me think first:\n"), "not known where an answer starts"),
         (turns("[final]", live="[draft]"), "not known where an answer starts"),
-        (turns("[THINK][/THINK]", live="[THINK]"), "leaves [THINK] open"),
-        (turns("<think>"), "leaves <think> open"),
-        (turns("<|begin_of_thought|>", "<|begin_of_thought|>"), "open, so no answer"),
+        (turns("<|begin_of_thought|>", "<|begin_of_thought|>"), "open, and does not show what closes it"),
         (turns(live="<reasoning></b>"), "leaves <reasoning> open"),
         (turns(content="{{ m.content[:200] }}"), "cuts or leaves out"),
         (
@@ -82,7 +82,7 @@ def test_a_templates_own_switch_is_a_key_and_a_part_of_the_experiment(cli, plant
         turns(live="<think>") + "{% if effort == 0 and add_generation_prompt %}</think>{% endif %}",
         plant(),
     )
-    assert "model.template_args" in rendered(cli, source).err
+    assert "<think>...\n</think>" in rendered(cli, source).out
     keys = ["model=./model", "model.display_name=Tiny", "game.rounds=1", "games=1", "out=run"]
     assert cli(*keys, "model.template_args.effort=0").status == 0
     assert all(text.endswith('<think></think>{"contribution": ') for text in started[0].batches[0])
@@ -128,7 +128,7 @@ ADDED = {
     r"muse_.*": " to=user<|message|>",
 }
 WARNED = {
-    "Named by its template": r"cohere2|gptoss|phi4_mini_reasoning",
+    "Named by its template": r"cohere2|phi4_mini_reasoning",
     "No thinking": r"deepseek_r1_distill_v2|deepseekv3_v2|gptoss|inkling|lfm2_2_5.*|lfm2_v3|mistral_(large|medium).*"
     r"|muse_.*|phi4_mini_reasoning|qwen3_instruct_2507_v2",
 }

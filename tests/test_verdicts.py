@@ -70,7 +70,8 @@ def test_mixed_evidence_is_not_forced_into_a_clean_reading(shifts, reading):
 def test_a_verdict_says_where_it_goes_beyond_holm():
     table = effects(one_cell(OWN))
     assert "Holm" not in verdicts(table)[0].sentence
-    assert "In NN this holds as a planned test, but not after Holm" in verdicts(table.assign(p_holm=0.1))[0].sentence
+    sentence = verdicts(table.assign(p_holm=0.1))[0].sentence
+    assert "This holds as a planned test (both neutral), but not after Holm" in sentence
 
 
 def test_a_significant_shift_that_is_too_small_to_count_is_not_denied():
@@ -97,8 +98,8 @@ def test_each_model_has_its_own_verdict():
 
 def test_a_comma_in_a_name_is_not_taken_for_a_second_model():
     frame = one_cell(OWN).assign(model="Ours, v2", lineup="Ours, v2, Ours, v2")
-    assert "other model" not in verdict(frame).sentence
-    assert "other model" in verdict(frame.assign(lineup="Ours, v2, Theirs")).sentence
+    assert "The other model" not in verdict(frame).sentence
+    assert "The other model" in verdict(frame.assign(lineup="Ours, v2, Theirs")).sentence
 
 
 def test_no_difference_is_claimed_without_an_equivalence_test():

@@ -14,7 +14,7 @@ from pgg_local.cli.arguments import Parser
 from pgg_local.errors import UserError
 
 if TYPE_CHECKING:
-    from pgg_local.workflows.doctor.findings import Finding
+    from pgg_local.workflows.doctor.diagnosis import Diagnosis
 
 
 def add_arguments(parser: Parser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--gpu", action="store_true", help="play on the GPU, and compare with a plain fp32 pass")
 
 
-def _findings(args: argparse.Namespace) -> Iterator["Finding"]:
+def _findings(args: argparse.Namespace) -> Iterator["Diagnosis"]:
     if args.gpu:
         from pgg_local.workflows.doctor.trial import trial
 
@@ -42,9 +42,9 @@ def _findings(args: argparse.Namespace) -> Iterator["Finding"]:
 
 
 def main(args: argparse.Namespace) -> int:
-    from pgg_local.workflows.doctor.findings import with_skips
+    from pgg_local.workflows.doctor.diagnosis import with_skips
 
-    shown: list[Finding] = []
+    shown: list[Diagnosis] = []
     for finding in _findings(args):
         (found,) = with_skips([finding])
         if found not in shown:

@@ -8,7 +8,7 @@ from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Config, Model, Slurm
 from pgg_local.errors import UserError
 from pgg_local.workflows.doctor import software, storage
-from pgg_local.workflows.doctor.findings import Finding, require, with_skips
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, require, with_skips
 
 
 def _needs_vllm(models: Sequence[Model], engine: str, nodes: Sequence[Node]) -> bool:
@@ -18,10 +18,10 @@ def _needs_vllm(models: Sequence[Model], engine: str, nodes: Sequence[Node]) -> 
 
 def _examine(
     seats: Sequence[Model], engine: str, settings: Slurm, nodes: Sequence[Node], download: str
-) -> Iterator[Finding]:
+) -> Iterator[Diagnosis]:
     for what, can_fetch in storage.missing_files(seats):
         fix = f"First run: {download}" if can_fetch else "Copy the whole model there."
-        yield Finding("weights", "failed", f"{what} are missing, and a compute node cannot fetch them. {fix}")
+        yield Diagnosis("weights", "failed", f"{what} are missing, and a compute node cannot fetch them. {fix}")
     if not (models := resources.loaded(seats)):
         return
     on_gpu = any(node.gpus for node in nodes) and any(model.gpu_count for model in models)
@@ -43,26 +43,26 @@ def require_ready(seats: Sequence[Model], engine: str, settings: Slurm, nodes: S
     require(_examine(seats, engine, settings, nodes, download))
 
 
-def _partition(settings: Slurm, nodes: Sequence[Node]) -> Finding:
+def _partition(settings: Slurm, nodes: Sequence[Node]) -> Diagnosis:
     """Whether the partition has such nodes. `submit` leaves that to sbatch, which knows the cluster's own rules."""
     name = f"partition {settings.partition}" if settings.partition else "the default partition"
     if (offers := slurm.offers(settings.partition)) is None:
-        return Finding("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
+        return Diagnosis("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
     for node in nodes:
         if not any(offer.gpus >= node.gpus and offer.memory_gb >= node.memory_gb for offer in offers):
-            return Finding(
+            return Diagnosis(
                 "slurm",
                 "warning",
                 f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB. "
                 "Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.",
             )
-    return Finding("slurm", "ok", f"{name} has nodes that are large enough")
+    return Diagnosis("slurm", "ok", f"{name} has nodes that are large enough")
 
 
-def examine_cluster(config: Config, download: str) -> Iterator[Finding]:
+def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
     """What `submit` would meet, for `doctor`. These are at most warnings, since this machine may still play."""
     if not slurm.installed():
-        yield Finding("slurm", "ok", "there is no sbatch here, which only submit needs")
+        yield Diagnosis("slurm", "ok", "there is no sbatch here, which only submit needs")
         return
     try:
         nodes = resources.nodes(config.seats, config.slurm)
@@ -71,6 +71,6 @@ def examine_cluster(config: Config, download: str) -> Iterator[Finding]:
         faults = [each.text for each in found if each.status == "failed"]
     except UserError as error:
         faults = [str(error)]
-    yield from (Finding("submit", "warning", fault) for fault in faults)
+    yield from (Diagnosis("submit", "warning", fault) for fault in faults)
     if not faults:
-        yield Finding("submit", "ok", "this environment has what the job needs")
+        yield Diagnosis("submit", "ok", "this environment has what the job needs")

@@ -17,7 +17,7 @@ from pgg_local.workflows.share import unfinished_shards
 
 
 @dataclass(frozen=True)
-class Job:
+class JobScript:
     """A job's script, not yet written or queued."""
 
     #: The folder whose `logs/` takes the script and its output.
@@ -44,7 +44,7 @@ class Run:
     nodes: Sequence[resources.Node]
     #: Whether its job starts a server for each model.
     serve: bool
-    report: Job
+    report: JobScript
 
 
 def _name(folder: Path, *work: object) -> str:
@@ -80,13 +80,15 @@ def draft_run(plan: Plan) -> Run:
     nodes = resources.nodes(models, config.slurm)
     serve = len(nodes) > 1 or (config.engine == "server" and bool(resources.loaded(models)))
     _check_engine(models, config.engine, serve)
-    report = Job(plan.folder, f"{name}-report", "report", scripts.report(f"{name}-report", plan.folder, config.slurm))
+    report = JobScript(
+        plan.folder, f"{name}-report", "report", scripts.report(f"{name}-report", plan.folder, config.slurm)
+    )
     run = Run(plan, name, unfinished_shards(plan), nodes, serve, report)
     draft_play([run])  # For its checks, which must all pass before any job of a sweep is queued.
     return run
 
 
-def draft_play(runs: Sequence[Run]) -> Job:
+def draft_play(runs: Sequence[Run]) -> JobScript:
     """The job that plays runs of one lineup in turn, with a task for each shard that has games left in any."""
     first, *later = runs
     plan, config, single = first.plan, first.plan.config, len(first.nodes) == 1
@@ -101,12 +103,12 @@ def draft_play(runs: Sequence[Run]) -> Job:
         name, plan.folder, arguments, config.slurm, first.nodes, time, array=shards if single else [], runs=len(runs)
     )
     calls = [[]] if single else [[f"shard={shard}"] for shard in shards]
-    return Job(plan.folder, name, "play", script, calls, config.slurm.throttle)
+    return JobScript(plan.folder, name, "play", script, calls, config.slurm.throttle)
 
 
-def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> Job:
+def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> JobScript:
     """`judge` or `probe` as one job. They resume by themselves, and rebuild the report."""
     name, time = _name(folder, kind, *words), resources.time_limit(models, settings)
     node = resources.node_for_each(models, settings)
     script = scripts.play(name, folder, [kind, str(folder), *words], settings, [node], time, log=kind)
-    return Job(folder, name, kind, script)
+    return JobScript(folder, name, kind, script)

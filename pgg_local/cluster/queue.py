@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from pgg_local.cluster import slurm
-from pgg_local.cluster.jobs import Job, Run, draft_play
+from pgg_local.cluster.jobs import JobScript, Run, draft_play
 from pgg_local.cluster.lineups import by_lineup
 from pgg_local.errors import UserError
 from pgg_local.store import derived, files
@@ -54,7 +54,7 @@ def submit(runs: Sequence[Run]) -> Iterator[str]:
         yield from (_submit_report(run, ids) for run in group)
 
 
-def submit_command(job: Job) -> Iterator[str]:
+def submit_command(job: JobScript) -> Iterator[str]:
     """Queue the one job of `judge` or `probe`."""
     if ids := slurm.queued(job.name):
         yield _already_queued(ids, job.folder)
@@ -74,7 +74,7 @@ def _playing(run: Run) -> list[str]:
     return [job for name in (run.name, *shared) for job in slurm.queued(name)]
 
 
-def _write(job: Job) -> Path:
+def _write(job: JobScript) -> Path:
     # Named by its text, so that two submits at once cannot swap their scripts.
     mark = hashlib.sha256(os.fsencode(job.script)).hexdigest()[:8]
     path = job.folder / "logs" / f"{job.kind}-{mark}.sbatch"
@@ -82,7 +82,7 @@ def _write(job: Job) -> Path:
     return path
 
 
-def _submit(job: Job) -> Generator[str, None, list[str]]:
+def _submit(job: JobScript) -> Generator[str, None, list[str]]:
     """Yield a sentence for each call of sbatch, and return the ids."""
     script, ids = _write(job), list[str]()
     for arguments in job.calls:

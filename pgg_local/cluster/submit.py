@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pgg_local.cluster import checks, jobs, resources
-from pgg_local.cluster.jobs import Job, Run
+from pgg_local.cluster.jobs import JobScript, Run
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.schema import Slurm
@@ -42,7 +42,7 @@ def download_command(keys: Sequence[str], config_dir: Path | None = None, multir
     return "python -m pgg_local " + shlex.join(["download", *options, *(k for k in keys if not _is_for_slurm(k))])
 
 
-def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> Job:
+def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> JobScript:
     """The job that runs `judge` or `probe` on a folder, with that command's keys and options."""
     # Imported here, since they load pandas.
     from pgg_local.workflows.judge import run as judge

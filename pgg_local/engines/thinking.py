@@ -28,7 +28,7 @@ _FAMILIES = {
 _MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _THOUGHT = "A thought, 7 of 6."
 _REASONING_NAME = re.compile(
-    r"(?<!no)(?<!non)(?<!no[-_ ])(?<!non[-_ ])(think|reason)|\bR1\b|qwq|magistral", re.IGNORECASE
+    r"(?<!no)(?<!non)(?<!no[-_ ])(?<!non[-_ ])(think|reason)|\bR1\b|qwq|magistral|gpt-oss", re.IGNORECASE
 )
 
 

@@ -9,7 +9,7 @@ from pgg_local.engines import hardware
 from pgg_local.engines.hardware import Placement
 from pgg_local.errors import UserError
 from pgg_local.workflows.doctor import machine, software, storage
-from pgg_local.workflows.doctor.findings import Finding, require
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, require
 
 
 def require_playable(seats: Sequence[Model], engine: str) -> None:
@@ -17,8 +17,8 @@ def require_playable(seats: Sequence[Model], engine: str) -> None:
     require(examine(seats, engine))
 
 
-def examine(seats: Sequence[Model], engine: str) -> Iterator[Finding]:
-    """A finding for each check that applies. Scripted and served models need nothing of this machine."""
+def examine(seats: Sequence[Model], engine: str) -> Iterator[Diagnosis]:
+    """A diagnosis for each check that applies. Scripted and served models need nothing of this machine."""
     if not (models := [model for model in hardware.distinct(seats) if not model.url]):
         return
     wants_gpu = [model for model in models if model.gpu_count]
@@ -26,10 +26,10 @@ def examine(seats: Sequence[Model], engine: str) -> Iterator[Finding]:
     try:
         placements = hardware.place(models, engine)
     except UserError as error:
-        yield Finding("engine", "failed", str(error))
+        yield Diagnosis("engine", "failed", str(error))
         placements = []
     if placements:
-        yield from (Finding("engine", "ok", _where(*each)) for each in zip(models, placements, strict=True))
+        yield from (Diagnosis("engine", "ok", _where(*each)) for each in zip(models, placements, strict=True))
     on_gpu = {placement.engine for placement in placements if placement.gpus}
     if on_gpu:
         yield software.driver()
@@ -45,10 +45,10 @@ def examine(seats: Sequence[Model], engine: str) -> Iterator[Finding]:
         if not is_offline_mode():
             yield from storage.disk(models)
     except UserError as error:
-        yield Finding("files", "failed", str(error))
+        yield Diagnosis("files", "failed", str(error))
 
 
-def _torch(wants_gpu: Sequence[Model]) -> Finding:
+def _torch(wants_gpu: Sequence[Model]) -> Diagnosis:
     """The check of torch. A model that can also play on the CPU does so, with a warning."""
     build = machine.torch_build()
     if not (wants_gpu and build and build.cpu_only and machine.gpus()):
@@ -62,17 +62,17 @@ def _where(model: Model, placement: Placement) -> str:
     return f"{model.id} plays with {placement.engine} on {device}"
 
 
-def downloads(seats: Sequence[Model], command: str) -> Iterator[Finding]:
+def downloads(seats: Sequence[Model], command: str) -> Iterator[Diagnosis]:
     """Whether the weights are here. Play fetches them where it can, and `command` does so beforehand."""
     missing = list(storage.missing_files(seats))
     for what, can_fetch in missing:
         if not can_fetch:
-            yield Finding("weights", "failed", f"{what} are missing. Copy the whole model there.")
+            yield Diagnosis("weights", "failed", f"{what} are missing. Copy the whole model there.")
         elif is_offline_mode():
-            yield Finding(
+            yield Diagnosis(
                 "weights", "failed", f"{what} are missing, and HF_HUB_OFFLINE is set. Without it, run: {command}"
             )
         else:
-            yield Finding("weights", "warning", f"{what} are not downloaded. Play fetches them, or run: {command}")
+            yield Diagnosis("weights", "warning", f"{what} are not downloaded. Play fetches them, or run: {command}")
     if not missing and any(not (model.scripted or model.url) for model in seats):
-        yield Finding("weights", "ok", "downloaded")
+        yield Diagnosis("weights", "ok", "downloaded")

@@ -4,7 +4,7 @@ import sys
 
 from pgg_local.engines import hardware
 from pgg_local.workflows.doctor import machine
-from pgg_local.workflows.doctor.findings import Finding
+from pgg_local.workflows.doctor.diagnosis import Diagnosis
 
 _INSTALL = "Run `PGG_INSTALL=gpu scripts/setup.sh`, or `pip uninstall torch` and then `pip install -r requirements.txt`"
 # The first driver of each major version of CUDA, on Linux.
@@ -16,30 +16,30 @@ def _dotted(version: machine.Version) -> str:
     return ".".join(map(str, version))
 
 
-def torch(gpu_user: str | None) -> Finding:
+def torch(gpu_user: str | None) -> Diagnosis:
     """Whether torch can use a GPU. `gpu_user` names what needs one, if anything does."""
     if not hardware.installed("torch"):
-        return Finding(
+        return Diagnosis(
             "torch", "failed", "torch is not installed, and a language model needs it. Run: pip install torch"
         )
     if not (build := machine.torch_build()):
-        return Finding("torch", "unknown", "its build cannot be read")
+        return Diagnosis("torch", "unknown", "its build cannot be read")
     if not build.cpu_only:
-        return Finding("torch", "ok", build.version + (f", for CUDA {_dotted(build.cuda)}" if build.cuda else ""))
+        return Diagnosis("torch", "ok", build.version + (f", for CUDA {_dotted(build.cuda)}" if build.cuda else ""))
     if gpu_user:
-        return Finding("torch", "failed", f"{gpu_user}, and torch {build.version} can use only the CPU. {_INSTALL}.")
-    return Finding("torch", "ok", f"{build.version}, for the CPU only")
+        return Diagnosis("torch", "failed", f"{gpu_user}, and torch {build.version} can use only the CPU. {_INSTALL}.")
+    return Diagnosis("torch", "ok", f"{build.version}, for the CPU only")
 
 
-def driver() -> Finding:
+def driver() -> Diagnosis:
     """Whether the driver runs torch's CUDA. Within one major version, an older driver does."""
     build, supported = machine.torch_build(), machine.driver_cuda()
     if not (build and build.cuda and supported):
-        return Finding("driver", "unknown", "its version of CUDA, or torch's, cannot be read")
+        return Diagnosis("driver", "unknown", "its version of CUDA, or torch's, cannot be read")
     if supported[0] >= build.cuda[0]:
-        return Finding("driver", "ok", f"supports CUDA {_dotted(supported)}")
+        return Diagnosis("driver", "ok", f"supports CUDA {_dotted(supported)}")
     newer = f"driver {_DRIVERS[build.cuda[0]]} or later" if build.cuda[0] in _DRIVERS else "a newer driver"
-    return Finding(
+    return Diagnosis(
         "driver",
         "failed",
         f"the NVIDIA driver supports CUDA {_dotted(supported)}, and torch {build.version} is built for "
@@ -48,22 +48,22 @@ def driver() -> Finding:
     )
 
 
-def vllm() -> Finding:
+def vllm() -> Diagnosis:
     """For a job that only vLLM can play."""
     if hardware.installed("vllm"):
-        return Finding("vllm", "ok", "installed")
-    return Finding(
+        return Diagnosis("vllm", "ok", "installed")
+    return Diagnosis(
         "vllm", "failed", "this job needs vLLM, which is not installed. Run `pip install -r requirements.txt`."
     )
 
 
-def glibc() -> Finding:
+def glibc() -> Diagnosis:
     """Whether vLLM installs from wheels. Once it is installed, the version no longer matters."""
     if not (version := machine.glibc()):
-        return Finding("glibc", "unknown", "this system has another C library")
+        return Diagnosis("glibc", "unknown", "this system has another C library")
     if version >= _GLIBC or hardware.installed("vllm"):
-        return Finding("glibc", "ok", _dotted(version))
-    return Finding(
+        return Diagnosis("glibc", "ok", _dotted(version))
+    return Diagnosis(
         "glibc",
         "warning",
         f"vLLM's llguidance has wheels for glibc {_dotted(_GLIBC)} and later, and this is {_dotted(version)}. "
@@ -71,16 +71,16 @@ def glibc() -> Finding:
     )
 
 
-def compiler() -> Finding:
+def compiler() -> Diagnosis:
     """For vLLM on a GPU, where Triton compiles C at first use, which is after the weights have loaded."""
     if not (found := machine.compiler()):
         fault = "finds no C compiler. Install gcc, load its module, or set CC"
     elif (has_headers := machine.finds_python_headers(found)) is None:
-        return Finding("compiler", "unknown", f"{found} could not be tried")
+        return Diagnosis("compiler", "unknown", f"{found} could not be tried")
     elif has_headers:
-        return Finding("compiler", "ok", f"{found}, with Python.h")
+        return Diagnosis("compiler", "ok", f"{found}, with Python.h")
     else:
         python = f"python{sys.version_info.major}.{sys.version_info.minor}"
         fault = f"{found} finds no Python.h. Install {python}-dev or {python}-devel, or use a Python from conda or uv"
     text = f"vLLM compiles code for the GPU, but {fault}."
-    return Finding("compiler", "warning" if machine.triton_has_compiled() else "failed", text)
+    return Diagnosis("compiler", "warning" if machine.triton_has_compiled() else "failed", text)

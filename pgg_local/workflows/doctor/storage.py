@@ -15,7 +15,7 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.engines.hardware import Placement
 from pgg_local.workflows.doctor import machine
-from pgg_local.workflows.doctor.findings import Finding, gigabytes
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, gigabytes
 
 # What an engine may leave on disk: the parts for images, sound and speculative decoding, and a tied output layer.
 _MAY_NOT_LOAD = re.compile(r"vision|visual|audio|multi_modal|projector|mtp|lm_head|per_layer")
@@ -32,7 +32,7 @@ def missing_files(models: Sequence[Model]) -> Iterator[tuple[str, bool]]:
             yield f"the weights of the adapter {model.adapter}", not is_path(model.adapter or "")
 
 
-def disk(models: Sequence[Model]) -> Iterator[Finding]:
+def disk(models: Sequence[Model]) -> Iterator[Diagnosis]:
     """Whether the cache has room for the weights that are yet to be fetched, where an index gives their size."""
     folders = {hub.description_folder(model) for model in models if not model.is_local}
     if not (missing := [folder for folder in folders if not weights.are_present(folder)]):
@@ -40,11 +40,11 @@ def disk(models: Sequence[Model]) -> Iterator[Finding]:
     cache = missing[0].parents[2]
     needed, free = sum(map(_left_to_fetch, missing)), machine.free_bytes(cache)
     if not needed or free is None:
-        yield Finding("disk", "unknown", f"the size of the download, or the space in {cache}, cannot be read")
+        yield Diagnosis("disk", "unknown", f"the size of the download, or the space in {cache}, cannot be read")
     elif needed <= free:
-        yield Finding("disk", "ok", f"{gigabytes(needed)} to fetch, and {gigabytes(free)} free in {cache}")
+        yield Diagnosis("disk", "ok", f"{gigabytes(needed)} to fetch, and {gigabytes(free)} free in {cache}")
     else:
-        yield Finding(
+        yield Diagnosis(
             "disk",
             "failed",
             f"{gigabytes(needed)} of weights are yet to be fetched, and {cache} has {gigabytes(free)} free. "
@@ -61,12 +61,12 @@ def _left_to_fetch(snapshot: Path) -> int:
         return 0
 
 
-def run_folder(folder: Path) -> Finding:
+def run_folder(folder: Path) -> Diagnosis:
     nearest = machine.nearest_folder(folder)
     if not os.access(nearest, os.W_OK):
-        return Finding("folder", "failed", f"{nearest} is read-only. Choose another out=.")
+        return Diagnosis("folder", "failed", f"{nearest} is read-only. Choose another out=.")
     free = machine.free_bytes(nearest)
-    return Finding(
+    return Diagnosis(
         "folder", "ok", f"{nearest} is writable" + ("" if free is None else f", with {gigabytes(free)} free")
     )
 
@@ -89,22 +89,22 @@ def _least_bytes(model: Model) -> int:
     return total
 
 
-def gpu_memory(models: Sequence[Model], placements: Sequence[Placement]) -> Finding:
+def gpu_memory(models: Sequence[Model], placements: Sequence[Placement]) -> Diagnosis:
     """Whether the weights alone fit their GPUs. The cache needs more, which only a start shows."""
     cards, load = machine.gpus() or [], Counter[int]()
     if any(gpu >= len(cards) for placement in placements for gpu in placement.gpus):
-        return Finding("memory", "unknown", "the driver does not give the memory of the GPUs")
+        return Diagnosis("memory", "unknown", "the driver does not give the memory of the GPUs")
     for model, placement in zip(models, placements, strict=True):
         if placement.gpus:
             load.update(dict.fromkeys(placement.gpus, _least_bytes(model) // len(placement.gpus)))
     gpu = max(load, key=lambda each: load[each] / max(cards[each].memory, 1))
     has = f"GPU {gpu} ({cards[gpu].name}) has {gigabytes(cards[gpu].memory)}"
     if not (load[gpu] and cards[gpu].memory):
-        return Finding("memory", "unknown", f"{has}, and the size of the loaded weights cannot be told")
+        return Diagnosis("memory", "unknown", f"{has}, and the size of the loaded weights cannot be told")
     if load[gpu] <= cards[gpu].memory:
-        return Finding("memory", "ok", f"{has}, and the weights take at least {gigabytes(load[gpu])} of it")
+        return Diagnosis("memory", "ok", f"{has}, and the weights take at least {gigabytes(load[gpu])} of it")
     names = " and ".join(model.id for model, each in zip(models, placements, strict=True) if gpu in each.gpus)
-    return Finding(
+    return Diagnosis(
         "memory",
         "failed",
         f"{has}, and the weights of {names} need at least {gigabytes(load[gpu])} of it. "

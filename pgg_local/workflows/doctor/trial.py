@@ -24,7 +24,7 @@ from pgg_local.play.loop import play_game
 from pgg_local.play.players import Player, seat_players
 from pgg_local.play.prompts import Prompts
 from pgg_local.workflows.doctor import checks, software
-from pgg_local.workflows.doctor.findings import Finding, with_skips
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, with_skips
 from pgg_local.workflows.plan import Plan, make_plan
 
 _KEYS = ("engine", "games", "game.rounds", "model.gpus", "model.dtype", "model.engine_args")
@@ -46,7 +46,7 @@ class _Recorded:
         return decision
 
 
-def trial(keys: Sequence[str]) -> Iterator[Finding]:
+def trial(keys: Sequence[str]) -> Iterator[Diagnosis]:
     """The checks of the machine and then of the games, for each installed engine or the one that `keys` choose."""
     for name in (key.lstrip("+").partition("=")[0] for key in keys):
         if not any(name == known or name.startswith(f"{known}.") for known in _KEYS):
@@ -59,7 +59,9 @@ def trial(keys: Sequence[str]) -> Iterator[Finding]:
     asked = compose(keys)
     if asked.model.gpu_count and not hardware.gpu_count():
         yield software.torch("this needs a GPU")
-        yield Finding("engine", "failed", "torch sees no GPU. Run this on a GPU node, or add model.gpus=0 for the CPU.")
+        yield Diagnosis(
+            "engine", "failed", "torch sees no GPU. Run this on a GPU node, or add model.gpus=0 for the CPU."
+        )
         return
     engines = ["transformers"] if asked.model.gpu_count <= 1 or not hardware.installed("vllm") else []
     engines += ["vllm"] if hardware.installed("vllm") else []
@@ -73,7 +75,7 @@ def trial(keys: Sequence[str]) -> Iterator[Finding]:
             yield from _try_engine(compose([*own, *keys, f"engine={engine}"]), folder)
 
 
-def _try_engine(config: Config, folder: Path) -> Iterator[Finding]:
+def _try_engine(config: Config, folder: Path) -> Iterator[Diagnosis]:
     found = with_skips(checks.examine(config.seats, config.engine))
     yield from (each for each in found if each.check != "engine" or each.status != "ok")
     if any(each.status == "failed" for each in found):
@@ -81,12 +83,12 @@ def _try_engine(config: Config, folder: Path) -> Iterator[Finding]:
     try:
         yield _play(make_plan(config), folder)
     except (UserError, RunError) as error:
-        yield Finding(config.engine, "failed", str(error))
+        yield Diagnosis(config.engine, "failed", str(error))
     except Exception as error:  # A GPU's faults come as any type, and the other engine is still worth trying.
-        yield Finding(config.engine, "failed", f"{type(error).__name__}: {first_line(error)}")
+        yield Diagnosis(config.engine, "failed", f"{type(error).__name__}: {first_line(error)}")
 
 
-def _play(plan: Plan, folder: Path) -> Finding:
+def _play(plan: Plan, folder: Path) -> Diagnosis:
     config, record, begun = plan.config, list[tuple[Turn, Sequence[float]]](), time.perf_counter()
     with EnginePool() as pool:
         models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
@@ -100,8 +102,10 @@ def _play(plan: Plan, folder: Path) -> Finding:
         f"start of {loaded - begun:.0f} s. Over {compared} prompts, the largest gap to a plain fp32 pass is {gap:.2g}"
     )
     if gap <= tolerance:
-        return Finding(config.engine, "ok", f"{played}, within the {tolerance} allowed.")
-    return Finding(config.engine, "failed", f"{played}, above the {tolerance} allowed. Do not trust this engine here.")
+        return Diagnosis(config.engine, "ok", f"{played}, within the {tolerance} allowed.")
+    return Diagnosis(
+        config.engine, "failed", f"{played}, above the {tolerance} allowed. Do not trust this engine here."
+    )
 
 
 async def _play_all(plan: Plan, players: Sequence[Player]) -> None:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 SKIP_VARIABLE = "PGG_SKIP_CHECKS"
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """What a check found. Only `failed` stops a command, so a check that cannot tell says `unknown`."""
 
     check: str
@@ -22,8 +22,8 @@ class Finding(NamedTuple):
     text: str
 
 
-def with_skips(findings: Iterable[Finding]) -> list[Finding]:
-    """Each finding once, with the faults that the user has waived marked as skipped."""
+def with_skips(findings: Iterable[Diagnosis]) -> list[Diagnosis]:
+    """Each diagnosis once, with the faults that the user has waived marked as skipped."""
     waived = os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split()
     return [
         found._replace(status="skipped") if found.check in waived and found.status in ("warning", "failed") else found
@@ -31,7 +31,7 @@ def with_skips(findings: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def require(findings: Iterable[Finding]) -> None:
+def require(findings: Iterable[Diagnosis]) -> None:
     """Raise the first failure, or else log the warnings."""
     found = with_skips(findings)
     if failed := next((each for each in found if each.status == "failed"), None):
