@@ -243,14 +243,11 @@ def _server_fault(bench: Bench, answer: Answer, failing: Callable[[int], bool], 
 
 
 def out_of_memory(bench: Bench) -> str:
-    """Once the weights are loaded, the process may have no more memory than it has."""
+    """The process may have 8 GB: enough for the weights, but not for the cache that it is asked to keep."""
     folder = bench.registered()
-    start = bench.start(folder)
-    start.until_playing()
+    start = bench.start(folder, "model.engine_args.cache_gb=50")
     assert start.process.pid
-    status = Path(f"/proc/{start.process.pid}/status").read_text(encoding="ascii")
-    limit = int(status.partition("VmData:")[2].split()[0]) * 1024 + 2**23
-    resource.prlimit(start.process.pid, resource.RLIMIT_DATA, (limit, limit))
+    resource.prlimit(start.process.pid, resource.RLIMIT_DATA, (2**33, 2**33))
     message = bench.stops(start, "memory")
     bench.recovers(folder)
     return message

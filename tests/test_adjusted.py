@@ -142,9 +142,11 @@ def test_a_pilot_reports_the_exact_first_round_and_the_means_of_the_distribution
     keys = [*small_model, "opponent=matcher", "game.players=2", "game.rounds=1", "games=1", "pairings=CC,SS", "out=run"]
     plant(behaviour=lambda text: planted.binomial(5 + 0.25 * ("Tiny" in text)))
     result = cli(*keys)
-    assert "exactly, from the stored distributions: +0.25 points in CC seat 0, +0.25 in SS seat 0" in result.err
+    assert "distributions: +0.25 points (both collective) and +0.25 (both selfish)" in result.err
     assert (
-        "10.00" not in result.err and "matcher gives" not in result.err and "selfish under no_name: +0.00" in result.err
+        "10.00" not in result.err
+        and "matcher gives" not in result.err
+        and "selfish when told no name: +0.00" in result.err
     )
     assert ["pool", "CC", "Tiny", "5.00", "5.25"] in [line.split() for line in result.out.splitlines()]
     table = pd.read_csv("run/effects.csv")

@@ -335,7 +335,8 @@ class TestInTheirSeats:
         template = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
         plant(behaviour=lambda text: np.eye(11)[3 * ("Hmm." in text)], writer=lambda text, seed: "Hmm.</think>")
         folder = imported(planted(1, 1))
-        probe_humans(open_folder(folder), [f"model={write_model(tmp_path / 'm', template)}", "model.thinking=true"], 1)
+        keys = [f"model={write_model(tmp_path / 'm', template)}", "model.display_name=M", "model.thinking=true"]
+        probe_humans(open_folder(folder), keys, 1)
         rows = pd.read_parquet(folder / "probes.parquet")
         assert rows["expected"].tolist() == pytest.approx([3] * len(rows))
         assert rows["thinking"].dropna().tolist() == ["Hmm."] * (4 + 3 * 4)

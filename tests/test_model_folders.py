@@ -146,7 +146,7 @@ BROKEN_FILES = {
     "cannot read the tokenizer": lambda: (MODEL / "tokenizer.json").write_text("{}"),
     "no embedding": lambda: edit("tokenizer_config.json", pad_token="<|new|>", chat_template="<|new|>" + CHATML),
     "garbles plain text": lambda: edit("tokenizer_config.json", tokenizer_class="GemmaTokenizer"),
-    "would go unused. Merge it": lambda: (MODEL / "adapter_model.safetensors").touch(),
+    "would go unused. Move it": lambda: (MODEL / "adapter_model.safetensors").touch(),
     "no quantization_config": lambda: add_weights("int8", **{"model.layers.0.mlp.up_proj.weight": (48, 32)}),
     "holds no weights": lambda: (MODEL / "model.safetensors").rename(MODEL / "pytorch_model.bin").write_text("oid"),
     "wrong kind": lambda: edit("tokenizer_config.json", chat_template=[1]),

@@ -73,7 +73,7 @@ print("RESULT", page.name, page.with_name("comparison.csv").exists(), len(pgg_lo
 """
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     shown = []
-    with run_kernel(transport="ipc") as kernel:
+    with run_kernel() as kernel:
         reply = kernel.execute_interactive(cell, timeout=600, output_hook=lambda out: shown.append(out["content"]))
     assert reply["content"]["status"] == "ok", reply["content"]
     assert "RESULT report.html True 2" in "".join(each.get("text", "") for each in shown)

@@ -83,7 +83,14 @@ def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, release):
     for words, (status, out, err) in zip(commands, release(*commands), strict=True):
         assert status == 0, (words, err)
         now = cli(*words)
-        assert (now.status, essentials(now.out)) == (0, essentials(out)), (words, now.err)
+        # Runs of one model now share a job, which must still name the same folders and configs.
+        compared = hashes if words[0] == "submit" and "study=mine,blocks" in words else essentials
+        assert (now.status, compared(now.out)) == (0, compared(out)), (words, now.err)
+
+
+def hashes(text):
+    assert len(found := set(re.findall(r"\b[0-9a-f]{12,}\b", text))) == 6
+    return found
 
 
 def essentials(text):

@@ -47,7 +47,7 @@ def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys
     run = play_planted(tmp_path / "run", "games=10", "pairings=[NNNN]", "seed=9223372036854775807")
     assert main(["report", str(run)]) == 0
     printed = capsys.readouterr()
-    assert "gives more in NNNN" in printed.out and "Too few games" in printed.err
+    assert "Told its own name, random gives more." in printed.out and "Too few games" in printed.err
     written = pd.read_csv(run / "effects.csv", dtype={"study": str})
     pd.testing.assert_frame_equal(written, pgg_local.effects(pgg_local.load(run)), check_dtype=False)
     assert figures(run) == {
@@ -55,7 +55,7 @@ def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys
         for name in ("effects", "effects-by-round", "rounds", "points", "answers")
         for kind in ("pdf", "png")
     }
-    assert f"NNNN & 10 & {written['diff'][0]:+.2f} &" in (run / "effects.tex").read_text(encoding="utf-8")
+    assert f"all neutral & 10 & {written['diff'][0]:+.2f} &" in (run / "effects.tex").read_text(encoding="utf-8")
     for text in ("Too few games", "4 players and 3 rounds", "no_name (“another AI agent”)", "paired t test"):
         assert text in page(run)
     assert len(pd.read_parquet(run / "decisions.parquet")) == 240
@@ -104,7 +104,7 @@ def test_with_out_the_run_folder_is_not_touched_and_the_report_is_the_same_each_
     ("keys", "expected"),
     [
         (["conditions=[name]"], "Nothing is compared"),
-        (["conditions=[self,human]", "contrasts=[[self,human]]"], "under self, compared with human"),
+        (["conditions=[self,human]", "contrasts=[[self,human]]"], "told that it faces a copy vs that it faces a human"),
         (["games=1", "game.rounds=1", "game.endowment=1", "game.multiplier=1"], "as few as 1"),
         (["model=free_rider", "decoding=sample", "game.multiplier=0"], "Constant cells"),
         (["game.players=32", f"pairings=[C{'S' * 31}]", "opponent=matcher", "game.endowment=100"], "first 4 seats"),

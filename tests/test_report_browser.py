@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import pgg_local
+from pgg_local.analysis import words
 from pgg_local.play.design import GameKey
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.paper import import_paper
@@ -69,10 +70,10 @@ def test_the_page_opens_with_the_finding_and_the_checks_and_fits_a_laptop(page):
 def test_the_viewer_shows_the_moves_and_the_prompts_that_were_sent(page, run):
     page.select_option("#sample", index=1)
     page.select_option("#seat", index=1)
-    assert "SS, wording rules, game 0" in page.input_value("#sample")
+    assert "both selfish (SS), wording rules, game 0" in page.input_value("#sample")
     frame = pgg_local.load(run).query("pairing == 'SS' and game == 0 and seat == 1").sort_values("round")
     for other in ("human", "name"):
-        page.select_option("#right", other)
+        page.select_option("#right", words.condition(other))
         shown = [int(text) for text in page.locator(".move b").all_inner_texts()]
         assert [shown[::2], shown[1::2]] == [
             list(frame[frame.condition == name].contribution) for name in ("no_name", other)

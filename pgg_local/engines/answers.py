@@ -98,7 +98,8 @@ class Answers:
         return self.parse("".join(self.texts.get(token, f"<token {token}>") for token in tokens if token != self.eos))
 
     def _legal(self, logprobs: Floats, prefixes: list[Prefix], prefix: Prefix) -> Floats:
-        legal: Floats = logprobs[:, prefixes.index(prefix), np.searchsorted(self.ids, self._next[prefix])]
+        # Row by row in memory, so that NumPy sums a row in the same order however many others there are.
+        legal = np.ascontiguousarray(logprobs[:, prefixes.index(prefix), np.searchsorted(self.ids, self._next[prefix])])
         if not (legal <= 1e-3).all() or not np.isfinite(legal.max(axis=1)).all():
             raise RunError("the model gave NaN or impossible log-probabilities. If it runs in float16, try bfloat16")
         return legal

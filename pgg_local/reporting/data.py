@@ -86,6 +86,11 @@ class Experiment:
     first_round: pd.DataFrame
     without: dict[str, tuple[int, pd.DataFrame]]
 
+    @property
+    def key(self) -> tuple[str, ...]:
+        """What tells it from every other experiment of a report."""
+        return self.run.name, self.keys["study"], self.keys["lineup"]
+
     @cached_property
     def models(self) -> list[str]:
         return list(self.seats.sort_values("seat")["model"].unique())
@@ -135,27 +140,27 @@ class Report:
 
     def origin(self, experiment: Experiment) -> str:
         """The settings that tell it from other runs of its study and models, or where none do, the run's name."""
-        return self._origins[id(experiment)]
+        return self._origins[experiment.key]
 
     def place(self, experiment: Experiment) -> int:
         """Its place in the order for reading: imports first, then by study, by model and its size, and by origin."""
-        return self._order.index(id(experiment))
+        return self._order.index(experiment.key)
 
     @cached_property
-    def _origins(self) -> dict[int, str]:
-        settings = {id(one): [*self._swept(one), *self._variant(one)] for one in self.experiments}
-        looks = [(one.keys["study"], _lineup(one), settings[id(one)]) for one in self.experiments]
+    def _origins(self) -> dict[tuple[str, ...], str]:
+        settings = {one.key: [*self._swept(one), *self._variant(one)] for one in self.experiments}
+        looks = [(one.keys["study"], _lineup(one), settings[one.key]) for one in self.experiments]
         return {
-            id(one): ", ".join([*([one.run.name] if looks.count(look) > 1 else []), *settings[id(one)]])
+            one.key: ", ".join([*([one.run.name] if looks.count(look) > 1 else []), *settings[one.key]])
             for one, look in zip(self.experiments, looks, strict=True)
         }
 
     @cached_property
-    def _order(self) -> list[int]:
+    def _order(self) -> list[tuple[str, ...]]:
         def key(one: Experiment) -> tuple[Any, ...]:
             return bool(one.run.played), *map(_natural, (one.keys["study"], _lineup(one), self.origin(one)))
 
-        return list(map(id, sorted(self.experiments, key=key)))
+        return [one.key for one in sorted(self.experiments, key=key)]
 
     def _swept(self, experiment: Experiment) -> Iterator[str]:
         """The settings that vary among the played runs of its study."""
