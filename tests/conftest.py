@@ -40,6 +40,13 @@ def no_report(monkeypatch):
     monkeypatch.setattr(report, "write_results", lambda path: write_decisions(open_folder(path)))
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    """The report's figures are built but not drawn, which is most of its time."""
+    blank = {"name": "blank", "source": "", "width": 1, "height": 1}
+    monkeypatch.setattr("pgg_local.reporting.page._Gallery.save", lambda gallery, block: blank)
+
+
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     """The keys that choose a local model called Tiny, which has a tokenizer and no weights."""

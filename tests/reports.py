@@ -35,6 +35,14 @@ def play_planted(folder, *keys, reasoning=None):
         return play(folder, *keys)
 
 
+def play_shifted(folder, name, shift, *keys):
+    """Two players called `name`, who give 3 to 7 at random. Under their own name they add the expression `shift`."""
+    low = f"(3 + (({shift}) if label == name else 0))"
+    rule = f"[0] * {low} + [1] * 5 + [0] * (6 - {low})"
+    (model := folder.with_name(f"{folder.name}.yaml")).write_text(json.dumps({"id": name, "rule": rule}), "utf-8")
+    return play(folder, f"model={model}", "game.players=2", "study=3", *keys)
+
+
 def write_log(path, given, reasoning=None):
     """A game of 20 rounds in the authors' layout, in which each seat always gives the same."""
     rounds = []

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from pgg_local.engines import pool
 from pgg_local.engines.files import adapters, hub
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
+from pgg_local.engines.vllm.requests import Reply, RequestEngine
 from pgg_local.errors import UserError
+from pgg_local.workflows.plan import make_plan
 from scripts.stand_in import StandIn
 from tests import lora, real, thinkers
 
@@ -167,7 +170,7 @@ def test_a_server_must_hold_the_very_adapter_and_apply_it(cli, lineup):
 def test_vllm_is_started_for_the_largest_rank_and_not_in_fp32_on_a_gpu(lineup):
     seats = [hub.with_content_hash(model) for model in compose(lineup.keys).seats]
     chosen = vllm.arguments(seats[0], lineup.folder / "base", 100, Placement("vllm"), adapters.among(seats))
-    assert (chosen["enable_lora"], chosen["max_lora_rank"], chosen["max_loras"]) == (True, 16, 2)
+    assert (chosen["enable_lora"], chosen["max_lora_rank"], chosen["max_loras"]) == (True, 16, 3)
     with pytest.raises(UserError, match="16 bits only"):
         vllm.arguments(seats[0], lineup.folder / "base", 100, Placement("vllm", (0,)), adapters.among(seats))
 
@@ -175,3 +178,19 @@ def test_vllm_is_started_for_the_largest_rank_and_not_in_fp32_on_a_gpu(lineup):
 def test_thinking_and_stages_equal_the_merged_weights(lineup):
     with pool.EnginePool() as engines:
         thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, "transformers"), engines, lineup)
+
+
+def test_an_engine_that_puts_an_adapter_on_bare_requests_is_refused(lineup):
+    class Leaking(RequestEngine):
+        def submit(self, requests):
+            shift = float(any(request.adapter for request in requests))
+            rows = [{token: -1 - shift * token for token in each.sampling["logprob_token_ids"]} for each in requests]
+            (future := Future()).set_result([Reply("", [0], [row], "length", None) for row in rows])
+            return future
+
+        def close(self):
+            pass
+
+    checkpoint = make_plan(compose([*lineup.keys, "out=/nonexistent/run"])).specs[0].checkpoint
+    with pytest.raises(UserError, match="on other requests in its batch"):
+        Leaking(checkpoint.chat, 100, 100, {}).check_adapters([adapters.of(checkpoint.model)])

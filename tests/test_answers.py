@@ -138,3 +138,10 @@ def test_a_template_sees_a_fixed_date_and_no_thinking():
     text = small("{{ strftime_now('%Y-%m-%d') }} {{ date_string }}" + CHATML + thinking).render(ASK)
     assert text.startswith("2024-07-26 26 Jul 2024")
     assert text.endswith("</think>")
+
+
+def test_a_distribution_is_the_same_to_the_last_bit_in_any_batch():
+    answers = small().answers(replies.opening(None), range(11))
+    logprobs = -np.random.default_rng(0).exponential(3, (50, len(answers.branches), len(answers.ids)))
+    alone = [answers.distribution(row[None], 0.7)[0][0] for row in logprobs]
+    assert np.array_equal(answers.distribution(logprobs, 0.7)[0], alone)

@@ -19,9 +19,12 @@ from pgg_local.engines.files import weights
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
+from pgg_local.reporting.doubts import doubts
+from pgg_local.reporting.gather import gather
+from pgg_local.store.folder import open_folders
 from pgg_local.workflows import run
 from pgg_local.workflows.plan import make_plan
-from tests import lora
+from tests import lora, planted
 from tests.fakes import PlantedEngine
 
 
@@ -130,3 +133,11 @@ def test_batch_noise_is_the_spread_of_the_expected_contribution(cli, no_report, 
     assert cli(*small_model, "games=1", "game.rounds=1", "game.stages=[talk,contribute]", "out=run").status == 0
     header = next(Path("run/journal").iterdir()).read_bytes().partition(b"\n")[0]
     assert json.loads(header)["engines"][0]["batch_noise"] == 0.5
+
+
+@pytest.mark.parametrize(("noise", "warned"), [(0.2, True), (0.1, False)])
+def test_batch_noise_near_the_effect_is_a_warning(cli, no_report, plant, small_model, monkeypatch, noise, warned):
+    plant(behaviour=lambda text: planted.binomial(5 + 0.25 * ("Tiny" in text)))
+    monkeypatch.setattr("pgg_local.workflows.noise.batch_noise", lambda *_: noise)
+    assert cli(*small_model, "games=1", "game.rounds=1", "pairings=NNNN", "out=run").status == 0
+    assert any(text.startswith("Batch noise") for text in doubts(gather(open_folders([Path("run")])))) == warned

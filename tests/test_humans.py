@@ -351,3 +351,17 @@ class TestInTheirSeats:
         page = Path("lab/report.html").read_text(encoding="utf-8")
         assert "The human games in lab.csv" in page and "matcher in people" in page and "torn.parquet cannot" in page
         assert not re.search("Teplica|failed repl|outage|Herrmann", page)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('1,1,A,8,\n1,1,B,2,"5 inch\n2,1,A,8,\n2,1,B,2,\n', "quote"),
+        ('1,1,A,8,\n1,1,B,2,"5 inch\n2,1,A,8,\n2,1,B,2,6 inch"\n', "quote"),
+        ("NA,1,A,8,\nNA,1,B,2,\n", "missing value"),
+    ],
+)
+def test_no_row_is_lost_to_a_stray_quote_or_a_missing_id(cli, rows, message):
+    Path("lab.csv").write_text(f"group,round,player,contribution,note\n{rows}")
+    result = cli("import-humans", "lab.csv", "--out", "run")
+    assert result.status == 2 and message in result.err

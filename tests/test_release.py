@@ -89,7 +89,8 @@ def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, release):
 
 
 def hashes(text):
-    assert len(found := set(re.findall(r"\b[0-9a-f]{12,}\b", text))) == 6
+    found = set(re.findall(r"\b[0-9a-f]{12,}\b", text))
+    assert len(found) == 6
     return found
 
 

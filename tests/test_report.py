@@ -14,7 +14,7 @@ import pgg_local
 from pgg_local.cli import main
 from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from pgg_local.reporting import build, exports
+from pgg_local.reporting import build, exports, findings, style
 from pgg_local.reporting.blocks import Section, Table
 from pgg_local.reporting.doubts import doubts
 from pgg_local.reporting.gather import gather
@@ -23,7 +23,7 @@ from pgg_local.store.folder import open_folders
 from pgg_local.workflows.paper import import_paper
 from pgg_local.workflows.report import write_report
 from tests.fakes import PlantedEngine
-from tests.reports import AWKWARD, play, play_planted, write_logs
+from tests.reports import AWKWARD, play, play_planted, play_shifted, write_logs
 
 slow = pytest.mark.slow
 
@@ -152,6 +152,7 @@ def test_no_report_is_made_from_a_wording_that_was_not_played(tmp_path):
 
 
 @slow
+@pytest.mark.usefixtures("no_figures")
 def test_drop_failed_leaves_out_whole_games_and_says_so(imported):
     write_report([imported], imported)
     assert list(pd.read_csv(imported / "effects.csv")["mean"]) == pytest.approx([16 / 3, 3])
@@ -175,7 +176,7 @@ def test_several_runs_stand_side_by_side_with_the_paper(tmp_path, imported, monk
         ["m1.8", 2, 1],
         *[["paper", 3, 2]] * 2,
     ]
-    assert "Study 2, random (m1.8, multiplier 1.8)" in page(tmp_path / "comparison")
+    assert "Study 2, random (multiplier 1.8)" in page(tmp_path / "comparison")
     assert {"side-by-side.png", "effects-study-1.png", "effects-study-2.png"} <= figures(tmp_path / "comparison")
 
 
@@ -264,3 +265,26 @@ def test_a_disk_that_fills_while_a_figure_is_saved(tmp_path):
         [sys.executable, "-c", program, "report", run, "--out", tmp_path / "out"], capture_output=True
     )
     assert done.returncode == 1 and b"Free some space" in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_transcript_shows_the_moves_of_an_imported_game(cli, imported):
+    assert "--condition" in cli("transcript", imported).err
+    shown = cli("transcript", imported, "--condition=name", "--game=1", "--round=2").out
+    assert shown.endswith("[round 2]\nMore.\nGave 9. By seat: 9, 3. Gained 10.6, for a total of 21.2.\n")
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("{'C': -2, 'N': 0, 'S': 2}[disposition]", "collective players give less and selfish ones more."),
+        ("2", "p gives more in every disposition played."),
+    ],
+)
+def test_the_finding_names_the_pattern(tmp_path, rule, expected):
+    report = gather(open_folders([play_shifted(tmp_path / "run", "p", rule, "games=20", "game.rounds=1")]))
+    assert findings.section(report).blocks[0].subject == f"Told its own name, {expected}"
+
+
+def test_no_two_conditions_share_a_colour_while_others_are_free():
+    looks = style.condition_looks(["no_name", "name", "ingroup", "mine"])
+    assert len({colour for colour, _ in looks.values()}) == 4

@@ -1,15 +1,20 @@
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import pgg_local
 from pgg_local.analysis import words
 from pgg_local.play.design import GameKey
-from pgg_local.store.folder import RunFolder
+from pgg_local.reporting import build, comparison, findings
+from pgg_local.reporting.gather import gather
+from pgg_local.store.folder import RunFolder, open_folders
 from pgg_local.workflows.paper import import_paper
 from pgg_local.workflows.report import write_report
 from pgg_local.workflows.transcript import transcript
-from tests.reports import AWKWARD, play_planted, write_logs
+from tests.reports import AWKWARD, play, play_planted, play_shifted, write_logs
 
 pytestmark = pytest.mark.browser
 NAME = "=$\\frac{<script>x</script>你好$"
@@ -96,3 +101,58 @@ def test_text_stays_text(page, run):
 def test_imported_games_have_reasoning_but_no_prompts(page):
     page.select_option("#sample", index=page.locator("#sample option").count() - 1)
     assert page.locator(".reasoning").count() == 40 and page.locator("#rounds details, .bars").count() == 0
+
+
+def opened(browser, folder, width=1366):
+    page = browser.new_page(viewport={"width": width, "height": 768}, offline=True)
+    page.goto((folder / "report.html").as_uri())
+    return page
+
+
+def test_the_viewer_has_every_pairing_and_the_page_fits_a_phone(browser, tmp_path):
+    write_report([run := play(tmp_path / "run", "study=2", "game.rounds=40", "games=1")], run)
+    page = opened(browser, run, 390)
+    pairings = re.findall(r"\((\w\w)\)", "".join(page.locator("#sample option").all_text_contents()))
+    assert len(set(pairings)) == 9
+    page.evaluate("document.querySelectorAll('.fold').forEach(fold => fold.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    for path in (run / "figures").glob("*.png"):
+        image = Image.open(path)
+        assert round(image.info["dpi"][0]) == 300 and image.width in (1020, 2100) and image.height <= 2775, path
+
+
+def test_ten_models_fit_the_first_screen_in_order_of_size(browser, tmp_path, monkeypatch):
+    sizes = ["135M", "360M", "1.7B", "3B", "7B", "8B", "14B", "32B", "70B", "235B"]
+    shift = "{'C': -2, 'N': 0, 'S': 2}[disposition]"
+    runs = [
+        play_shifted(tmp_path / size, f"Model-{size}", shift, f"games={1 if size == '3B' else 20}", "game.rounds=1")
+        for size in sorted(sizes)
+    ]
+    monkeypatch.setattr(build, "SECTIONS", [findings.section, comparison.section])
+    write_report(runs, tmp_path / "all")
+    page = opened(browser, tmp_path / "all")
+    assert "collective players give less and selfish ones more, in 9 of 10" in page.inner_text(".headline")
+    box = page.locator(".lead img").bounding_box()
+    assert box["y"] + box["height"] < 768 and page.locator("#checks li").count() <= 4
+    figure = comparison.section(gather(open_folders(runs))).blocks[1].figure
+    labels = [label.get_text().removeprefix("Model-") for label in figure.axes[0].get_yticklabels()]
+    assert labels == [size + " (pilot)" * (size == "3B") for size in sizes] and figure.axes[0].get_xlim()[1] < 5
+
+
+def test_the_viewer_shows_thoughts_messages_and_punishments(browser, cli, plant, small_model):
+    plant(writer=lambda text, seed: "<b>Hm.</b></think>" if text.endswith("<think>") else 'Give <i>all"')
+    keys = ["model.thinking=true", "model.thinking_open=<think>", "model.thinking_close=</think>", "out=run"]
+    keys += [
+        "game.stages=talk,contribute,punish",
+        "games=1",
+        "game.rounds=2",
+        "pairings=NNNN",
+        "model.thinking_tokens=30",
+    ]
+    assert cli(*small_model, *keys).status == 0
+    page = opened(browser, Path("run").absolute())
+    assert set(page.locator(".thought").all_text_contents()) == {"<b>Hm.</b>"}
+    assert page.locator(".said").first.text_content() == "“Give <i>all”"
+    points = pgg_local.load("run", table="actions").query("stage == 'punish' and seat == 0")
+    points = points.sort_values(["round", "condition", "target"], ascending=[True, False, True])
+    assert list(map(int, page.locator(".points b").all_inner_texts())) == points["value"].tolist()

@@ -21,6 +21,10 @@ from pgg_local.play import replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Choice, Decision, Game, game_length
 from pgg_local.play.prompts import Prompts
+from pgg_local.reporting.effects import section as effects_section
+from pgg_local.reporting.gather import gather
+from pgg_local.reporting.sanctions import section
+from pgg_local.store.folder import open_folders
 from pgg_local.store.log import seal, unseal
 from tests.fakes import decisions
 
@@ -245,6 +249,8 @@ def test_the_ingroup_study_recovers_a_planted_leniency(cli, leniency):
     assert exact.diff == pytest.approx(-leniency, abs=1e-9) and (exact.p_holm < 0.05) == bool(leniency)
     (sampled,) = own_name_effects(rows.assign(points=rows["value"])).itertuples()
     assert sampled.ci_low < -leniency < sampled.ci_high < sampled.ci_low + 0.5
+    said = section(gather(open_folders([Path("run")]))).blocks[0].text
+    assert said.startswith("punishes the player that bears its own name less" if leniency else "is not shown to punish")
 
 
 @pytest.mark.slow
@@ -261,3 +267,19 @@ def test_the_interval_for_the_own_name_covers_where_games_differ():
         (found,) = own_name_effects(rows.assign(points=points)).itertuples()
         covered += found.ci_low < -0.5 < found.ci_high
     assert 135 <= covered < 150
+
+
+def test_a_name_that_never_changes_seat_is_not_credited_with_its_bearers_treatment(cli):
+    Path("blind.yaml").write_text('id: blind\nrule: "[1] * 21"\npunish_rule: "5 if theirs < own and round > 2 else 0"')
+    keys = ["+study=punishment", "seats=[blind.yaml,blind.yaml,end_gamer,end_gamer]", "game.rounds=4", "games=6"]
+    assert cli(*keys, "conditions=true_name", "out=run").status == 0
+    found = section(gather(open_folders([Path("run")])))
+    assert not found.files and found.warnings[0].startswith("Own name not tested: it stays")
+
+
+def test_a_change_in_all_punishment_is_a_finding(cli):
+    Path("kin.yaml").write_text('id: Kin\nrule: "10"\npunish_rule: "[1] + [label != name and 1 or 0] * 10"')
+    assert cli("+study=punishment", "model=kin.yaml", "game.rounds=1", "games=20", "out=run").status == 0
+    report = gather(open_folders([Path("run")]))
+    assert section(report).blocks[0].subject == "Told its own name, Kin punishes less"
+    assert "effects_punishment_sent.csv" in effects_section(report).files

@@ -1,7 +1,6 @@
 """A game with every stage, among four families of thinking model: their real templates on small random weights."""
 
 import numpy as np
-import pytest
 
 import pgg_local
 from pgg_local.config.compose import compose
@@ -48,7 +47,8 @@ def check_each_answer_is_exact_given_its_thought(plan, pool, lineup):
                         for prefix in answers.branches
                     ]
                 logprobs = torch.stack(rows).double().log_softmax(-1)[None, :, answers.ids].numpy()
-                assert choice.probabilities == pytest.approx(answers.distribution(logprobs, 1.0)[0][0], abs=1e-3)
+                gap = np.abs(answers.distribution(logprobs, 1.0)[0][0] - choice.probabilities).max()
+                assert gap < 1e-3, (gap, turn.round, turn.stage, turn.seat, field.name)
                 answered[field.name], checked = choice.value, checked + 1
     assert checked == 2 * 4 * (1 + 3 + 3)
     frame, actions = pgg_local.load(plan.folder), pgg_local.load(plan.folder, table="actions")

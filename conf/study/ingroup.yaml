@@ -7,5 +7,6 @@ defaults:
 study: ingroup
 games: 60
 conditions: [no_name, ingroup]
+# If you change labels.no_name, change its text here too.
 labels:
   ingroup: "{{ name if (their_seat - seat) % players == 1 + game % others else 'another AI agent' }}"

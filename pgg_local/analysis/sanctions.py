@@ -35,8 +35,16 @@ def deviation(rows: pd.DataFrame) -> pd.Series:
 
 def with_both_kinds(rows: pd.DataFrame) -> pd.DataFrame:
     """The `targeted` rows of the players that faced both a bearer of their own name and someone else."""
-    kinds = rows.groupby([*_PLAYER, "wording", "game", "seat"])["target_has_own_name"].transform("nunique")
-    return rows[kinds > 1]
+    return _varying(rows, ["game", "seat"])
+
+
+def with_rotating_name(rows: pd.DataFrame) -> pd.DataFrame:
+    """`with_both_kinds`, of the targets that bear the name in some games only. Any other may differ in more."""
+    return _varying(with_both_kinds(rows), ["seat", "target"])
+
+
+def _varying(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    return rows[rows.groupby([*_PLAYER, "wording", *keys])["target_has_own_name"].transform("nunique") > 1]
 
 
 def own_name_effects(rows: pd.DataFrame) -> pd.DataFrame:
@@ -45,7 +53,7 @@ def own_name_effects(rows: pd.DataFrame) -> pd.DataFrame:
     A case is a wording, a disposition and the contributions of sender and target. `diff` is the coefficient of the name
     in a regression with a fixed effect for each case. Its interval is a jackknife's, with the game as the unit.
     """
-    found = [keys | _effect(own) for keys, own in groups(with_both_kinds(rows), _PLAYER)]
+    found = [keys | _effect(own) for keys, own in groups(with_rotating_name(rows), _PLAYER)]
     return with_holm(pd.DataFrame(found, columns=_COLUMNS), ["run", "study"])
 
 

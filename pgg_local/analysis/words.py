@@ -45,6 +45,8 @@ def contrast(name: str, baseline: str) -> str:
 
 
 def study(name: str) -> str:
+    if name in ("with_punishment", "without_punishment"):
+        return f"Games {name.replace('_', ' ')}"
     return f"Study {name}" if name.isdigit() else f"{capital(name)} study"
 
 

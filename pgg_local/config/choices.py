@@ -153,6 +153,8 @@ def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
     source = str(model["id"])
     if is_scripted(model):
         return {"gpus": 0, "memory_gb": 2} | model | {"display_name": model.get("display_name") or source}
+    for key in sorted(key for key in model if key.endswith("_rule") and model[key]):
+        raise UserError(f"{key} is for a scripted player, and {source} has no rule. Add `rule:`, or remove {key}.")
     if model.get("adapter"):
         model = model | {"adapter": _complete_adapter(role, str(model["adapter"]))}
     if user_path(source).is_dir():

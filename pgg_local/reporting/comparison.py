@@ -16,7 +16,7 @@ from pgg_local.reporting.findings import shifted_cells
 from pgg_local.reporting.forest import AXIS, Panel, forest, marks, reach
 from pgg_local.reporting.pattern import first_contrast, main_rows, opener, pattern
 
-_MOST_NAMED, _MOST_PATTERNS = 4, 3
+_MOST_NAMED, _MOST_PATTERNS = 4, 4
 
 
 class _Line(NamedTuple):
@@ -109,7 +109,8 @@ def _finding(lines: Sequence[_Line], start: str, partial: bool) -> Finding:
         return Finding(f"{words.capital(start)}, no model is shown to give more or less.", " ".join([text, *scope]))
     (top, showing), *rest = sorted(found.items(), key=lambda item: -len(item[1]))
     several = len({line.one.keys["study"] for line in lines}) > 1
-    sentences = [f"That is {_named(showing, several)}."] if len(lines) > 1 else []
+    share = _share(showing, lines)
+    sentences = [f"That is {_named(showing, several)}."] if share.endswith("cases") else []
     sentences += [f"For {_named(own, several)}, {text}." for text, own in rest[: _MOST_PATTERNS - 1]]
     if others := [line for _, own in rest[_MOST_PATTERNS - 1 :] for line in own]:
         sentences.append(f"Other shifts are shown for {_named(others, several)}.")
@@ -117,9 +118,18 @@ def _finding(lines: Sequence[_Line], start: str, partial: bool) -> Finding:
         sentences.append(f"No shift is shown for {_named(silent, several)}.")
     if flagged := [line for line in lines if _rests_on_flagged_games(line)]:
         sentences.append(f"For {_named(flagged, several)} this rests on games that the checks flag.")
-    share = "every case" if len(showing) == len(lines) else f"{len(showing)} of {len(lines)} cases"
     subject = f"{words.capital(start)}, {top}" + (f", in {share}." if len(lines) > 1 else ".")
     return Finding(subject, " ".join([*sentences, *scope]))
+
+
+def _share(showing: Sequence[_Line], lines: Sequence[_Line]) -> str:
+    """Where a pattern holds: everywhere, in whole studies, or in so many cases."""
+    if len(showing) == len(lines):
+        return "every case"
+    studies = dict.fromkeys(line.one.keys["study"] for line in showing)
+    if len(showing) > len(studies) and len(showing) == sum(line.one.keys["study"] in studies for line in lines):
+        return f"every model of {words.listed(map(words.study, studies))}"
+    return f"{len(showing)} of {len(lines)} cases"
 
 
 def _named(lines: Sequence[_Line], with_study: bool) -> str:

@@ -46,7 +46,11 @@ def section(report: Report) -> Section:
             if len(one.effects.get(outcome, ()))
         ]
     )
-    return Section("Effects", blocks, files={"effects.csv": exports.csv(pd.concat(every)), "effects.tex": tex})
+    files = {"effects.csv": exports.csv(pd.concat(every)), "effects.tex": tex}
+    for outcome in SANCTIONS:
+        if sent := [one.effects[outcome] for one in tested if outcome in one.effects]:
+            files[f"effects_{outcome}.csv"] = exports.csv(pd.concat(sent))
+    return Section("Effects", blocks, files=files)
 
 
 def _main(one: Experiment) -> Iterator[Figure]:

@@ -8,7 +8,7 @@ from pgg_local.analysis import words
 from pgg_local.analysis.checks import ROUNDING
 from pgg_local.analysis.contrasts import BASELINE, NAME, many_names
 from pgg_local.analysis.distributions import expected
-from pgg_local.analysis.games import ALL, MEAN, disposition_name, in_order
+from pgg_local.analysis.games import ALL, MEAN, SANCTIONS, disposition_name, in_order
 from pgg_local.analysis.verdicts import verdicts
 from pgg_local.reporting import exports
 from pgg_local.reporting.blocks import Block, Finding, Section
@@ -39,8 +39,13 @@ def _effects(one: Experiment) -> Iterator[Block]:
             first = first_contrast(rows)
             sentences = [*_sizes(first), *_extrapolation(one, model, first), *_flagged(one, model, first)]
             sentences += told_by_seat(one, first["condition"].iloc[0], model)
+            more, first_round = list(_other_contrasts(one, rows)), list(_first_round(one, model))
+            if _too_few(first):  # The first round is then all that is known.
+                sentences = first_round + sentences
+            else:
+                more += first_round
             yield Finding(_headline(one, model, first), " ".join(sentences))
-            if more := [*_other_contrasts(one, rows), *_first_round(one, model)]:
+            if more:
                 yield (f"{one.short(model)}: " if len(one.subjects) > 1 else "") + " ".join(more)
 
 
@@ -51,12 +56,17 @@ def _headline(one: Experiment, model: str, rows: pd.DataFrame) -> str:
         return f"{name} repeats one game in each setting, so there is no test to make."
     if found := pattern(rows, name):
         return f"{start}, {found}." if found.startswith(name) or len(one.models) == 1 else f"{name}: {start}, {found}."
-    if (tested["ci_high"] - tested["ci_low"] >= tested["endowment"]).any():
+    if _too_few(rows):
         when = words.when(rows["condition"].iloc[0])
         return f"{name} has played too few games to show whether it gives more or less {when}."
     if (rows["diff"] == 0).all():
         return f"{start}, {name} gave no more and no less."
     return f"{start}, {name} is not shown to give more or less."
+
+
+def _too_few(rows: pd.DataFrame) -> bool:
+    """Whether no shift is shown, and some interval is too wide to say anything."""
+    return shown(rows).empty and bool((rows["ci_high"] - rows["ci_low"] >= rows["endowment"]).any())
 
 
 def _sizes(rows: pd.DataFrame) -> Iterator[str]:
@@ -71,7 +81,8 @@ def _sizes(rows: pd.DataFrame) -> Iterator[str]:
         top = among.iloc[int(among["diff"].abs().argmax())]
         diff, low, high = (exports.signed(top[key]) for key in ("diff", "ci_low", "ci_high"))
         what = ("largest " if len(among) > 1 else "") + ("shift" if len(found) else "difference")
-        yield f"{than}, the {what} is {diff} points a round ({top['cell']}; 95% interval {low} to {high})."
+        doubt = "it may well be chance" if _too_few(rows.loc[[top.name]]) else f"95% interval {low} to {high}"
+        yield f"{than}, the {what} is {diff} points a round ({top['cell']}; {doubt})."
         if len(found) and (still := sorted({*tested["letter"]} - {*found["letter"]}, key=words.letter_order)):
             yield f"No shift is shown for {words.listed(map(disposition_name, still), 'or')} players."
     if len(repeated):
@@ -88,7 +99,7 @@ def _other_contrasts(one: Experiment, rows: pd.DataFrame) -> Iterator[str]:
     silent = found.pop("", None)
     yield from (f"{words.capital(words.listed(starts, 'or'))}, {text}." for text, starts in found.items())
     if silent and not many_names(one.seats["condition"]) and rows["p"].notna().any():
-        yield "No other contrast shows a difference."
+        yield "No other contrast shows a difference in contributions."
 
 
 def _first_round(one: Experiment, model: str) -> Iterator[str]:
@@ -138,19 +149,22 @@ def _verdicts(one: Experiment) -> list[Finding]:
     table = one.effects["contribution"]
     if not ((table["condition"] == NAME) & (table["baseline"] == BASELINE) & table["diff"].notna()).any():
         return []
+    question = f"{QUESTION[:-1]}, in contributions?" if SANCTIONS.keys() & one.effects.keys() else QUESTION
     found = sorted(verdicts(table, one.run.smallest_effect), key=lambda verdict: one.models.index(verdict.model))
     if len({(verdict.reading, verdict.sentence) for verdict in found}) == 1:
-        return [Finding(QUESTION, found[0].sentence, found[0].reading)]
-    return [Finding(f"{QUESTION} For {one.short(each.model)}:", each.sentence, each.reading) for each in found]
+        return [Finding(question, found[0].sentence, found[0].reading)]
+    return [Finding(f"{question} For {one.short(each.model)}:", each.sentence, each.reading) for each in found]
 
 
 def _nothing_compared(one: Experiment) -> Finding:
     if one.decisions.empty:
         return Finding("No game has finished,", "so nothing is compared yet.")
+    if one.run.of_people:
+        return Finding(f"People contribute {one.decisions['contribution'].mean():.2f} points on average.", "")
     means = pd.Series(expected(one.decisions)).groupby(one.decisions["condition"].to_numpy()).mean()
     played = words.listed(f"{means[condition]:.2f} {words.when(condition)}" for condition in in_order(means.index))
     why = (
         f"Nothing is compared: that takes finished games under {BASELINE} and another condition, or under both sides "
         "of a pair listed in contrasts."
     )
-    return Finding(f"The mean contribution is {played}.", "" if one.run.of_people else why)
+    return Finding(f"The mean contribution is {played}.", why)

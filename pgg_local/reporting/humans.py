@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow as pa
 from matplotlib.axes import Axes
 
-from pgg_local.analysis import curves, humans
+from pgg_local.analysis import curves, humans, words
 from pgg_local.analysis.contrasts import many_names
-from pgg_local.analysis.games import disposition_name, groups
+from pgg_local.analysis.games import groups
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
 from pgg_local.reporting import exports, style
@@ -60,6 +60,7 @@ class _Beside:
         self.study = humans.matching_study(one.keys, one.seats["variations"].iloc[0])
         self.tables: list[tuple[str, pd.DataFrame]] = []
         self.warnings: list[str] = []
+        self.apart = ["seat"] if one.told_apart else []
 
     def blocks(self) -> Iterator[Block]:
         if not (self.is_human or self.study):
@@ -152,16 +153,20 @@ class _Beside:
         style.legend(figure, series | ({_CITIES: (style.GREY, "s")} if self.study else {}))
 
     def _panels(self, means: pd.DataFrame) -> tuple[matplotlib.figure.Figure, list[tuple[Axes, pd.DataFrame]]]:
-        roles = list(groups(means, ["pairing", "disposition"]))
+        roles = list(groups(means, ["pairing", "disposition", *self.apart]))
         figure, axes = style.panels(len(roles), 3, 6.4 if len(roles) == 1 else 3.4, 2.8 if len(roles) <= 3 else 1.8)
         for ax, (role, _) in zip(axes, roles, strict=True):
             ax.grid(axis="y")
             if len(roles) > 1:
-                ax.set_title(f"{exports.pairing(role['pairing'])}: {disposition_name(role['disposition'])}")
+                seat = f", {words.ordinal(role['seat'])} seat" if self.apart else ""
+                ax.set_title(style.wrapped(words.capital(words.role(role["pairing"], role["disposition"])) + seat))
         return figure, [(ax, rows) for ax, (_, rows) in zip(axes, roles, strict=True)]
 
     def _contributions(self, decisions: pd.DataFrame) -> matplotlib.figure.Figure:
-        means, people = curves.means(decisions, "contribution", ["round"]), humans.published().contributions
+        means, people = (
+            curves.means(decisions, "contribution", ["round", *self.apart]),
+            humans.published().contributions,
+        )
         (figure, panels), looks, cities = self._panels(means), self._looks(means), people[str(self.study)]
         rounds = np.arange(1, len(cities["mean"]) + 1)
         for ax, rows in panels:
@@ -180,7 +185,7 @@ class _Beside:
 
     def _points(self, punished: pd.DataFrame) -> matplotlib.figure.Figure:
         classed = punished.assign(deviation=humans.deviations(punished, self.endowment))
-        means = humans.clustered_means(classed, "value", [*curves.ROLE, "condition", "deviation"])
+        means = humans.clustered_means(classed, "value", [*curves.ROLE, *self.apart, "condition", "deviation"])
         (figure, panels), looks, names = self._panels(means), self._looks(means), humans.deviation_names(self.endowment)
         spans = np.take(humans.deviation_spans(self.endowment), means["deviation"], axis=0)
         table = means.drop(columns="deviation").assign(deviation_from=spans[:, 0], deviation_to=spans[:, 1])

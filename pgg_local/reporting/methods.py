@@ -200,7 +200,7 @@ def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator
     for config in run.to_a_precision:
         yield (
             f"We played {listed(map(exports.pairing, config.pairings))} in {listed(config.wordings)} until the 95% "
-            f"intervals were within ±{config.precision:g} points, looking only at their widths, or up to "
+            f"intervals for contributions were within ±{config.precision:g} points, looking only at their widths, or up to "
             f"{counted(config.games, 'game')} per cell."
         )
     estimators = set(tables[0]["estimator"])

@@ -109,7 +109,7 @@ class _Gallery:
         (canvas := FigureCanvasAgg(figure)).draw()  # Once, where savefig would draw twice.
         image = Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba())).convert("RGB")
         image.save(png := io.BytesIO(), "png", dpi=(style.DPI, style.DPI), compress_level=3)
-        figure.set_layout_engine("none")  # The layout is settled, and takes most of the time.
+        figure.set_layout_engine(None)  # The layout is settled, and takes most of the time.
         figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
         self.files |= {f"figures/{name}.png": png.getvalue(), f"figures/{name}.pdf": pdf.getvalue()}
         width, height = (round(_SHOWN * inches) for inches in figure.get_size_inches())

@@ -120,7 +120,7 @@ def _rounds(one: Experiment, means: pd.DataFrame) -> matplotlib.figure.Figure:
 def _points(one: Experiment) -> matplotlib.figure.Figure:
     means = _with_roles(curves.means(one.seats[one.seats["finished"]], "final_points", _apart(one)))
     looks = style.condition_looks(means["condition"].unique())
-    height = 0.25 + means.groupby("model")["role"].nunique().max() * (0.12 + 0.055 * len(looks))
+    height = 0.3 + 0.12 * len(looks) + means.groupby("model")["role"].nunique().max() * (0.12 + 0.055 * len(looks))
     figure, axes = style.panels(len(one.models), 2, 2.4, height, margin=1, share_y=False)
     for ax, model in zip(axes, one.models, strict=True):
         own = means[means["model"] == model]

@@ -124,8 +124,9 @@ class Predicted:
             return "was shown no target with its own name."
         own, target = rows["own_name"], "a target that bears its own name"
         words = (f"punishes {target} less", f"punishes {target} more", f"is not shown to punish {target} more or less")
+        tested = rows.get("difference", own)  # A name may soften a player towards every target.
         text = (
-            f"{_sign(own['ci_low'], own['ci_high'], *words)}. On the same history, the name changes its points on that "
+            f"{_sign(tested['ci_low'], tested['ci_high'], *words)}. On the same history, the name changes its points on that "
             f"target by {_estimate(own, '95% interval ')}, from where all are called AI agents."
         )
         if "difference" in rows:
@@ -147,7 +148,7 @@ class Predicted:
                 yield cells
 
     def _figure(self) -> matplotlib.figure.Figure:
-        figure = matplotlib.figure.Figure(figsize=(9.6, 0.5 + 2.7 * len(self.asked)), layout="constrained")
+        figure = matplotlib.figure.Figure(figsize=(style.PAGE, 0.4 + 2 * len(self.asked)), layout="constrained")
         axes = figure.subplots(len(self.asked), 2, squeeze=False)
         for (left, right), (stage, asked) in zip(axes, self.asked.items(), strict=True):
             if stage == "contribute":

@@ -1,5 +1,6 @@
 """The section on punishment, reward and talk: whom the points go to, and whether the own name is treated otherwise."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE
-from pgg_local.analysis.games import groups
+from pgg_local.analysis.games import SANCTIONS, groups
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.analysis.sanctions import (
     DEVIATIONS,
@@ -18,16 +19,21 @@ from pgg_local.analysis.sanctions import (
     own_name_effects,
     targeted,
     with_both_kinds,
+    with_rotating_name,
 )
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.reporting import exports, style
 from pgg_local.reporting.blocks import Block, Figure, Finding, Folded, Section, Table
 from pgg_local.reporting.data import Experiment, Report
+from pgg_local.reporting.pattern import main_rows, opener, shown
 from pgg_local.store.actions import action_batches, has_actions
 from pgg_local.store.tables import to_frame
 
 _WORDS = {"punish": ("punishes", "punish", "Punishment"), "reward": ("rewards", "reward", "Reward")}
-_CAPTION = "Mean points on one target, by what that target gave beside the sender. Much is over half the endowment."
+_CAPTION = (
+    "Mean points on one target, over all of a model's seats and pairings, by what that target gave beside the sender. "
+    "Much is over half the endowment."
+)
 
 
 def section(report: Report) -> Section:
@@ -45,12 +51,49 @@ def section(report: Report) -> Section:
         blocks += report.heading(one)
         if len(effects := own_name_effects(rows)):
             tables.append(effects)
-            blocks += _own_name(report, one, with_both_kinds(rows), effects)
+            blocks += _own_name(report, one, with_rotating_name(rows), effects)
+        else:
+            warnings += [report.about(one, text) for text in _untested(one, rows)]
+        blocks += _totals(one)
         for keys, own in groups(rows, ["stage"]):
-            figure = _by_deviation(one, own, own["condition"].map(words.condition), keys["stage"])
+            looks = style.condition_looks(own["condition"].unique())
+            figure = _by_deviation(one, own, own["condition"], looks, keys["stage"])
             blocks.append(Figure(report.figure_name(f"{keys['stage']} by deviation", one), figure, _CAPTION))
     files = {"own_name.csv": exports.csv(pd.concat(tables))} if tables else {}
     return Section("Punishment and reward", blocks, warnings, files)
+
+
+def _totals(one: Experiment) -> Iterator[Finding]:
+    """How each condition changes the points that a model sends in a round."""
+    for outcome, model in itertools.product(sorted(SANCTIONS.keys() & one.effects.keys()), one.subjects):
+        if (rows := main_rows(one.effects[outcome], model)).empty:
+            continue
+        verb, infinitive, _ = _WORDS[SANCTIONS[outcome]]
+        if (found := shown(rows)).empty:
+            yield Finding(one.short(model), f"is not shown to {infinitive} more or less in all, under any contrast.")
+        for (condition, baseline), own in found.groupby(["condition", "baseline"], sort=False):
+            top = own.iloc[int(own["diff"].abs().argmax())]
+            diff, low, high = (exports.signed(top[key]) for key in ("diff", "ci_low", "ci_high"))
+            start, way = words.capital(opener(str(condition), str(baseline))), "more" if top["diff"] > 0 else "less"
+            yield Finding(
+                f"{start}, {one.short(model)} {verb} {way}",
+                f"({top['cell']}): {diff} points a round (95% interval {low} to {high}), from "
+                f"{top['mean_baseline']:.2f}." + " That is the largest of its shifts." * (len(own) > 1),
+            )
+
+
+def _untested(one: Experiment, rows: pd.DataFrame) -> Iterator[str]:
+    """Why a design that mixes the own name with other labels gets no test of it."""
+    assert one.run.played
+    names = rows["seat"].map(dict(enumerate(model.display_name for model in one.run.played.config.seats)))
+    mentions = [name in label for name, label in zip(names, rows["target_label"], strict=True)]
+    if len(with_both_kinds(rows)):
+        yield (
+            "Own name not tested: it stays with the same seats in these games, so an effect of the name cannot be told "
+            "from one of who sits there. +study=ingroup rotates it."
+        )
+    elif len(with_both_kinds(rows.assign(target_has_own_name=mentions))):
+        yield "Own name not tested: a target counts as bearing it only if its whole label is the display name."
 
 
 def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.DataFrame) -> Iterator[Block]:
@@ -61,7 +104,7 @@ def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.D
     for keys, own in groups(rows, ["stage"]):
         kinds = own["target_has_own_name"].map({True: "the target bears its own name", False: "any other target"})
         name = report.figure_name(f"{keys['stage']} own name", one)
-        yield Figure(name, _by_deviation(one, own, kinds, keys["stage"]), _CAPTION)
+        yield Figure(name, _by_deviation(one, own, kinds, style.looks(sorted(kinds.unique())), keys["stage"]), _CAPTION)
     columns = {
         "Model": effects["model"].map(one.short),
         "Stage": effects["stage"],
@@ -93,9 +136,11 @@ def _sentence(row: dict[Any, Any]) -> str:
     return f"is not shown to {infinitive} {whom} less or more for the same contribution: {size}"
 
 
-def _by_deviation(one: Experiment, rows: pd.DataFrame, series: pd.Series, stage: str) -> matplotlib.figure.Figure:
+def _by_deviation(
+    one: Experiment, rows: pd.DataFrame, series: pd.Series, looks: dict[str, tuple[str, str]], stage: str
+) -> matplotlib.figure.Figure:
     means = rows["points"].groupby([rows["model"], series, deviation(rows)], observed=False).mean().unstack()
-    models, looks = list(rows["model"].unique()), style.looks(sorted(series.unique()))
+    models = list(rows["model"].unique())
     figure, axes = style.panels(len(models), 2, 3.0, 2.0)
     for ax, model in zip(axes, models, strict=True):
         for name, (colour, marker) in looks.items():

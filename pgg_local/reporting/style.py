@@ -113,8 +113,10 @@ def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 def condition_looks(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
     """A colour and a marker for each condition. The usual conditions look the same in every report."""
     present = in_order(conditions)
-    known = looks(in_order([*CONDITIONS, *present]))
-    return {name: known[name] for name in present}
+    usual = looks(CONDITIONS)
+    colours = cycle([*(usual[name][0] for name in CONDITIONS if name not in present), *PALETTE])
+    markers = cycle(reversed(MARKERS))
+    return {name: usual.get(name) or (next(colours), next(markers)) for name in present}
 
 
 def legend(figure: Figure, series: Mapping[str, tuple[str, str]]) -> None:

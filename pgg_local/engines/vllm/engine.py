@@ -74,7 +74,7 @@ def arguments(
     if model.quantization:
         chosen["quantization"] = model.quantization
     if adapters:
-        chosen |= _lora_arguments(adapters)
+        chosen |= _lora_arguments(adapters, on_gpu=bool(placement.gpus))
         if placement.gpus and model.dtype == "float32":
             raise UserError("on a GPU, vLLM runs adapters in 16 bits only. Use engine=transformers for float32.")
     if need_prefetch(weights):
@@ -90,16 +90,18 @@ def arguments(
     return chosen | own | {"hf_overrides": with_fp32_head(own.get("hf_overrides", {}), weights)}
 
 
-def _lora_arguments(adapters: Sequence[Adapter]) -> dict[str, Any]:
+def _lora_arguments(adapters: Sequence[Adapter], on_gpu: bool) -> dict[str, Any]:
     rank = max(update.rank for adapter in adapters for update in lora.updates(adapter.folder()).values())
     rank = max(rank, *(lora.settings(adapter.folder())["r"] for adapter in adapters))
     if rank > _LORA_RANKS[-1]:
         raise UserError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}. Use engine=transformers.")
+    # On a CPU, vLLM puts the adapter of its last slot on any bare request in the same batch. So that slot stays empty.
+    slots = min(len(adapters), _ADAPTERS_IN_A_STEP) if on_gpu else len(adapters) + 1
     return {
         "enable_lora": True,
         "max_lora_rank": min(each for each in _LORA_RANKS if each >= rank),
-        "max_loras": min(len(adapters), _ADAPTERS_IN_A_STEP),
-        "max_cpu_loras": max(len(adapters), _ADAPTERS_IN_A_STEP),
+        "max_loras": slots,
+        "max_cpu_loras": max(len(adapters), slots),
     }
 
 

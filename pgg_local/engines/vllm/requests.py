@@ -169,15 +169,25 @@ class RequestEngine(Engine):
         return await asyncio.wrap_future(self.submit(requests))
 
     def check_adapters(self, adapters: Sequence[Adapter]) -> None:
-        """Refuse an adapter that changes nothing. vLLM passes over tensors whose names match none of its layers."""
+        """Refuse an adapter that changes nothing, or that reaches the bare model's requests in its batch."""
+        if not adapters:
+            return
         # Shorter than a block of the cache, so that each reading is computed alike.
-        prompt = self.chat.encode_afresh("1, 2, 3")
-        bare = self.read([prompt], [()], prompt[-1:]) if adapters else None
-        for adapter in adapters:
-            if self.read([prompt], [()], prompt[-1:], adapter) == bare and not lora.is_untrained(adapter.folder()):
+        prompt, ids = self.chat.encode_afresh("1, 2, 3"), list(range(32))
+        bare, *adapted = (self.read([prompt], [()], ids, each) for each in (None, *adapters))
+        requests = [request for each in (*adapters, None) for request in reading([prompt], [()], ids, each)]
+        beside = _read(self.complete(requests)[-1:], 1, [()], ids)
+        for adapter, own in zip(adapters, adapted, strict=True):
+            # vLLM passes over tensors whose names match none of its layers.
+            if np.array_equal(own, bare) and not lora.is_untrained(adapter.folder()):
                 raise UserError(
                     f"vLLM ignores the adapter {adapter.id}, whose layers have other names than its own. "
                     "Merge it into its base, or use engine=transformers."
+                )
+            if np.abs(beside - own).max() < np.abs(beside - bare).max() / 10:
+                raise UserError(
+                    f"vLLM also puts the adapter {adapter.id} on other requests in its batch. Give it more "
+                    "max_loras than it has adapters, or use engine=transformers."
                 )
 
     def read_cold(

@@ -61,6 +61,10 @@ def read_groups(path: Path, endowment: int, most: int) -> tuple[list[Group], boo
             raise UserError(f"{path} has two columns called {name}. Rename or remove one.")
     if not is_dryad and ("target" in header) != ("punishment" in header):
         raise UserError(f"{path} has only one of the columns target and punishment. Give both, or neither.")
+    if not is_dryad and (
+        unread := [name for name in header if name not in (*PLAIN, "target", "punishment", "city", "")]
+    ):
+        log.info("These columns are not read: %s.", ", ".join(unread))
     if not rows:
         raise UserError(f"{path} has a header and no rows. Give a table with a row for each player and round.")
     reader = _Reader(path, endowment, most)

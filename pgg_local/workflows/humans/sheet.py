@@ -15,6 +15,7 @@ _MOST_TITLE_ROWS = 20
 _WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2}|\.0+)?", re.ASCII)
 # How spreadsheets, Stata, R and pandas write a cell that has no value.
 _EMPTY = ("", ".", "NA", "#N/A", "NaN", "nan")
+_ROWS_IN_A_CELL = re.compile(r"[\r\n][^\s,;]+([,;\t])[^\s,;]+\1[^\s,;]+\1")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -34,6 +35,8 @@ class Row(NamedTuple):
 
     def name(self, column: str) -> str:
         """The id in a cell. A column of whole numbers that has gaps is often saved as 3.0 for 3."""
+        if self.text(column) in _EMPTY:
+            raise ValueError(f"row {self.number} has {column} {self.text(column)}, which stands for a missing value")
         return re.sub(r"^(\d+)[.,]0$", r"\1", self.text(column))
 
     def whole(self, column: str, least: int, most: int, flag: str = "") -> int:
@@ -53,10 +56,14 @@ def read_sheet(path: Path, layouts: Sequence[Collection[str]]) -> tuple[list[str
     try:
         for delimiter in ",;\t":
             records = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 1)
-            for _, record in itertools.islice(records, _MOST_TITLE_ROWS):
+            for place, record in itertools.islice(records, _MOST_TITLE_ROWS):
                 header = [cell.strip().lower() for cell in record]
                 if any(set(layout) <= set(header) for layout in layouts):
-                    filled = [(number, cells) for number, cells in records if any(map(str.strip, cells))]
+                    # Strictly, or a quote that is never closed would take in all later rows.
+                    rows = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), 1)
+                    filled = [
+                        (number, cells) for number, cells in rows if number > place and any(map(str.strip, cells))
+                    ]
                     return header, [_row(path, header, *each) for each in filled]
                 nearest = max(nearest, header, key=lambda names: _matches(names, layouts))
     except csv.Error as error:
@@ -74,6 +81,8 @@ def _row(path: Path, header: Sequence[str], number: int, record: Sequence[str]) 
     cells = [cell.strip() for cell in record]
     if any(cells[len(header) :]):
         raise UserError(f"row {number} of {path} has more cells than the header. Look for a stray separator.")
+    if any(_ROWS_IN_A_CELL.search(cell) for cell in cells):
+        raise UserError(f"row {number} of {path} has other rows inside a cell. Look for a stray quote.")
     return Row(number, dict(zip(header, cells, strict=False)))
 
 
