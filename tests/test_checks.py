@@ -46,7 +46,7 @@ def test_a_sound_run_raises_nothing(sound):
         (lambda f: f.assign(contribution=f.game % 10), "Dispositions"),
         (lambda f: f.assign(contribution=10 - f.contribution), "Dispositions"),
         (lambda f: f.assign(decoding="imported", contribution=f.contribution.mask(f.index < 10, 0)), "All-zero games"),
-        (lambda f: copied(f).assign(decoding="exact"), "Floor"),
+        (lambda f: copied(f).assign(decoding="exact"), "Widened intervals"),
     ],
 )
 def test_each_fault_raises_its_own_warning_and_no_other(sound, spoil, expected):
@@ -55,7 +55,10 @@ def test_each_fault_raises_its_own_warning_and_no_other(sound, spoil, expected):
 
 def test_a_seat_that_never_varies_is_seen_beside_another_of_its_model(sound):
     frame = sound.query("pairing == 'CC'").assign(pairing="CS", disposition=lambda f: np.where(f.seat, "S", "C"))
-    assert raised(frame.assign(contribution=frame.contribution * (1 - frame.seat))) == ["Constant cells", "Floor"]
+    assert raised(frame.assign(contribution=frame.contribution * (1 - frame.seat))) == [
+        "Constant cells",
+        "Widened intervals",
+    ]
 
 
 def test_repeats_of_one_game_at_temperature_zero_are_not_taken_for_evidence(sound):

@@ -21,7 +21,7 @@ def test_a_dict_means_what_the_command_line_means(no_report):
     label = "a, b: ${seed} [c]"
     folder = pgg_local.run(SMALL | {"games": np.int64(2), "conditions": ("no_name", "odd"), "labels": {"odd": label}})
     assert folder == pgg_local.run("+study=2 model=matcher opponent=random games=1 game.rounds=2 pairings=CS")
-    assert set(pgg_local.load(folder)["label"]) == {"another AI agent", label, "Matcher"}
+    assert set(pgg_local.load(folder)["label"]) == {"another AI agent", label, "Matcher", "Random"}
 
 
 def test_a_sweep_gives_its_folders_in_order(no_report):

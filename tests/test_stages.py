@@ -256,10 +256,12 @@ def test_the_ingroup_study_recovers_a_planted_leniency(cli, leniency):
 @pytest.mark.slow
 def test_the_interval_for_the_own_name_covers_where_games_differ():
     random, covered = np.random.default_rng(0), 0
-    index = pd.MultiIndex.from_product([range(12), range(4), range(3), range(5)], names=["game", "seat", "to", "round"])
+    index = pd.MultiIndex.from_product(
+        [range(12), range(4), range(3), range(5)], names=["game", "seat", "target", "round"]
+    )
     shared = dict.fromkeys(["run", "study", "stage", "model", "condition", "pairing", "wording", "disposition"], "x")
     rows = index.to_frame(index=False).assign(**shared, scripted=False, temperature=1, contribution=1)
-    rows["target_has_own_name"] = rows["to"] == rows["game"] % 3
+    rows["target_has_own_name"] = rows["target"] == rows["game"] % 3
     for _ in range(150):
         rows["target_contribution"] = random.integers(0, 4, len(rows))
         leniency = random.normal(0.5, 1, 12)[rows["game"]] * rows["target_has_own_name"]

@@ -200,8 +200,8 @@ def _statistics(run: ReportedRun, experiments: Sequence[Experiment]) -> Iterator
     for config in run.to_a_precision:
         yield (
             f"We played {listed(map(exports.pairing, config.pairings))} in {listed(config.wordings)} until the 95% "
-            f"intervals for contributions were within ±{config.precision:g} points, looking only at their widths, or up to "
-            f"{counted(config.games, 'game')} per cell."
+            f"intervals for contributions were within ±{config.precision:g} points, looking only at their widths, "
+            f"or up to {counted(config.games, 'game')} per cell."
         )
     estimators = set(tables[0]["estimator"])
     if ADJUSTED in estimators:

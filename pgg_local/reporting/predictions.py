@@ -126,8 +126,8 @@ class Predicted:
         words = (f"punishes {target} less", f"punishes {target} more", f"is not shown to punish {target} more or less")
         tested = rows.get("difference", own)  # A name may soften a player towards every target.
         text = (
-            f"{_sign(tested['ci_low'], tested['ci_high'], *words)}. On the same history, the name changes its points on that "
-            f"target by {_estimate(own, '95% interval ')}, from where all are called AI agents."
+            f"{_sign(tested['ci_low'], tested['ci_high'], *words)}. On the same history, the name changes its "
+            f"points on that target by {_estimate(own, '95% interval ')}, from where all are called AI agents."
         )
         if "difference" in rows:
             text += (

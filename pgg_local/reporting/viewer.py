@@ -34,7 +34,8 @@ class _Pick(NamedTuple):
 
 
 def section(report: Report) -> Section:
-    played = [one for one in sorted(report.experiments, key=report.place) if len(one.decisions)]
+    ours_first = sorted(report.experiments, key=lambda one: (not one.run.played, report.place(one)))
+    played = [one for one in ours_first if len(one.decisions)]
     samples, warnings = [], []
     for one in played:
         size = one.seats["condition"].nunique() * min(one.keys["players"], _SEATS) * min(one.keys["rounds"], _ROUNDS)
