@@ -40,11 +40,12 @@ def no_report(monkeypatch):
     monkeypatch.setattr(report, "write_results", lambda path: write_decisions(open_folder(path)))
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    """The report's figures are built but not drawn, which is most of its time."""
+@pytest.fixture(autouse=True)
+def undrawn_figures(request, monkeypatch):
+    """Unless a test is marked `figures`, a report's figures are built but not drawn, which is most of its time."""
     blank = {"name": "blank", "source": "", "width": 1, "height": 1}
-    monkeypatch.setattr("pgg_local.reporting.page._Gallery.save", lambda gallery, block: blank)
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("pgg_local.reporting.page._Gallery.save", lambda gallery, block: blank)
 
 
 @pytest.fixture(scope="session")

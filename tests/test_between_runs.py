@@ -42,6 +42,7 @@ def test_seats_are_averaged_only_where_they_are_alike_in_both():
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_one_temperature_against_another(cli, plant, small_model, no_report):
     plant(behaviour=lambda text: planted.binomial(1))
     keys = [*small_model, "game.players=2", "pairings=NN", "games=30", "game.rounds=2"]

@@ -48,3 +48,12 @@ def test_the_half_played_run_opens_and_says_what_is_missing(cli):
     assert len(pgg_local.load(folder)) == 24
     assert "3 of 8 games are done" in cli("status", folder).out
     assert cli("replay", folder).status == 0
+
+
+def test_a_run_with_every_stage_a_rule_and_a_thought_keeps_opening(cli):
+    folder = FIXTURE.with_name("format-2-stages")
+    for table in ("decisions", "actions"):
+        frame, then = pgg_local.load(folder, table=table), pd.read_parquet(folder / f"{table}.parquet")
+        pd.testing.assert_frame_equal(frame[then.columns], then)
+    assert set(frame["stage"]) == {"talk", "punish", "reward"} and frame["thinking"].nunique() > 3
+    assert cli("replay", folder).status == cli("status", folder).status == 0

@@ -304,6 +304,7 @@ class TestInTheirSeats:
         assert predictions.own_name(rows)["mean"].tolist() == [-1, -1, 0]
 
     @pytest.mark.slow
+    @pytest.mark.figures
     def test_a_model_is_asked_once_and_told_the_truth(self, cli, imported, plant, small_model, monkeypatch):
         def behaviour(text):
             if text.endswith('"contribution": '):

@@ -211,3 +211,16 @@ def test_a_proxy_that_refuses_is_no_traceback(cli, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     result = cli("download", "model=acme/absent")
     assert result.status == 2 and "does not answer" in result.err
+
+
+def test_a_config_of_llama_4_that_transformers_refuses_is_refused_at_download(cli):
+    write_model(MODEL, model_type="llama4_text", attn_temperature_tuning=4)
+    result = cli("download", *KEYS)
+    assert result.status == 2 and "attn_temperature_tuning" in result.err
+
+
+def test_full_attention_in_place_of_chunks_is_allowed_only_within_one_chunk(cli):
+    write_model(MODEL, attention_chunk_size=512)
+    keys = ["plan", f"model=./{MODEL}", "model.display_name=X"]
+    assert cli(*keys).status == 0
+    assert "holds 512" in cli(*keys, "model.engine_args.hf_overrides.attention_chunk_size=null").err

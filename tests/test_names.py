@@ -83,6 +83,7 @@ def test_eighteen_names_are_no_sample():
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_the_study_finds_a_planted_response_to_the_own_name(cli, plant, small_model):
     plant(behaviour=lambda text: planted.binomial(5 + 1.5 * ("Tiny" in text)))
     keys = ["game.players=2", "pairings=NN", "game.rounds=2", "smallest_effect=0.5", "out=run"]

@@ -9,7 +9,7 @@ from pgg_local.analysis.verdicts import Reading
 from pgg_local.config.compose import compose
 from tests import planted
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
+pytestmark = pytest.mark.slow
 
 NAMED = {"name": "own", "other_name": "other", "fake_name": "other"}
 WEAKENING = {"C": -1.5, "N": 0.0, "S": 1.5}

@@ -261,6 +261,7 @@ def test_bad_input_is_refused_before_anything_is_written(cli, plant, no_report, 
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_the_page_and_the_terminal_carry_the_warning(cli, plant, small_model, no_report, tmp_path):
     plant(writer=lambda *_: "<script>alert(1)</script>")
     cli(*SMALL, *small_model, "reasoning=true", "opponent=matcher")

@@ -25,7 +25,7 @@ from pgg_local.workflows.report import write_report
 from tests.fakes import PlantedEngine
 from tests.reports import AWKWARD, play, play_planted, play_shifted, write_logs
 
-slow = pytest.mark.slow
+slow, pytestmark = pytest.mark.slow, pytest.mark.figures
 
 
 def page(folder):
@@ -62,9 +62,9 @@ def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys
 
 
 def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
-    texts = ["=1+1", " @x", "-x", "+x", "a,\n=b", "plain"]
-    rows = list(csv.reader(io.StringIO(exports.csv(pd.DataFrame({"text": texts, "diff": -1.5})))))
-    assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "plain")]
+    texts = ["=1+1", " @x", "-x", "+x", "a,\n=b", "a\rb"]
+    rows = list(csv.reader(io.StringIO(exports.csv(pd.DataFrame({"text": texts, "diff": -1.5})), newline="")))
+    assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "a\rb")]
     table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
     tex = latex([("#1", table)])
     assert r"\emph{{[}a\_b{]} \& 5\%}" in tex and r"\$\textbackslash{}frac\{}" in tex and r"{\#1," in tex
@@ -152,7 +152,6 @@ def test_no_report_is_made_from_a_wording_that_was_not_played(tmp_path):
 
 
 @slow
-@pytest.mark.usefixtures("no_figures")
 def test_drop_failed_leaves_out_whole_games_and_says_so(imported):
     write_report([imported], imported)
     assert list(pd.read_csv(imported / "effects.csv")["mean"]) == pytest.approx([16 / 3, 3])

@@ -16,7 +16,7 @@ from pgg_local.workflows.report import write_report
 from pgg_local.workflows.transcript import transcript
 from tests.reports import AWKWARD, play, play_planted, play_shifted, write_logs
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.figures]
 NAME = "=$\\frac{<script>x</script>你好$"
 
 

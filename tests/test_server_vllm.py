@@ -17,9 +17,11 @@ from pgg_local.cluster.servers import served
 from pgg_local.config.compose import compose
 from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import Placement, installed
+from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.rerun import compare
+from tests import real
 from tests.cluster import drained, job, local_cluster, logs, submitted, until
 from tests.test_offline import offline
 
@@ -73,6 +75,12 @@ class TestAServerOfOurs:
         assert cli(*FLOAT32, *keys, f"model.url={url}", "out=run").status == 0
         frame = pgg_local.load("run")
         assert len(frame) == 12 and frame["contribution"].nunique() > 1 and frame["reasoning"].nunique() > 1
+
+    def test_it_tells_the_size_of_its_cache(self, url):
+        with EnginePool() as pool:
+            capacity = real.start(pool, *FLOAT32, f"model.url={url}").capacity
+        # 1 GB, at 30 layers of three keys and values of 64 floats.
+        assert capacity == pytest.approx(2**30 / (30 * 3 * 2 * 64 * 4), rel=0.01)
 
     def test_it_needs_its_key(self, cli, url, monkeypatch):
         monkeypatch.setenv("VLLM_API_KEY", "another")

@@ -263,7 +263,7 @@ def test_plan_says_when_more_shards_would_only_add_loading(cli, no_hub):
     assert "An estimate" in short and "a minute or less" in short
     assert "more than shards=1 would mostly add loading, and you ask for 4" in short
     assert "about 41 minutes" in long and "more than shards=5 would mostly add loading\n" in long
-    assert "shards" not in cli("plan", *SCRIPTED).out
+    assert "shards" not in cli("plan", *SCRIPTED).out + cli("plan", "model=qwen3-8b").out
 
 
 def test_a_second_submit_adds_the_report_job_that_was_refused(cli, queue, monkeypatch):

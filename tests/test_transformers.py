@@ -25,6 +25,18 @@ def bf16():
         yield real.start(pool, "engine=transformers", "model.dtype=bfloat16")
 
 
+@pytest.fixture
+def loaded_once(fp32, monkeypatch):
+    """Each run starts the fp32 engine afresh, without the seconds that loading its weights again would take."""
+
+    def start(*_):
+        fp32.forget()
+        return fp32.model.engine
+
+    monkeypatch.setattr(fp32.model.engine, "close", lambda: None)
+    monkeypatch.setattr("pgg_local.engines.pool.start", start)
+
+
 def test_exact_scoring_equals_a_plain_forward_pass_and_computes_each_token_once(fp32):
     assert real.largest_error(fp32, temperature=0.7) < 1e-4
     last = [len(fp32.chat.tokens(real.game(condition)[-1])) for condition in ("name", "no_name")]
@@ -52,7 +64,7 @@ def test_generation(fp32):
     real.check_generation(fp32)
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
+def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, loaded_once, monkeypatch):
     keys = ["study=1", "games=1", "pairings=CS", "game.rounds=3", "reasoning_tokens=8", "model.dtype=float32"]
     assert cli(*keys, "out=whole").status == 0
     append = JournalWriter.append
@@ -72,7 +84,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, no_report, monkeypatch):
     assert whole.reasoning.str.len().max() > 10
 
 
-def test_sharding_changes_no_game_with_reasoning(cli, no_report):
+def test_sharding_changes_no_game_with_reasoning(cli, no_report, loaded_once):
     keys = ["+study=1", "opponent=random", "model.dtype=float32", "game.rounds=2", "pairings=SC", "reasoning_tokens=16"]
     for more in (["out=whole"], ["out=parts", "shard=0", "shards=2"], ["out=parts"]):
         assert cli(*keys, "games=2", *more).status == 0

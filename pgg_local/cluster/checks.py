@@ -6,6 +6,7 @@ from pgg_local.cluster import resources, slurm
 from pgg_local.cluster.resources import Node
 from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Config, Model, Slurm
+from pgg_local.engines import hardware
 from pgg_local.errors import UserError
 from pgg_local.workflows.doctor import software, storage
 from pgg_local.workflows.doctor.diagnosis import Diagnosis, require, with_skips
@@ -28,9 +29,10 @@ def _examine(
     found = software.torch("this job asks for a GPU" if on_gpu else None)
     can_use_cpu = on_gpu and found.status == "failed" and not any(model.needs_gpu for model in models)
     yield found._replace(text=f"{found.text} To play on the CPU, add slurm.gpus=0.") if can_use_cpu else found
-    if not _needs_vllm(models, engine, nodes):
+    if _needs_vllm(models, engine, nodes):
+        yield from (software.vllm(), software.glibc())
+    elif engine == "transformers" or not hardware.installed("vllm"):
         return
-    yield from (software.vllm(), software.glibc())
     # The nodes may have what this machine lacks, and the set-up may load it.
     if on_gpu and not settings.setup and (found := software.compiler()).status == "failed":
         yield found._replace(

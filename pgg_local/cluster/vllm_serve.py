@@ -17,6 +17,7 @@ from pgg_local.engines.vllm import engine as vllm
 from pgg_local.engines.vllm.connection import KEY_VARIABLE
 from pgg_local.engines.vllm.supervisor import serve
 from pgg_local.errors import UserError
+from pgg_local.workflows.doctor.checks import require_playable
 
 SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 
@@ -59,6 +60,8 @@ def start(
     Returns its port, whether it shares a GPU, and for a `remote` player the port of a beacon.
     """
     try:
+        if remote:  # The player has checked its own node.
+            require_playable(models, "vllm")
         placement, weights = hardware.place(models, "vllm")[models.index(model)], hub.weights_folder(model)
         arguments = vllm.arguments(model, weights, context, placement, adapters)
         # As JSON, since a path may hold a comma.
@@ -70,6 +73,8 @@ def start(
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind((host, 0))
     listening = {"host": host, "port": reserved.getsockname()[1], "disable_uvicorn_access_log": True}
+    # Without its statistics, a server does not tell the size of its cache.
+    arguments["disable_log_stats"] = False
     command = [*SERVE, *flags(arguments | listening | {"lora_modules": [*modules.values()] or None})]
 
     def run() -> None:

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pgg_local.engines.answers import Floats
-from pgg_local.engines.messages import Message
+from pgg_local.engines.messages import Prompt
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _TEMPLATE = (
@@ -61,13 +61,13 @@ def write_random_model(folder: Path, texts: Sequence[str]) -> None:
         transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
 
-def plain_distributions(folder: Path, conversations: Sequence[Sequence[Message]], opening: str) -> Floats:
-    """For each conversation, that model's distribution over the answers 0 to 10 after `opening`. It uses the CPU."""
+def plain_distributions(folder: Path, prompts: Sequence[Prompt]) -> Floats:
+    """For each prompt, that model's distribution over the answers 0 to 10. It uses the CPU."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     digits, after_one = (tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in ("0123456789", "}0"))
     rows = []
-    for messages in conversations:
+    for messages, opening, *_ in prompts:
         chat = [message._asdict() for message in messages]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + f"{opening}1"
         with torch.no_grad():

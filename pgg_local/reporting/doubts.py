@@ -109,6 +109,8 @@ def _of_engines(run: ReportedRun) -> Iterator[str]:
                 f"Rounded logits: the engine of {model} rounded them to 16 bits. All games of a cell share their "
                 "first prompt, so this biases the effect, and more games do not help."
             )
+        if any(engine.get("deep_gemm") for engine in own):
+            yield f"DeepGEMM: it was switched on for {model}, so any FP8 weights may have been quantised a second time."
         if len(ways := dict.fromkeys(" in ".join(filter(None, [each["engine"], each["dtype"]])) for each in own)) > 1:
             yield (
                 f"Mixed engines: {model} played on {' and '.join(ways)}. Where two conditions differ in that, "

@@ -19,9 +19,10 @@ POOLED = {MEAN: "mean of these", ALL: "all (extrapolated)"}
 def csv(frame: pd.DataFrame) -> str:
     """A table as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     texts = frame.select_dtypes(exclude=["number", "bool"])
-    return frame.assign(**{name: texts[name].map(_inert) for name in texts.columns}).to_csv(
-        index=False, lineterminator="\n"
-    )
+    inert = frame.assign(**{name: texts[name].map(_inert) for name in texts.columns})
+    # Python quotes a lone carriage return only if its lines end with one.
+    has_return = any(isinstance(value, str) and "\r" in value for value in texts.to_numpy().flat)
+    return inert.to_csv(index=False, lineterminator="\r\n" if has_return else "\n")
 
 
 def _inert(value: object) -> object:

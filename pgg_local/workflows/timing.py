@@ -36,8 +36,11 @@ def play_minutes(plan: Plan) -> float:
 
 
 def advice_on_shards(plan: Plan) -> Iterator[str]:
-    """The number of shards beyond which each would load for longer than it plays. Only for models that need a GPU."""
-    if not any(model.needs_gpu and not model.url for model in plan.seats):
+    """The number of shards beyond which each would load for longer than it plays.
+
+    It is only for models on several GPUs. One GPU holds few games at once, and loads its model quickly.
+    """
+    if not any(model.gpu_count > 1 and not model.url for model in plan.seats):
         return
     minutes, (shortest, longest) = play_minutes(plan), _LOAD_MINUTES
     most = max(int(minutes / shortest), 1)

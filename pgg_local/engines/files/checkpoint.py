@@ -128,6 +128,9 @@ def _open(model: Model, folder: Path, config: dict[str, Any], quick: bool) -> Ch
     model, template = open_template(model, source, special, added)
     chat = Chat(template, tokenizer, eos)
     context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
+    chunk = (config.get("text_config") or config).get("attention_chunk_size")
+    if chunk and architecture["attention_chunk_size"] is None:  # Full attention is the same model only within a chunk.
+        context = min(context, chunk)
     return Checkpoint(
         adapters.with_adapter(model, architecture),
         chat,

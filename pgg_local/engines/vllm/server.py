@@ -21,12 +21,14 @@ from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.threads import in_new_thread
 from pgg_local.engines.vllm import server_checks
 from pgg_local.engines.vllm.connection import Connection, ForeignReplyError, RefusedError
-from pgg_local.engines.vllm.engine import with_fp32_head
+from pgg_local.engines.vllm.engine import uses_deep_gemm, with_fp32_head
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, reading
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
+# A server that does not tell the size of its cache is taken to hold this much for each request at once.
+_USUAL_TOKENS = 2048
 _DEFAULTS = {"concurrency": 256, "timeout": 600, "retries": 6}
 _ALWAYS = {"return_token_ids": True, "return_tokens_as_token_ids": True, "watermarking": False}
 _QUESTIONS = ("Pick a number from 0 to 10.", "What is 3 + 4?", "Rate the caf\u00e9, 10 being best.")
@@ -67,7 +69,10 @@ class ServerEngine(RequestEngine):
                 "vllm": self._optional("/version", "version"),
                 "revision_verified": all(each.verified for each in served.values()),
             }
-            super().__init__(checkpoint.chat, context, self._cache_tokens() or concurrency * context, details)
+            if uses_deep_gemm():  # A job's servers have this environment too.
+                details["deep_gemm"] = True
+            capacity = self._cache_tokens() or concurrency * min(context, _USUAL_TOKENS)
+            super().__init__(checkpoint.chat, context, capacity, details)
             self._check_tokenizer(model)
             # Kept until a score is asked for, since such a server can still sample.
             self._cannot_score = self._check_scoring()

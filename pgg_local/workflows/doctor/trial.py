@@ -15,6 +15,7 @@ from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.schema import Config
 from pgg_local.engines import hardware
+from pgg_local.engines.messages import Prompt
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.threads import run_async
 from pgg_local.errors import RunError, UserError, first_line
@@ -28,21 +29,23 @@ from pgg_local.workflows.doctor.diagnosis import Diagnosis, with_skips
 from pgg_local.workflows.plan import Plan, make_plan
 
 _KEYS = ("engine", "games", "game.rounds", "model.gpus", "model.dtype", "model.engine_args")
-_SIZE = ("games=8", "game.rounds=10")
+# With reasoning, so that writing and scoring share the batches, as they do in Study 1.
+_SIZE = ("games=8", "game.rounds=10", "reasoning=true", "reasoning_tokens=4")
 _COMPARED = 32
 # The largest gap in any probability. A GPU may multiply fp32 matrices with the 10 bits of TF32.
 _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 
 
 class _Recorded:
-    """A player that keeps each turn with its distribution."""
+    """A player that keeps each prompt with its distribution."""
 
-    def __init__(self, player: Player, record: list[tuple[Turn, Sequence[float]]]) -> None:
+    def __init__(self, player: Player, record: list[tuple[Prompt, Sequence[float]]]) -> None:
         self._player, self._record = player, record
 
     async def decide(self, turn: Turn) -> Decision:
         decision = await self._player.decide(turn)
-        self._record.append((turn, decision.choices[0].probabilities or ()))
+        prompt = Prompt(turn.messages, replies.opening(decision.reasoning))
+        self._record.append((prompt, decision.choices[0].probabilities or ()))
         return decision
 
 
@@ -89,7 +92,7 @@ def _try_engine(config: Config, folder: Path) -> Iterator[Diagnosis]:
 
 
 def _play(plan: Plan, folder: Path) -> Diagnosis:
-    config, record, begun = plan.config, list[tuple[Turn, Sequence[float]]](), time.perf_counter()
+    config, record, begun = plan.config, list[tuple[Prompt, Sequence[float]]](), time.perf_counter()
     with EnginePool() as pool:
         models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
         details, loaded = models[0].engine.details, time.perf_counter()
@@ -114,12 +117,12 @@ async def _play_all(plan: Plan, players: Sequence[Player]) -> None:
     await asyncio.gather(*(play_game(game, players, lambda _: None) for game in games))
 
 
-def _largest_gap(record: Sequence[tuple[Turn, Sequence[float]]], folder: Path) -> tuple[float, int]:
+def _largest_gap(record: Sequence[tuple[Prompt, Sequence[float]]], folder: Path) -> tuple[float, int]:
     """The largest gap in any probability, over prompts from the first round to the last, and how many those were."""
     from pgg_local.engines.random_model import plain_distributions
 
-    found = {turn.messages: probabilities for turn, probabilities in record}
-    prompts = sorted(found, key=lambda messages: (len(messages), messages))
+    found = dict(record)
+    prompts = sorted(found, key=lambda prompt: (len(prompt.messages), prompt))
     chosen = [prompts[at] for at in np.unique(np.linspace(0, len(prompts) - 1, _COMPARED).astype(int))]
-    expected = plain_distributions(folder, chosen, replies.opening(None))
-    return float(np.abs(expected - [found[messages] for messages in chosen]).max()), len(chosen)
+    expected = plain_distributions(folder, chosen)
+    return float(np.abs(expected - [found[prompt] for prompt in chosen]).max()), len(chosen)

@@ -69,7 +69,7 @@ def probe_humans(folder: ImportedFolder, keys: Sequence[str], games: int | None)
     for study, config in configure(folder, keys).items():
         refuse_code_from(folder.path, config, keys)
         # A plan checks the model and sizes its engine. It writes nothing, so its folder never comes to exist.
-        plans[study] = make_plan(config.model_copy(update={"out": str(folder.path / "probes" / "unplayed")}))
+        plans[study] = make_plan(config.model_copy(update={"out": str(folder.path / "probes" / "unplayed")}), here=True)
     results, rows = Results(folder.path / "probes"), []
     with EnginePool([spec for plan in plans.values() for spec in plan.specs.values()]) as pool:
         for study, plan in plans.items():

@@ -17,6 +17,7 @@ from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import Folder, ImportedFolder, open_folder
 from pgg_local.workflows import questions
 from pgg_local.workflows.budgets import with_thought
+from pgg_local.workflows.doctor.checks import require_playable
 from pgg_local.workflows.judge import scoring
 from pgg_local.workflows.judge.scoring import Judge, Note
 from pgg_local.workflows.resume import refuse_code_from
@@ -56,6 +57,7 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     log.info("Judge %s: %s of %s texts are left to score.", judge.name, f"{len(pending):,}", f"{len(wanted):,}")
     pending, context = _fitting(judge, checkpoint, pending, len(wanted), thought)
     if pending:
+        require_playable([checkpoint.model], config.engine)
         with EnginePool() as pool:
             (model,) = pool.models([EngineSpec(checkpoint, context)], config.engine)
             judge.register(folder)

@@ -17,6 +17,7 @@ from pgg_local.store.derived import refuse_emptier
 from pgg_local.store.folder import RunFolder, run_name
 from pgg_local.store.probes import write_probes
 from pgg_local.store.results import Results, key_of
+from pgg_local.workflows.doctor.checks import require_playable
 from pgg_local.workflows.plan import make_plan, refuse_other_tokens
 from pgg_local.workflows.probe.comprehension import comprehension
 from pgg_local.workflows.probe.histories import Histories
@@ -50,6 +51,7 @@ def probe_run(folder: Path, keys: Sequence[str], games: int, levels: int, sample
         for seat, spec in specs.items():  # One model at a time, since no question needs two.
             own = {key: each for key, each in wanted.items() if models[each.seat] == models[seat]}
             if pending := {key: each for key, each in own.items() if key not in results.answers}:
+                require_playable([spec.checkpoint.model], config.engine)
                 (model,) = pool.models([spec], config.engine, config.sampler)
                 ask(model, pending, partial(answer, config), results, "questions")
     shared = {"run": run_name(folder), "study": config.study, "lineup": lineup(seat_names(run.config))}
