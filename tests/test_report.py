@@ -62,9 +62,9 @@ def test_a_report_holds_the_effects_the_figures_and_the_methods(tmp_path, capsys
 
 
 def test_text_is_not_a_formula_in_a_csv_and_not_a_command_in_latex():
-    texts = ["=1+1", " @x", "-x", "+x", "a,\n=b", "a\rb"]
+    texts = ["=1+1", " @x", "-x", "+x", "a,\n=b", "a\rb", "a\0"]
     rows = list(csv.reader(io.StringIO(exports.csv(pd.DataFrame({"text": texts, "diff": -1.5})), newline="")))
-    assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "a\rb")]
+    assert rows[1:] == [[text, "-1.5"] for text in ("'=1+1", "' @x", "'-x", "'+x", "a,\n=b", "a\rb", "a\\0")]
     table = pd.DataFrame({"Contrast": ["[a_b] & 5%", "$\\frac{"], "Games": "1"})
     tex = latex([("#1", table)])
     assert r"\emph{{[}a\_b{]} \& 5\%}" in tex and r"\$\textbackslash{}frac\{}" in tex and r"{\#1," in tex

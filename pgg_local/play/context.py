@@ -19,7 +19,7 @@ from pgg_local.play.reasoning import SLACK
 
 #: The budgets of reasoning and of a thought where the context has room, and the least that they fall to unasked.
 REASONING_TOKENS, LEAST_REASONING_TOKENS = 500, 16
-THINKING_TOKENS, LEAST_THINKING_TOKENS = 2048, 256
+THINKING_TOKENS, LEAST_THINKING_TOKENS = 4096, 256
 # The closing tokens of the last answer, and room for numbers that tokenise worse than the ones we try.
 _MARGIN = 16
 

@@ -135,7 +135,8 @@ class Report:
 
     def title(self, experiment: Experiment) -> str:
         """Such as "Study 3, SmolLM2-135M-Instruct", then what tells it from the other runs."""
-        title = f"{words.study(experiment.keys['study'])}, {_lineup(experiment)}"
+        title = words.study(experiment.keys["study"])
+        title += "" if experiment.run.of_people else f", {_lineup(experiment)}"
         return f"{title} ({origin})" if (origin := self.origin(experiment)) else title
 
     def origin(self, experiment: Experiment) -> str:

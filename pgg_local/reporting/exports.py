@@ -26,7 +26,10 @@ def csv(frame: pd.DataFrame) -> str:
 
 
 def _inert(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "\\0")  # R cuts a line at a NUL.
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def pairing(letters: str) -> str:

@@ -109,6 +109,11 @@ def _lead(report: Report, made: Sections) -> tuple[list[Finding], Figure | None]
         blocks = made[sanctions.section].blocks
         if found := [block for block in blocks if isinstance(block, Finding)]:
             return found[:1], next((block for block in blocks if isinstance(block, Figure)), None)
+    if all(one.run.of_people for one in report.experiments) and humans.section in made:
+        blocks = made[humans.section].blocks
+        if found := [block for block in blocks if isinstance(block, Finding)]:  # A model has taken their seats.
+            figures = (block for block in blocks if isinstance(block, Figure))
+            return found, next((figure for figure in figures if figure.name.startswith("predictions")), None)
     if all(lead := parts(comparison.section)):
         return lead
     figure = parts(names.section, effects.section, humans.section, play.section)[1]

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pgg_local.analysis import words
-from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE
+from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE, PILOT
 from pgg_local.analysis.games import SANCTIONS, groups
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.analysis.sanctions import (
@@ -51,6 +51,9 @@ def section(report: Report) -> Section:
         blocks += report.heading(one)
         if len(effects := own_name_effects(rows)):
             tables.append(effects)
+            if (games := effects["games"].min()) < PILOT:
+                text = f"Too few games: the test of its own name rests on as few as {games}. Treat this as a pilot."
+                warnings.append(report.about(one, text))
             blocks += _own_name(report, one, with_rotating_name(rows), effects)
         else:
             warnings += [report.about(one, text) for text in _untested(one, rows)]
@@ -117,7 +120,10 @@ def _own_name(report: Report, one: Experiment, rows: pd.DataFrame, effects: pd.D
         "95% interval": exports.interval(effects),
         "p (Holm)": effects["p_holm"].map(exports.p_value),
     }
-    caption = "Points on one target, compared where sender and target gave the same amounts. The game is the unit."
+    caption = (
+        "Expected points on one target. The difference is from a regression with a fixed effect for each wording, "
+    )
+    caption += "disposition and pair of contributions, and its interval from a jackknife over games."
     yield Folded("Table: its own name against the others", [Table(pd.DataFrame(columns), caption)])
 
 

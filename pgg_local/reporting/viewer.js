@@ -71,11 +71,11 @@ function decision(sample, game, round) {
 
 function show() {
   const sample = samples[sampleBox.selectedIndex];
-  const games = [leftBox, rightBox].map(box => sample.games[box.selectedIndex]);
+  const games = [leftBox, rightBox].slice(0, sample.games.length).map(box => sample.games[box.selectedIndex]);
   const head = element("div", "round head");
   head.append(element("div", "", "Round"), ...games.map(game => element("div", "", game.titles[seatBox.selectedIndex])));
   const rows = Array.from({ length: Math.max(...games.map(game => game.played.length)) }, (_, round) => {
-    const differs = sample.paired && games[0].played[round] !== games[1].played[round];
+    const differs = sample.paired && games[0].played[round] !== games.at(-1).played[round];
     const row = element("div", differs ? "round differs" : "round");
     row.append(element("div", "note", round + 1), ...games.map(game => decision(sample, game, round)));
     return row;
@@ -89,6 +89,7 @@ function choose() {
   offer(seatBox, sample.seats, 0);
   offer(leftBox, conditions, 0);
   offer(rightBox, conditions, 1);
+  for (const box of [leftBox, rightBox]) box.parentElement.hidden = conditions.length < 2;
   show();
 }
 

@@ -110,7 +110,8 @@ class _Sample:
                 if game.stage.name != Contribute.name:
                     turns.insert(place, _turn(game, decisions, seat))
                 turns[place] |= prompt
-        name, labels = words.condition(condition), [row["label"] for row in rounds[0]]
+        name = "people" if self.one.run.of_people else words.condition(condition)
+        labels = [row["label"] for row in rounds[0]]
         return {
             "condition": name,
             "titles": [f"{name}: {quoted(label)}" if isinstance(label, str) else name for label in labels[:_SEATS]],
