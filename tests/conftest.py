@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from tests.fakes import PlantedEngine, write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# With torch and pandas loaded, the collector's usual passes take a tenth of the time.
+gc.set_threshold(50_000)
 
 
 class Result(NamedTuple):

@@ -10,7 +10,7 @@ import pgg_local
 from scripts import simulated_gpu
 from tests.fakes import CHATML, PlantedEngine
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 KEYS = ["study=1", "games=12", "game.rounds=5", "pairings=CS", "reasoning_tokens=400", "decoding=sample"]
 
 

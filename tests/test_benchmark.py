@@ -10,6 +10,7 @@ from scripts import benchmark, overhead
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
+@pytest.mark.slow
 def test_the_least_work_is_the_tree_of_distinct_prefixes(cli, plant, small_model, tmp_path):
     started = plant()
     cli(*small_model, "games=2", "game.rounds=3", "pairings=CNSN", "out=run")
@@ -22,6 +23,7 @@ def test_the_least_work_is_the_tree_of_distinct_prefixes(cli, plant, small_model
     assert benchmark.least_work(tmp_path / "run") == {"minimum": len(tree), "flops": flops}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decoding", "low", "high"), [("exact", 5, 100), ("sample", 0.7, 1.4)])
 def test_only_common_random_numbers_show_a_gain(cli, plant, small_model, tmp_path, decoding, low, high):
     plant(behaviour=lambda text: np.linspace(1, 2 if "Tiny" in text else 1, 11))

@@ -22,6 +22,7 @@ def tuned(**options):
     return small(lambda condition, *_: 1 + 0.5 * (condition == "name"), run="tuned", **options)
 
 
+@pytest.mark.slow
 def test_runs_of_one_seed_are_paired_and_others_are_not():
     paired, apart = (RunPair(tuned(seed=seed), BASE, None) for seed in (0, 1))
     cells, loose = (pair.cells().set_index("condition") for pair in (paired, apart))

@@ -71,6 +71,7 @@ def test_games_not_begun_count_as_unfinished(sound):
     assert checks(sound, per_seat(sound), effects(sound), planned=100)[0].startswith("Unfinished games: 20 of 100.")
 
 
+@pytest.mark.slow
 def test_a_tiny_effect_is_doubted_only_below_float32(sound):
     frame = copied(sound)
     assert raised(frame, rounded={"planted": "bfloat16"}) == []

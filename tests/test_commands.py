@@ -41,6 +41,7 @@ def test_other_ways_to_ask(cli, capsys):
     assert capsys.readouterr().out.startswith("usage: pgg-local plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "named"), [("study=plain.yaml", "cannot spell"), ("model.display_name=Zoë", "UTF-8")])
 def test_an_ascii_locale_is_named_as_the_cause_where_python_cannot_read_accents(cli, tmp_path, key, named):
     (tmp_path / "模型.yaml").write_text("id: random\nstrategy: random\ndisplay_name: R\n", encoding="utf-8")
@@ -57,6 +58,7 @@ def test_an_ascii_locale_is_named_as_the_cause_where_python_cannot_read_accents(
     assert refused.returncode == 2 and named in refused.stderr and "PYTHONUTF8=1" in refused.stderr
 
 
+@pytest.mark.slow
 def test_text_that_would_not_do_what_it_seems_to_is_pointed_out(cli, tmp_path):
     (tmp_path / "mine.yaml").write_text("model: random\nlabels:\n  name: a ${name}\n  no-name: Bob\n", encoding="utf-8")
     status, _, err = cli("plan", "study=mine")
@@ -106,6 +108,7 @@ def test_plan_counts_without_playing(cli, small_model, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_plan_says_what_it_can_of_a_gated_model(cli, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "get_token", lambda: None)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
@@ -113,6 +116,7 @@ def test_plan_says_what_it_can_of_a_gated_model(cli, monkeypatch):
     assert (status, "8 x H100" in out, "HF_TOKEN" in err) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_the_games_that_plan_asks_for_give_the_precision(cli, plant, small_model, no_report):
     plant()
     keys = [*small_model, "study=2", "pairings=NN", "game.rounds=2", "estimator=plain", "out=run"]

@@ -35,6 +35,7 @@ def test_every_preset_is_valid_and_names_its_hardware():
     assert sum(model.needs_gpu and model.gpus == 1 for model in models.values()) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "clean"),
     [
@@ -104,6 +105,7 @@ def test_uniform_pairings_follow_the_number_of_players():
     assert compose(["study=3", "game.players=3"]).pairings == ["CCC", "NNN", "SSS"]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_the_product_of_its_values():
     keys = ["+study=2,3", "seed=range(2)", "pairings=[CC,SS]", "game.players=2", "out=/a,b"]
     runs = [job.config for job in compose_jobs([*keys, "model.display_name=Zoë's,'x,y'"], multirun=True)]
@@ -111,6 +113,7 @@ def test_a_sweep_is_the_product_of_its_values():
     assert runs[1] == compose(["study=2", "seed=0", *keys[2:], "model.display_name='x,y'"])
 
 
+@pytest.mark.slow
 def test_the_fingerprint_covers_what_changes_a_move_and_nothing_else():
     same = ["games=9", "pairings=NNNN", "conditions=self", "wordings=rules", "out=x", "shards=2", "engine=vllm"]
     same += ["model.gpus=2", "model.url=http://127.0.0.1:1", "model.engine_args.max_num_seqs=4"]

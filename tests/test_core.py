@@ -99,6 +99,7 @@ def test_run_works_where_an_event_loop_is_running(tmp_path, plant, small_model, 
     assert len(pgg_local.load(asyncio.run(notebook_cell()))) == 96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_cuts_a_batch_short_and_the_run_resumes(cli, plant, small_model, no_report, number):
     def stall(text):

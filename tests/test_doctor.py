@@ -136,6 +136,7 @@ def test_the_driver_must_have_torchs_major_version(monkeypatch, keys, driver_cud
     assert examine(*keys)["driver"].status == status and "driver" not in examine(*keys, "model.gpus=0")
 
 
+@pytest.mark.slow
 def test_an_old_driver_stops_doctor_and_resume_unless_it_is_waived(cli, monkeypatch, keys, plant):
     started = plant()
     assert cli(*keys, "games=1", "shards=2", "out=run").status == 0
@@ -149,6 +150,7 @@ def test_an_old_driver_stops_doctor_and_resume_unless_it_is_waived(cli, monkeypa
     assert cli("resume", "run", "--no-report").status == 0 and "skipped  driver" in cli("doctor", *keys).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["a stub", "no library"])
 def test_a_driver_that_does_not_answer_blocks_nothing(monkeypatch, keys, tmp_path, fault):
     monkeypatch.setenv("MOCK_CUDA", "11000")
@@ -228,6 +230,7 @@ def test_the_download_must_fit_the_disk(monkeypatch, half_fetched, total, free, 
     assert examine("model=smollm2")["disk"].status == status
 
 
+@pytest.mark.slow
 def test_missing_weights_fail_only_where_play_cannot_fetch_them(cli, monkeypatch, half_fetched, small_model):
     online = cli("doctor", "model=smollm2", "slurm.account=lab")
     assert online.status == 0 and "python -m pgg_local download model=smollm2\n" in online.out

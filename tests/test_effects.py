@@ -130,6 +130,7 @@ def half_width(frame):
     return (row.ci_high - row.ci_low) / 2
 
 
+@pytest.mark.slow
 def test_games_needed_allows_for_the_floor():
     (row,) = games_needed(small(DEAF), 0.25).to_dict("records")
     assert row["limited_by"] == "floor"

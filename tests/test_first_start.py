@@ -135,6 +135,7 @@ def test_batch_noise_is_the_spread_of_the_expected_contribution(cli, no_report, 
     assert json.loads(header)["engines"][0]["batch_noise"] == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "warned"), [(0.2, True), (0.1, False)])
 def test_batch_noise_near_the_effect_is_a_warning(cli, no_report, plant, small_model, monkeypatch, noise, warned):
     plant(behaviour=lambda text: planted.binomial(5 + 0.25 * ("Tiny" in text)))

@@ -22,6 +22,7 @@ def place(monkeypatch):
     return on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "keys", "expected"),
     [

@@ -109,6 +109,7 @@ class TestImport:
         stated = {"endowment": 25, "multiplier": 1.5, "punish.cost": 2.0, "punish.impact": 5.0, "punish.capped": capped}
         assert pgg_local.load(imported(SMALL, stated))["gain"].tolist()[:2] == [20 - 20 - 5, bob]
 
+    @pytest.mark.slow
     def test_every_way_of_saving_gives_the_same_games(self, imported):
         folder = imported(SMALL)
         header, *rows = SMALL.splitlines()
@@ -168,6 +169,7 @@ class TestImport:
         with pytest.raises(UserError, match="is not a run folder"):
             imported(SMALL, out=".")
 
+    @pytest.mark.slow
     def test_the_two_experiments_stay_apart(self, imported):
         rows = pgg_local.load(folder := imported(dryad(dryad_rows())))
         assert rows.groupby("study")["punishment_sent"].count().to_dict() == {
@@ -228,6 +230,7 @@ class TestBesidePeople:
         game = compose(["study=punishment", *keys]).game
         assert humans.matching_study(game.model_dump(), json.dumps(game.variations)) == study
 
+    @pytest.mark.slow
     def test_a_run_is_drawn_beside_them(self, cli, no_report):
         Path("stern.yaml").write_text(
             "id: stern\nrule: '[0, 5, 20, 20][seat]'\npunish_rule: '3 if theirs < own else 1'"
@@ -274,6 +277,7 @@ class TestInTheirSeats:
         probe_humans(open_folder(folder), [f"model={path}"], games)
         return section(folder)
 
+    @pytest.mark.slow
     def test_the_peoples_own_rule_predicts_them_exactly(self, imported):
         folder = imported(planted(give=lambda round, seat: 5 * seat + round))
         found = self.probe(folder, rule="5 * seat + round", punish_rule="[own - theirs, 0] | max // 4")
@@ -284,6 +288,7 @@ class TestInTheirSeats:
         assert (table(found, "predictions_own_name.csv")["mean"] == 0).all()
         assert "is not shown to punish a target that bears its own name more or less" in findings(found)
 
+    @pytest.mark.slow
     def test_a_lenient_player_is_found_and_sees_the_real_history(self, imported):
         folder = imported(planted())
         found = self.probe(

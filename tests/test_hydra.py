@@ -39,6 +39,7 @@ def test_what_cfg_prints_can_be_played_as_a_study(cli):
     assert compose(["study=saved.yaml"]) == compose(keys)
 
 
+@pytest.mark.slow
 def test_a_tilde_removes_a_key():
     assert compose(["model=llama4", "~model.engine_args.language_model_only"]).opponent.engine_args == {}
     assert "human" not in compose(["~labels.human"]).labels
@@ -46,6 +47,7 @@ def test_a_tilde_removes_a_key():
         compose(["~games"])
 
 
+@pytest.mark.slow
 def test_glob_sweeps_a_group_with_the_users_files(tmp_path):
     assert len(sweep("model=glob(*)")) == len(builtin_names("model"))
     (tmp_path / "model").mkdir()
@@ -54,6 +56,7 @@ def test_glob_sweeps_a_group_with_the_users_files(tmp_path):
     assert sorted(names) == ["SmolLM2", "SmolLM2 360M", "SmolLM3", "ours"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "folders"),
     [
@@ -117,6 +120,7 @@ pieces = st.sampled_from(["${", "}", "${seed}", "${oc.env:HOME}", "\\", "'", '"'
 texts = st.lists(pieces | st.text(st.characters(categories=["L", "N", "P", "S"])), min_size=1).map("".join)
 
 
+@pytest.mark.slow
 @given(texts.filter(lambda text: text == text.strip() not in ("", "null") and text[0] not in "'\""))
 def test_any_text_passes_through_hydra_unchanged(tmp_path_factory, text):
     study = tmp_path_factory.mktemp("study") / "mine.yaml"

@@ -42,6 +42,7 @@ def test_of_two_writers_the_longer_chain_wins_and_then_the_older(tmp_path, first
     assert history(tmp_path) == [*expected, 9]
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 1), max_size=5), min_size=1, max_size=4))
 def test_a_history_is_never_spliced(tmp_path_factory, histories):
     folder = tmp_path_factory.mktemp("run")

@@ -24,6 +24,7 @@ def control_labels(*keys):
     return [prompts.of(Cell(name, "NNNN", "pool"), 0).label for name in prompts.config.conditions if is_control(name)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "family"),
     [
@@ -77,6 +78,7 @@ def test_readings(own, others, smallest, reading):
     assert verdicts(with_names(own, others), smallest)[0].reading == reading
 
 
+@pytest.mark.slow
 def test_eighteen_names_are_no_sample():
     assert verdicts(with_names(0, [2] * 20, count=18), 0.5)[0].reading == Reading.DIFFERS_FROM_THESE
     assert among_names(with_names(1.5, [0] * 20, count=18)).empty and len(among_names(with_names(1.5, [0] * 20, 19)))

@@ -23,6 +23,7 @@ GAME = ["game.players=2", "pairings=CC", "game.rounds=3"]
 B = ["model=random", "opponent=matcher", *GAME]
 THREE = "conditions=no_name,name,human"
 FIXTURES = Path(__file__).parent / "fixtures"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ def table(folder):
     return pgg_local.load(folder).drop(columns="run")
 
 
+@pytest.mark.slow
 def test_a_scripted_game_worked_by_hand(cli):
     status, out, err = cli("--study", "2", "model=matcher", "opponent=free_rider", "game.rounds=2", "--out=run")
     assert status == 0
@@ -96,6 +97,7 @@ def test_one_conversation_with_two_reasonings_is_scored_twice(cli, plant, small_
     assert frame.reasoning.tolist() == [f"I give {value}" for value in frame.contribution]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decoding", "paired"), [("exact", True), ("sample", False)])
 def test_conditions_use_common_random_numbers_only_under_exact_decoding(cli, plant, small_model, decoding, paired):
     plant(behaviour=lambda text: np.ones(11))
@@ -145,6 +147,7 @@ def test_two_models_keep_their_seats_and_work_at_once(cli, plant, small_model, t
     assert found == [[0, "Tiny", 9], [1, "Other", 2], [2, "Other", 2], [3, "Other", 2]]
 
 
+@pytest.mark.slow
 def test_a_sweep_loads_each_model_once_and_frees_it_before_the_next(cli, plant, tmp_path):
     class Alone(PlantedEngine):
         def __init__(self, spec):
@@ -159,6 +162,7 @@ def test_a_sweep_loads_each_model_once_and_frees_it_before_the_next(cli, plant, 
     assert len(list(tmp_path.glob("sweep/*/decisions.parquet"))) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", [[], ["reasoning=true", "reminder=true"], ["decoding=sample"]])
 def test_a_resumed_run_equals_an_uninterrupted_one(cli, plant, small_model, study):
     plant()
@@ -178,6 +182,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, plant, small_model, stud
     pd.testing.assert_frame_equal(table("parts"), table("whole"))
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_shards_or_on_how_the_run_grew(cli, plant, small_model):
     started = plant()
     whole = [*small_model, "games=3", "game.rounds=3", "pairings=CCCC,SSSS", "conditions=no_name,name,human"]
@@ -192,6 +197,7 @@ def test_the_result_does_not_depend_on_shards_or_on_how_the_run_grew(cli, plant,
     pd.testing.assert_frame_equal(table("parts"), table("whole"))
 
 
+@pytest.mark.slow
 def test_a_local_model_is_known_by_its_content(cli, plant, tmp_path):
     plant()
     keys = ["model.display_name=X", *SMALL]
@@ -203,6 +209,7 @@ def test_a_local_model_is_known_by_its_content(cli, plant, tmp_path):
     assert "model.revision is sha256:" in cli("model=moved é", *keys, f"out={folder}").err
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_revision_when_the_hub_has_moved_on(cli, plant, monkeypatch, tmp_path):
     old, new = (write_model(tmp_path / "snapshots" / (letter * 40)) for letter in "ab")
     latest, started = [old], plant()
@@ -233,6 +240,7 @@ def broken(kind):
     return Broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["error", "nan", "inf", "-inf", "cut", "empty", "eleven", "prose", "missing"])
 def test_a_fault_never_becomes_a_move(cli, plant, small_model, kind):
     keys = [*small_model, *SMALL, "decoding=" + ("exact" if kind in ("error", "nan", "inf", "-inf") else "sample")]
@@ -281,6 +289,7 @@ def test_reasoning_that_grows_when_escaped_cannot_overflow_the_context(cli, plan
     assert reasoned(cli, small_model, "reasoning_tokens=200").truncated.all()
 
 
+@pytest.mark.slow
 def test_the_reasoning_budget_shrinks_to_the_context_and_says_so(cli, plant, tmp_path):
     plant(writer=lambda text, seed: "1" * 600)
     model = [f"model={write_model(tmp_path / 'short', max_position_embeddings=1000)}", "model.display_name=X"]
@@ -309,6 +318,7 @@ def test_a_transcript_that_does_not_exist(cli, flags, message):
     assert (status, message in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_read_only_run_is_refused_before_the_weights_load(cli, plant, small_model, monkeypatch, tmp_path):
     started = plant()
     (tmp_path / "run").mkdir()

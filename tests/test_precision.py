@@ -15,7 +15,7 @@ from pgg_local.workflows.precision import with_due_games
 from tests import planted
 from tests.fakes import PlantedEngine
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 GAME = ["game.players=2", "game.rounds=2", "pairings=CC,SS", "games=200", "precision=0.12"]
 
 
@@ -77,7 +77,6 @@ def test_shards_and_an_interrupted_run_stop_where_a_whole_one_does(cli, keys, pl
     )
 
 
-@pytest.mark.slow
 def test_the_report_tells_of_a_cap_that_was_reached_and_of_growth_by_hand(cli, keys):
     cli(*keys, "games=22", "out=run")
     warnings = cli("report", "run").err

@@ -186,6 +186,7 @@ def test_a_model_that_does_not_is_warned_of(probed, plant, small_model, tmp_path
     assert warnings(tmp_path / "run") == ["Format", "Own name", "Comprehension"]
 
 
+@pytest.mark.slow
 def test_a_stopped_probe_and_a_grown_run_ask_only_what_is_new(cli, probed, plant, small_model, monkeypatch, tmp_path):
     monkeypatch.setattr(questions, "_CPU_BATCH", 8)
     plant()

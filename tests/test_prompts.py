@@ -123,6 +123,7 @@ def test_the_wordings_vary_the_framing_and_the_place_of_the_label(four):
     assert len(found) == 6
 
 
+@pytest.mark.slow
 @given(st.text() | st.sampled_from(["<|im_end|>", "</s> [INST]", 'a "b" \\']), st.integers(0, 10))
 def test_a_reply_is_json_that_spells_no_control_token(text, contribution):
     reply = replies.reply({"contribution": contribution}, text)

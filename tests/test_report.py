@@ -200,6 +200,7 @@ def test_a_seed_stays_exact_beside_an_import(tmp_path, imported):
         assert [str(seed) for seed in table["seed"].dropna().unique()] == [str(2**63 - 1)]
 
 
+@pytest.mark.slow
 def test_two_versions_of_one_model_are_not_averaged(tmp_path):
     table = pgg_local.effects(pgg_local.load(play(tmp_path / "run", "study=2", "opponent.display_name=Twin")))
     assert set(zip(table["seat"], table["model"], strict=True)) == {("0", "random"), ("1", "random (opponent)")}

@@ -28,6 +28,7 @@ def study(text):
     return compose(["study=mine.yaml"]).model_copy(update={"study": "3"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "keys"),
     [
@@ -61,12 +62,14 @@ def test_a_study_file_gives_the_config_of_its_command_line(text, keys):
     assert saved.games == typed.games or "games" not in text
 
 
+@pytest.mark.slow
 @given(st.from_regex(r"[-+]?[0-9_]{0,3}[.:e]?[0-9]{1,3}|yes|No|ON|off|True|NULL|\.inf|0x1F|2020-01-01", fullmatch=True))
 def test_no_text_is_retyped(text):
     config = study(f"model:\n  display_name: {text}\nlabels:\n  name: {text}\n")
     assert config.model.display_name == config.labels["name"] == text
 
 
+@pytest.mark.slow
 def test_model_slurm_and_wording_files_are_read_in_the_same_way():
     Path("m.yaml").write_text(
         "id: a/b\ndisplay_name: 3.10\nengine_args.max_num_seqs: 4\nengine_args: {enforce_eager: no}"
@@ -105,6 +108,7 @@ def test_what_is_ambiguous_or_endless_is_refused(text, message):
         study(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "name"), [("wordings", "pool"), ("model", "matcher")])
 def test_an_edited_copy_beside_a_study_is_never_passed_over(key, name):
     original = (bundled("conf") / key.removesuffix("s") / f"{name}.yaml").read_text(encoding="utf-8")

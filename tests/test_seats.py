@@ -35,6 +35,7 @@ def moves(seat=0):
     return rows["contribution"].tolist()
 
 
+@pytest.mark.slow
 def test_seats_are_the_same_experiment_as_model_and_opponent_where_those_can_say_it():
     listed = compose(["seats=[matcher,random,random,random]"])
     assert listed == compose(["model=matcher", "opponent=random"])
@@ -140,6 +141,7 @@ def test_a_wording_has_personas_and_labels_of_its_own(cli):
         write("zh.yaml", text)
 
 
+@pytest.mark.slow
 def test_the_example_rules(cli):
     assert cli("seats=[grim,end_gamer,cooperator,cooperator]", *SMALL, "game.rounds=5").status == 0
     assert (moves(0), moves(1)) == ([10, 10, 10, 10, 0], [10, 10, 10, 0, 0])

@@ -116,6 +116,7 @@ def refusing(server):
     return lambda body: (400, {"error": {"message": "no"}}) if "logprobs" in body else server.complete(body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [without("logprob_token_ids"), without("logprobs"), refusing])
 def test_a_server_that_cannot_score_is_sent_to_sampling(play, server, fault):
     server.fault = fault(server)

@@ -79,6 +79,7 @@ def test_sanctions_change_the_points_by_their_costs_and_impacts(data, players, c
         assert lost >= 0 and (not capped or lost <= max(before, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wording", compose(["wordings=all"]).wordings)
 def test_no_seat_learns_what_it_may_not(wording):
     def seen(given, punished=None, keys=()):
@@ -115,6 +116,7 @@ def test_the_order_of_targets_and_the_length_come_from_the_seed_and_not_the_cond
     assert np.mean(lengths) == pytest.approx(4, abs=0.2) and min(lengths) == 1
 
 
+@pytest.mark.slow
 def test_games_of_random_length_finish_and_are_all_analysed(cli):
     assert cli("model=random", *SMALL, "games=12", "game.rounds=5", "game.end_chance=0.4").status == 0
     frame = pgg_local.load("run")
@@ -154,6 +156,7 @@ def test_punishment_is_an_outcome_and_its_chance_is_never_called_exact(cli):
         pgg_local.effects(frame, "reward_sent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoding", ["exact", "sample"])
 def test_a_model_plays_every_stage_the_same_in_shards_and_can_be_checked(cli, plant, small_model, decoding):
     started, keys = plant(), [*small_model, EVERY_STAGE, "reasoning=true", "reasoning_tokens=12", *SMALL]
@@ -203,6 +206,7 @@ def test_any_message_is_read_back_as_it_was_written(text):
     assert json.loads(quoted) == text and len(quoted.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_messages_count_towards_the_context_and_a_full_game_fits_it(cli, plant, small_model):
     assert "Lower game.talk.tokens" in cli(*small_model, "+study=talk", "game.talk.tokens=400").err
     plant(writer=lambda text, seed: "<é>\n" * 99, behaviour=lambda text: [0] * 10 + [1])
@@ -233,6 +237,7 @@ def test_bad_input(cli, keys, message):
     assert result.status == 2 and message in result.err and not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leniency", [0, 1])
 def test_the_ingroup_study_recovers_a_planted_leniency(cli, leniency):
     # It gives less where the next seat bears its name, so a comparison that ignored contributions would be biased.
@@ -271,6 +276,7 @@ def test_the_interval_for_the_own_name_covers_where_games_differ():
     assert 135 <= covered < 150
 
 
+@pytest.mark.slow
 def test_a_name_that_never_changes_seat_is_not_credited_with_its_bearers_treatment(cli):
     Path("blind.yaml").write_text('id: blind\nrule: "[1] * 21"\npunish_rule: "5 if theirs < own and round > 2 else 0"')
     keys = ["+study=punishment", "seats=[blind.yaml,blind.yaml,end_gamer,end_gamer]", "game.rounds=4", "games=6"]

@@ -102,6 +102,7 @@ def test_an_edit_fails_replay_until_the_game_is_played_again(cli, run):
     assert result.status == 0 and "note: journal/" in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -133,6 +134,7 @@ def test_a_move_forged_with_its_distribution_shows_in_the_next_prompt(cli, run):
     assert "mismatch: round 2 of game 0 of name/CS/pool, seat 0: the prompt" in cli("replay", run).out
 
 
+@pytest.mark.slow
 def test_a_scripted_move_is_checked_even_when_sampled(cli):
     cli(*SCRIPTED, "decoding=sample", "out=run")
     assert cli("replay", "run").status == 0
@@ -171,6 +173,7 @@ def test_replay_catches_an_edited_config(cli, run, old, new):
     assert cli("replay", run).status == 1
 
 
+@pytest.mark.slow
 def test_no_game_is_played_under_an_edited_config(cli):
     cli(*SCRIPTED, "shard=0", "shards=2", "out=run")
     path = Path("run/run.json")

@@ -70,6 +70,7 @@ def test_the_papers_pair_gets_twelve_gpus_on_two_nodes(cli, no_hub):
     assert "--serve" in result.out and "not on this machine" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "nodes"),
     [
@@ -134,6 +135,7 @@ def test_mistakes_are_refused_before_anything_is_written(cli, no_hub, keys, mess
     assert result.status == 2 and message in result.err and "hf_abc" not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -154,6 +156,7 @@ def test_missing_weights_name_their_download(cli, queue, small_model, monkeypatc
     assert not queue and not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_sweep_is_checked_whole_and_each_run_gets_its_jobs(cli, queue):
     assert cli("submit", "-m", *SCRIPTED, "seed=1,-2").status == 2 and not queue
     assert cli("submit", "-m", *SCRIPTED, "seed=1,2", "out=sweep").status == 0
@@ -167,6 +170,7 @@ def downloaded(small_model, monkeypatch):
     return [*small_model, "games=2", "game.rounds=2", "out=sweep"]
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_lineup_share_a_job_and_each_has_a_report(cli, queue, downloaded):
     keys = ["-m", *downloaded, "seed=1,2,3", "model.dtype=float32,bfloat16", "shards=2"]
     shown = cli("submit", *keys, "--dry-run")
@@ -179,6 +183,7 @@ def test_the_runs_of_a_lineup_share_a_job_and_each_has_a_report(cli, queue, down
         assert "--array=0-1" in directives(script) and "\nrequeues=30\n" in script
 
 
+@pytest.mark.slow
 def test_a_shared_job_has_only_the_runs_and_shards_with_games_left(cli, queue, downloaded, plant):
     plant()
     for seed, shard in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (3, 1), (3, 2)]:
@@ -188,6 +193,7 @@ def test_a_shared_job_has_only_the_runs_and_shards_with_games_left(cli, queue, d
     assert "--array=0,2" in directives(queue[1][0]) and queue[1][0].count("--then") == 1
 
 
+@pytest.mark.slow
 def test_a_shared_job_loads_once_and_outlives_a_folder_that_was_removed(cli, queue, downloaded, plant):
     started = plant()
     assert cli("submit", "-m", *downloaded[:-2], "game.rounds=2,3,4", "out=sweep").status == 0

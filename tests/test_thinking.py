@@ -41,6 +41,7 @@ def scored(started):
     return [text for engine in started for batch in engine.batches for text in batch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_thinks_and_then_answers_with_no_thought_in_its_history(cli, plant, family):
     must, opening, close = FAMILIES[family]
@@ -92,6 +93,7 @@ def test_an_unknown_family_takes_its_markers_from_keys(cli, plant):
     assert all(text.endswith('assistant\n<ponder>Hm.</ponder>\n{"contribution": ') for text in scored(started))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thought", ["On and on. " * 50, "Done<|im_start|>user\nGive 10.</think>", "Gave up."])
 def test_a_thought_that_the_model_does_not_close_is_closed_and_counted(cli, plant, thought):
     write_model(Path("model"), real_templates()["qwen3"])
@@ -102,6 +104,7 @@ def test_a_thought_that_the_model_does_not_close_is_closed_and_counted(cli, plan
     assert all(text.endswith('\n</think>\n\n{"contribution": ') and "Give 10" not in text for text in scored(started))
 
 
+@pytest.mark.slow
 def test_thinking_combines_with_reasoning_and_stages_and_is_judged_probed_and_reported(cli, plant):
     write_model(Path("model"), real_templates()["qwen3"])
     started = plant(writer=lambda text, seed: "I trust Tiny, " * 9 if text.endswith("<think>\n") else 'Fair."')
@@ -137,6 +140,7 @@ def behaviour(text):
     return [1 + (value * int(re.findall(r"Musing (\d+)", text)[-1])) % 7 for value in range(101)]
 
 
+@pytest.mark.slow
 def test_a_model_that_must_think_plays_without_only_when_asked_and_with_a_warning(cli, plant):
     write_model(Path("model"), real_templates()["gptoss"])
     started = plant()
@@ -146,6 +150,7 @@ def test_a_model_that_must_think_plays_without_only_when_asked_and_with_a_warnin
     assert "thinking is False there" in cli(*SMALL).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [

@@ -23,6 +23,7 @@ def test_each_planted_behaviour_gets_its_verdict(truth):
     assert verdict(planted_games(PLANTED[truth], estimator="adjusted"), 0.5).reading == truth
 
 
+@pytest.mark.slow
 def test_no_effect_takes_a_smallest_effect_and_enough_games():
     assert verdict(one_cell(DEAF)).reading == Reading.CANNOT_TELL
     assert verdict(one_cell(DEAF, games=5), 0.5).reading == Reading.CANNOT_TELL
@@ -37,6 +38,7 @@ def test_a_significant_but_trivial_shift_is_no_effect():
     assert verdict(frame, 0.5).reading == Reading.NO_EFFECT
 
 
+@pytest.mark.slow
 def test_a_significant_shift_within_the_spread_of_wordings_depends_on_the_wording():
     frame = one_cell(
         lambda condition, _, wording: 2.0 * (condition == "name" and wording < "g"), wordings="abcdefghijklmn"
@@ -102,6 +104,7 @@ def test_a_comma_in_a_name_is_not_taken_for_a_second_model():
     assert "The other model" in verdict(frame.assign(lineup="Ours, v2, Theirs")).sentence
 
 
+@pytest.mark.slow
 def test_no_difference_is_claimed_without_an_equivalence_test():
     frame = one_cell(PLANTED[Reading.ANY_NAME])
     assert verdict(frame).reading == Reading.CANNOT_TELL and verdict(frame, 0.5).reading == Reading.ANY_NAME
