@@ -269,7 +269,7 @@ def main() -> None:
     args = parser.parse_args()
     summary = timed(args) if args.only != ["simulated"] else {}
     if not args.only or "simulated" in args.only:
-        command = [sys.executable, SCRIPTS / "simulated_gpu.py"]
+        command = [sys.executable, str(SCRIPTS / "simulated_gpu.py")]
         summary |= json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     show(summary)
     if args.json:

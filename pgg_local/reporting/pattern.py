@@ -61,7 +61,7 @@ def pattern(rows: pd.DataFrame, subject: str | None = None) -> str:
     if len(rows) == len(found) and (found["diff"] > 0).nunique() == 1 and rows["letter"].nunique() > 1:
         start = f"{subject} gives" if subject else "players give"
         return f"{start} {_way(found)} in every disposition played"
-    parts = []
+    parts: list[str] = []
     for letter in sorted(found["letter"].unique(), key=words.letter_order):
         who = f"players of persona {letter}" + ("" if parts else " give")
         if letter in DISPOSITIONS:

@@ -27,7 +27,7 @@ def _chosen(kind: str, name: str | None, known: Sequence[str]) -> str:
     if name is None and len(known) > 1:
         plural = "studies" if kind == "study" else f"{kind}s"
         raise UserError(f"this run has several {plural}. Add --{kind} with one of: {', '.join(known)}.")
-    if not (found := known[0] if name is None else match(name, known)):
+    if not (found := known[0] if name is None else match(name, list(known))):
         raise UserError(f"this run has no {kind} {name}. {suggest(str(name), known)}")
     return found
 
