@@ -69,7 +69,7 @@ def check_each_seat_equals_its_merged_weights(seats, lineup):
     import torch
 
     assert len({id(seat.model.engine) for seat in seats}) == 1
-    chat, found = seats[0].chat, []
+    chat, found = seats[0].model.chat, []
     for prompt in (PROMPT, PROMPT._replace(messages=(PROMPT.messages[0], Message("user", "Again.")))):
         answers = chat.answers(prompt.opening, real.VALUES)
         tokens = chat.tokens(prompt, answers)

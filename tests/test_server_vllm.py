@@ -79,8 +79,8 @@ class TestAServerOfOurs:
     def test_it_tells_the_size_of_its_cache(self, url):
         with EnginePool() as pool:
             capacity = real.start(pool, *FLOAT32, f"model.url={url}").capacity
-        # 1 GB, at 30 layers of three keys and values of 64 floats.
-        assert capacity == pytest.approx(2**30 / (30 * 3 * 2 * 64 * 4), rel=0.01)
+        # 1 GB, at 30 layers of three keys and values of 64 floats, less what is lost to whole blocks.
+        assert 0.9 < capacity / (2**30 / (30 * 3 * 2 * 64 * 4)) <= 1
 
     def test_it_needs_its_key(self, cli, url, monkeypatch):
         monkeypatch.setenv("VLLM_API_KEY", "another")
