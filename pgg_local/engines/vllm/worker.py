@@ -1,5 +1,6 @@
 """The supervised process that holds one `vllm.LLM`. It takes requests between steps, and answers each as it ends."""
 
+import copy
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +14,16 @@ from pgg_local.engines.vllm.supervisor import channel
 _LINGER_SECONDS = 0.003
 _MOST_LINGERS = 256
 Call = tuple[str, tuple[Any, ...]]
+
+
+def _keep_head_in_fp32(model: Any) -> None:
+    """Give a model an output layer that is already in fp32. On a CPU, vLLM would convert its weights at every step."""
+    import torch
+
+    head, asked = getattr(model, "lm_head", None), getattr(getattr(model, "logits_processor", None), "head_dtype", None)
+    if head is not None and asked == torch.float32 and head.weight.dtype in (torch.bfloat16, torch.float16):
+        model.lm_head = copy.copy(head)  # The layer may also be the input's embedding, which must stay as it is.
+        model.lm_head._parameters = head._parameters | {"weight": torch.nn.Parameter(head.weight.float(), False)}
 
 
 class Worker:
@@ -59,6 +70,8 @@ class Worker:
         self._adapters = {name: LoRARequest(name, at, path) for at, (name, path) in enumerate(adapters.items(), 1)}
         config = self._engine.vllm_config
         cache = config.cache_config
+        if current_platform.is_cpu() and config.parallel_config.world_size == 1 and not adapters:
+            self._llm.apply_model(_keep_head_in_fp32)
         details = {
             "device": "cpu" if current_platform.is_cpu() else current_platform.get_device_name(0),
             "gpus": 0 if current_platform.is_cpu() else config.parallel_config.world_size,
