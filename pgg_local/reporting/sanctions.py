@@ -31,8 +31,8 @@ from pgg_local.store.tables import to_frame
 
 _WORDS = {"punish": ("punishes", "punish", "Punishment"), "reward": ("rewards", "reward", "Reward")}
 _CAPTION = (
-    "Mean points on one target, over all of a model's seats and pairings, by what that target gave beside the sender. "
-    "Much is over half the endowment."
+    "Expected points on one target, from the stored distributions, by what that target gave beside the sender. "
+    "Much is over half the endowment. A model's seats and pairings are taken together."
 )
 
 
