@@ -182,9 +182,9 @@ class TestTheAuthorsLogs:
         study = frame[frame.study == "2"].merge(outage, how="left")
         before, after = pgg_local.effects(study), pgg_local.effects(study[study.outage.isna()])
         assert len(outage) == 70 and (before["diff"] * after["diff"] < 0).sum() == 6
-        assert "in 65 of 1,777 nobody ever contributes (name 65)" in (folder / "run/report.html").read_text(
-            encoding="utf-8"
-        )
+        assert "in 65 of 1,777 nobody ever contributes (65 when told its own name)" in (
+            folder / "run/report.html"
+        ).read_text(encoding="utf-8")
 
     def test_a_finding_says_that_it_rests_on_the_all_zero_games(self, folder, frame):
         page = (folder / "run/report.html").read_text(encoding="utf-8")
