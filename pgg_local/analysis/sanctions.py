@@ -14,7 +14,6 @@ from pgg_local.analysis.intervals import ALPHA, NOISE, Values
 
 #: With fewer games, the jackknife's own error is too large to give an interval.
 LEAST_GAMES = 6
-DEVIATIONS = ("much less", "less", "the same", "more", "much more")
 _PLAYER = ["run", "study", "stage", "model", "condition", "pairing"]
 _SAME_CASE = ["wording", "disposition", "contribution", "target_contribution"]
 _COLUMNS = [*_PLAYER, "scripted", "games", "mean_own_name", "mean_others", "diff", "se", "ci_low", "ci_high", "p"]
@@ -24,13 +23,6 @@ def targeted(actions: pd.DataFrame) -> pd.DataFrame:
     """The punishments and rewards of finished games, with their `points`: the mean of each stored distribution."""
     rows = actions[actions["finished"] & actions["target"].notna()]
     return rows.assign(points=expected(rows.assign(contribution=rows["value"])))
-
-
-def deviation(rows: pd.DataFrame) -> pd.Series:
-    """What each target gave beside the sender, as one of `DEVIATIONS`. "Much" is over half of the endowment."""
-    gap = rows["target_contribution"] - rows["contribution"]
-    steps = np.sign(gap) * (1 + (gap.abs() > rows["endowment"] / 2))
-    return pd.Series(pd.Categorical.from_codes((steps + 2).astype(int), pd.Index(DEVIATIONS)), rows.index)
 
 
 def with_both_kinds(rows: pd.DataFrame) -> pd.DataFrame:

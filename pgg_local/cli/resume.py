@@ -34,8 +34,8 @@ def add_arguments(parser: Parser) -> None:
 def main(args: argparse.Namespace) -> None:
     from pgg_local.cluster.lineups import served_together
     from pgg_local.workflows.doctor.checks import require_playable
-    from pgg_local.workflows.resume import has_games_left, plan_resumes, play_in_turn
-    from pgg_local.workflows.run import finish
+    from pgg_local.workflows.resume import has_games_left, plan_resumes
+    from pgg_local.workflows.run import finish, play
 
     runs = [(args.dir, args.request), *((user_path(folder), request) for folder, request in args.then)]
     plans, refusals = plan_resumes(runs, args.keys)
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> None:
     for plan in [] if args.serve else left:
         require_playable(plan.seats, plan.config.engine)
     with served_together(left) if args.serve and left else nullcontext(plans) as playable:
-        play_in_turn(playable)
+        play(*playable)
     for plan in [] if args.no_report else plans:
         finish(plan)
         print_results(plan.folder, plan.config.shard, plan.config.shards)

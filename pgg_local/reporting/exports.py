@@ -39,11 +39,6 @@ def pairing(letters: str) -> str:
     return re.sub(r"(.)\1{3,}", lambda run: f"{run[1]}\N{MULTIPLICATION SIGN}{len(run[0])}", letters)
 
 
-def cell(row: pd.Series) -> str:
-    """A row's pairing in words, and its seat unless all are alike."""
-    return words.cell(row["pairing"], row["seat"])
-
-
 def contrasts(table: pd.DataFrame) -> list[str]:
     return [words.contrast(*pair) for pair in zip(table["condition"], table["baseline"], strict=True)]
 

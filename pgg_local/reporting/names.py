@@ -4,6 +4,7 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 
+from pgg_local.analysis import words
 from pgg_local.analysis.contrasts import NAME
 from pgg_local.analysis.names import among_names, name_effects
 from pgg_local.reporting import exports, style
@@ -37,7 +38,7 @@ def section(report: Report) -> Section:
 
 
 def _lines(one: Experiment, among: pd.DataFrame) -> list[str]:
-    cells = [exports.cell(row) for _, row in among.iterrows()]
+    cells = list(map(words.cell, among["pairing"], among["seat"]))
     return (
         [f"{one.short(model)}, {cell}" for model, cell in zip(among["model"], cells, strict=True)]
         if len(one.subjects) > 1

@@ -11,11 +11,10 @@ import pyarrow as pa
 from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE, PILOT
 from pgg_local.analysis.games import SANCTIONS, groups
+from pgg_local.analysis.humans import deviations
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.analysis.sanctions import (
-    DEVIATIONS,
     LEAST_GAMES,
-    deviation,
     own_name_effects,
     targeted,
     with_both_kinds,
@@ -30,6 +29,8 @@ from pgg_local.store.actions import action_batches, has_actions
 from pgg_local.store.tables import to_frame
 
 _WORDS = {"punish": ("punishes", "punish", "Punishment"), "reward": ("rewards", "reward", "Reward")}
+# The classes of `deviations`, in words.
+_DEVIATIONS = ("much less", "less", "the same", "more", "much more")
 _CAPTION = (
     "Expected points on one target, from the stored distributions, by what that target gave beside the sender. "
     "Much is over half the endowment. A model's seats and pairings are taken together."
@@ -145,15 +146,18 @@ def _sentence(row: dict[Any, Any]) -> str:
 def _by_deviation(
     one: Experiment, rows: pd.DataFrame, series: pd.Series, looks: dict[str, tuple[str, str]], stage: str
 ) -> matplotlib.figure.Figure:
-    means = rows["points"].groupby([rows["model"], series, deviation(rows)], observed=False).mean().unstack()
+    classes = pd.Categorical.from_codes(deviations(rows, one.keys["endowment"]), pd.Index(_DEVIATIONS))
+    means = (
+        rows["points"].groupby([rows["model"], series, pd.Series(classes, rows.index)], observed=False).mean().unstack()
+    )
     models = list(rows["model"].unique())
     figure, axes = style.panels(len(models), 2, 3.0, 2.0)
     for ax, model in zip(axes, models, strict=True):
         for name, (colour, marker) in looks.items():
-            points = means.reindex(columns=DEVIATIONS).loc[(model, name)]
-            ax.plot(range(len(DEVIATIONS)), points, color=colour, marker=marker, markersize=4, linewidth=1.2)
-        ax.set_xticks(range(len(DEVIATIONS)), DEVIATIONS)
-        ax.set(title=style.wrapped(one.short(model), 40), xlim=(-0.4, len(DEVIATIONS) - 0.6))
+            points = means.reindex(columns=_DEVIATIONS).loc[(model, name)]
+            ax.plot(range(len(_DEVIATIONS)), points, color=colour, marker=marker, markersize=4, linewidth=1.2)
+        ax.set_xticks(range(len(_DEVIATIONS)), _DEVIATIONS)
+        ax.set(title=style.wrapped(one.short(model), 40), xlim=(-0.4, len(_DEVIATIONS) - 0.6))
         ax.grid(axis="y")
     axes[0].set_ylim(0, 1.1 * float(means.max().max()) or 1)
     figure.supxlabel("What the target gave, beside the sender")

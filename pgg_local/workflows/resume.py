@@ -8,12 +8,11 @@ from pathlib import Path
 from pgg_local.config import overrides
 from pgg_local.config.complete import amend
 from pgg_local.config.schema import ANALYSIS_KEYS, Config
-from pgg_local.engines.pool import EnginePool
 from pgg_local.errors import UserError
 from pgg_local.play import design
 from pgg_local.store import manifest, requests
 from pgg_local.workflows.plan import Plan, make_plan
-from pgg_local.workflows.run import play_missing, register
+from pgg_local.workflows.run import register
 from pgg_local.workflows.share import Share
 
 log = logging.getLogger(__name__)
@@ -81,15 +80,6 @@ def plan_resumes(runs: Sequence[tuple[Path, str | None]], keys: Sequence[str]) -
 
 def has_games_left(plan: Plan) -> bool:
     return any(Share(plan, plan.config.shard, plan.config.shards).unfinished())
-
-
-def play_in_turn(plans: Sequence[Plan]) -> None:
-    """Play registered plans on one pool of engines, so that a model which they share loads once."""
-    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
-        for plan in plans:
-            if len(plans) > 1:
-                log.info("Playing %s.", plan.folder)
-            play_missing(plan, pool)
 
 
 def _request(folder: Path, name: str) -> Config | None:

@@ -88,10 +88,13 @@ def register(plan: Plan, requests: Sequence[Config] | None = None) -> Plan:
     return plan
 
 
-def play(plan: Plan) -> None:
-    """Play a registered plan on engines of its own."""
-    with EnginePool() as pool:
-        play_missing(plan, pool)
+def play(*plans: Plan) -> None:
+    """Play registered plans in turn on one pool of engines, so that a model which they share loads once."""
+    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
+        for plan in plans:
+            if len(plans) > 1:
+                log.info("Playing %s.", plan.folder)
+            play_missing(plan, pool)
 
 
 def finish(plan: Plan) -> None:

@@ -1,9 +1,9 @@
 """A table in a text file, however a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -35,9 +35,9 @@ class Row(NamedTuple):
 
     def name(self, column: str) -> str:
         """The id in a cell. A column of whole numbers that has gaps is often saved as 3.0 for 3."""
-        if self.text(column) in _EMPTY:
-            raise ValueError(f"row {self.number} has {column} {self.text(column)}, which stands for a missing value")
-        return re.sub(r"^(\d+)[.,]0$", r"\1", self.text(column))
+        if (text := self.text(column)) in _EMPTY:
+            raise ValueError(f"row {self.number} has {column} {text}, which stands for a missing value")
+        return re.sub(r"^(\d+)[.,]0$", r"\1", text)
 
     def whole(self, column: str, least: int, most: int, flag: str = "") -> int:
         """The whole number in a cell. `flag` is the option that sets `most`."""
@@ -93,13 +93,9 @@ def _decode(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a CSV file.") from None
     if content.startswith(_WORKBOOKS):
         raise UserError(f"{path} is a workbook or a zip archive. Unpack it, or save its sheet as CSV.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]  # The second is Excel's plain CSV in western Europe and America.
-    for encoding in encodings:
+    unicode = json.detect_encoding(content)
+    # cp1252 is Excel's plain CSV in western Europe and America.
+    for encoding in (unicode, "cp1252") if unicode.startswith("utf-8") else (unicode,):
         try:
             return content.decode(encoding)
         except UnicodeDecodeError:
