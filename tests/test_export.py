@@ -43,7 +43,10 @@ def test_text_stays_text_in_both_formats(cli):
     pd.testing.assert_frame_equal(stata[numbers], sheet[numbers], check_dtype=False)
 
 
-@pytest.mark.parametrize(("out", "message"), [("a.xlsx", ".csv or .dta"), ("a/effects.csv", "belongs to that run")])
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [("a.xlsx", ".csv or .dta"), ("a/effects.csv", "belongs to that run"), ("a/participants.csv", "belongs")],
+)
 def test_a_wrong_file_is_refused(cli, out, message):
     cli(*KEYS, "out=a")
     result = cli("export", "a", "--out", out)

@@ -21,7 +21,7 @@ def export(paths: Sequence[Path], out: Path) -> int:
     """Write `out` as CSV or as a Stata file, by its suffix. Returns the number of rows."""
     if (suffix := out.suffix.lower()) not in (".csv", ".dta") or out.is_dir():
         raise UserError(f"--out {out} must name a file that ends in .csv or .dta.")
-    if manifest.exists(out.parent) and out.name in ("effects.csv", "source_files.csv"):
+    if manifest.exists(out.parent) and out.name in ("effects.csv", "source_files.csv", "participants.csv"):
         raise UserError(f"{out} belongs to that run folder. Choose another --out.")
     table = flat_table(load_decisions(paths))
     if unfinished := table.loc[~table["finished"], "game_id"].nunique():
