@@ -117,7 +117,9 @@ class TestImport:
             SMALL.replace("\n", "\r\n").encode("utf-8-sig") + b",,,,,,\r\n\r\n",
             SMALL.replace(",", "\t").encode("utf-16"),
             SMALL.replace(",", "\t").encode("utf-16-be"),
-            ("sep=;\n" + SMALL.replace(",", ";").replace(";20;", ";20,00;")).encode("cp1252"),
+            "sep=;\n" + SMALL.replace(",", ";").replace(";20;", ";20,00;"),
+            # Excel's plain CSV in a column that is not read.
+            SMALL.replace("city", "city,note").encode().replace(b"rich", b"rich,caf\xe9"),
             "\r".join([header.title().replace(",", " , "), *reversed(rows)]),
         ]:
             assert imported(content) == folder  # A folder refuses any other games.
@@ -140,6 +142,7 @@ class TestImport:
             ("20,Bob", "20,Ann", "row 2 has target Ann, which is no other player"),
             ("20,Bob", "20,", "row 2 has no target"),
             ("g,1,Ann", "g,0,Ann", "row 2 has round '0'"),
+            ("g,1,Ann", "NA,1,Ann", "row 2 has group NA, which stands for a missing value"),
             ("1,Zürich", "1,Bonn", "row 3 puts group g in Bonn"),
             ("1,Zürich", "1,Zürich,7", "more cells than the header"),
             ("player", "who", "has no column called player"),
@@ -164,6 +167,15 @@ class TestImport:
     def test_a_group_is_whole(self, imported, dropped, message):
         with pytest.raises(UserError, match=message):
             imported("\n".join(line for line in planted().splitlines() if not re.match(dropped, line)))
+
+    @pytest.mark.parametrize(("city", "encoding"), [("Zürich", "cp1252"), ("Łódź", "cp1250")])
+    def test_a_name_in_a_legacy_encoding_is_never_guessed(self, imported, city, encoding):
+        with pytest.raises(UserError, match="row 2 has a city with letters that need the sheet saved as CSV UTF-8"):
+            imported(SMALL.replace("Zürich", city).encode(encoding))
+
+    def test_an_id_that_looks_like_a_formula_stays_text(self, imported):
+        folder = imported(SMALL.replace("Ann", "=1+1"))
+        assert pd.read_csv(folder / "participants.csv")["player"].tolist() == ["'=1+1", "Bob"]
 
     def test_a_folder_of_other_files_is_left_alone(self, imported):
         with pytest.raises(UserError, match="is not a run folder"):

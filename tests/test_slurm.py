@@ -210,6 +210,16 @@ def test_a_probe_is_one_job(cli, no_report):
     assert job(probe)["TimeLimit"] == "00:10:00" and Path("run/probes.parquet").exists()
 
 
+def test_a_model_takes_peoples_seats_in_a_job(cli, no_report):
+    Path("lab.csv").write_text("group,round,player,contribution\n1,1,Ann,8\n1,1,Bob,2\n", encoding="utf-8")
+    assert cli("import-humans", "lab.csv", "--out", "people").status == 0
+    assert "name the model" in cli("submit", "probe", "people").err
+    (probe,) = submitted(cli("submit", "probe", "people", "model=matcher"))
+    drained()
+    assert job(probe)["JobState"] == "COMPLETED", logs(Path("people"))
+    assert pgg_local.load("people", table="probes")["expected"].tolist() == [10, 10]
+
+
 def test_what_sbatch_refuses_is_told(cli):
     result = cli("submit", *SCRIPTED, "slurm.partition=nowhere")
     assert result.status == 2 and "invalid partition" in result.err.lower()

@@ -11,7 +11,7 @@ from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.schema import Slurm
 from pgg_local.engines import hardware
 from pgg_local.errors import UserError
-from pgg_local.store.folder import Folder, RunFolder, open_folder
+from pgg_local.store.folder import Folder, RunFolder, open_folder, open_human_games
 from pgg_local.workflows.describe import announce
 from pgg_local.workflows.download import check_files
 from pgg_local.workflows.plan import make_plan, make_plans, preview
@@ -45,13 +45,18 @@ def download_command(keys: Sequence[str], config_dir: Path | None = None, multir
 def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> JobScript:
     """The job that runs `judge` or `probe` on a folder, with that command's keys and options."""
     # Imported here, since they load pandas.
+    from pgg_local.workflows.humans import seats
     from pgg_local.workflows.judge import run as judge
     from pgg_local.workflows.probe import run as probe
 
     folder, own = open_folder(path), [key for key in keys if not _is_for_slurm(key)]
+    download = [key for key in own if key.lstrip("+").startswith("model")]
     if command == "judge":
         config = judge.configure(folder, own)
-        models, download = config.seats[:1], [key for key in own if key.lstrip("+").startswith("model")]
+        models = config.seats[:1]
+    elif people := open_human_games(path):
+        config, *_ = seats.configure(people, own).values()
+        models = config.seats[:1]
     else:
         config = probe.configure(RunFolder.open(path).config, own)
         models, download = config.seats, []

@@ -77,11 +77,12 @@ class _Reader:
         self._groups: dict[str, Group] = {}
 
     def plain(self, rows: Sequence[Row]) -> list[Group]:
-        punishing = {row.name("group") for row in rows if _punishes(row) and row.cells.get("group")}
+        self._check_each(rows, lambda row: row.name("group"))
+        punishing = {row.name("group") for row in rows if _punishes(row)}
 
         def add(row: Row) -> None:
-            name = row.name("group")
-            group = Group(name, name in punishing, row.cells.get("city") or None, f"group {name}")
+            name, city = row.name("group"), row.text("city") if row.cells.get("city") else None
+            group = Group(name, name in punishing, city, f"group {name}")
             self._add(row, group, row.whole("round", 1, _MOST_ROUNDS), row.name("player"), "contribution")
 
         self._check_each(rows, add)

@@ -1,13 +1,12 @@
 """Games that people played, read into a run folder."""
 
-import csv
 import hashlib
-import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from pgg_local.analysis.humans import HUMAN, PEOPLE, STUDIES, published
@@ -18,6 +17,7 @@ from pgg_local.game.stages import Contribute, Punish
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Choice, Decision, Game, Round
 from pgg_local.play.prompts import Prompts
+from pgg_local.reporting.exports import csv
 from pgg_local.store import actions, files, manifest, tables
 from pgg_local.store.folder import HUMANS, run_name
 from pgg_local.workflows.humans.groups import Group, read_groups
@@ -145,11 +145,10 @@ def _write(
     if not manifest.exists(out) and out.is_dir() and (other := next(out.glob("[!.]*"), None)):
         raise UserError(f"{out} holds {other.name} but is not a run folder. Choose a new or empty --out.")
     manifest.refuse_other_games(out, source)
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([("study", "game", "seat", "group", "player", "city"), *people])
+    participants = pd.DataFrame(people, columns=["study", "game", "seat", "group", "player", "city"])
     try:
         manifest.create_imported(out, source)  # First, so that the same command mends a folder that is half written.
-        files.write_text(out / "participants.csv", text.getvalue())
+        files.write_text(out / "participants.csv", csv(participants))
         for name, schema, rows in (
             (tables.IMPORTED, tables.DECISIONS, decided),
             (actions.IMPORTED, actions.ACTIONS, punished),

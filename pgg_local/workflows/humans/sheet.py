@@ -31,6 +31,8 @@ class Row(NamedTuple):
     def text(self, column: str) -> str:
         if not (text := self.cells.get(column, "")):
             raise ValueError(f"row {self.number} has no {column}")
+        if "\ufffd" in text:  # Legacy encodings cannot be told apart, and a wrong guess would change a name.
+            raise ValueError(f"row {self.number} has a {column} with letters that need the sheet saved as CSV UTF-8")
         return text
 
     def name(self, column: str) -> str:
@@ -93,11 +95,4 @@ def _decode(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a CSV file.") from None
     if content.startswith(_WORKBOOKS):
         raise UserError(f"{path} is a workbook or a zip archive. Unpack it, or save its sheet as CSV.")
-    unicode = json.detect_encoding(content)
-    # cp1252 is Excel's plain CSV in western Europe and America.
-    for encoding in (unicode, "cp1252") if unicode.startswith("utf-8") else (unicode,):
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not text in an encoding that can be told. Save it as CSV UTF-8.")
+    return content.decode(json.detect_encoding(content), "replace")
