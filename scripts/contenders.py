@@ -20,6 +20,7 @@ from pgg_local.engines.base import Writing
 from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.threads import run_async
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.play import design, replies
 from pgg_local.play.game import Choice, Decision, Game
@@ -44,9 +45,9 @@ def ours(first: Plan) -> Contender:
     atexit.register(pool.close)
     engine = pool.acquire(list(first.specs.values()), first.config.engine)[0]
     answers = engine.chat.answers(opening := replies.opening(None), range(11))
-    engine.read([engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP], answers.branches, answers.ids)
-
-    engine.write([Writing(engine.chat.tokens(Prompt(chat)), 0, 8) for chat in WARM_UP], 1.0, None)
+    prompts = [engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP]
+    run_async(engine.read_async(prompts, answers.branches, answers.ids, None))
+    run_async(engine.write_async([Writing(engine.chat.tokens(Prompt(chat)), 0, 8) for chat in WARM_UP], 1.0, None))
 
     def play(plan: Plan) -> Result:
         engine.forget()

@@ -20,7 +20,7 @@ import numpy as np
 
 from pgg_local.config.compose import compose
 from pgg_local.engines.answers import Floats, Prefix, Tokens
-from pgg_local.engines.base import Engine
+from pgg_local.engines.base import BlockingEngine
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.messages import Distribution, Prompt
 from pgg_local.engines.model import LanguageModel
@@ -32,7 +32,7 @@ from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.run import play_missing, register
 
 
-class InstantEngine(Engine):
+class InstantEngine(BlockingEngine):
     """Answers at random. It is asked as vLLM is, which costs us more than whole batches do."""
 
     streams = True

@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pgg_local.config.files import bundled
-from pgg_local.engines.base import Engine
+from pgg_local.engines.base import BlockingEngine
 from pgg_local.engines.messages import Completion
 from pgg_local.play.game import Choice, Decision
 
@@ -57,7 +57,7 @@ def by_text(text):
     return np.random.default_rng(list(text.encode())).dirichlet(np.ones(11))
 
 
-class PlantedEngine(Engine):
+class PlantedEngine(BlockingEngine):
     """`behaviour(text)` gives the weight of each answer from 0 up, and `writer(text, seed)` what it writes."""
 
     def __init__(self, spec, behaviour=by_text, writer=lambda text, seed: f'seed {seed % 1000}"', capacity=10**6):

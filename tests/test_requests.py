@@ -1,5 +1,6 @@
 """Replies in vLLM's form, sound and faulty."""
 
+import asyncio
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -60,7 +61,7 @@ def test_a_faulty_reply_is_an_error(fault, message):
 
 def test_every_sampling_parameter_is_stated():
     engine = Echo(finish_reason="stop", stop_reason='"')
-    assert engine.write([Writing([1], 42, 3)], 0.7, '"') == [('text"', 3, "stop")]
+    assert asyncio.run(engine.write_async([Writing([1], 42, 3)], 0.7, '"')) == [('text"', 3, "stop")]
     stated = {"temperature": 0.7, "seed": 42, "max_tokens": 3, "top_p": 1, "top_k": 0, "min_p": 0}
     assert stated.items() <= engine.requests[0].sampling.items()
     assert engine.requests[0].sampling["repetition_penalty"] == 1

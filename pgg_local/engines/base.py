@@ -54,17 +54,17 @@ class Engine(ABC):
         self.computed = 0
 
     @abstractmethod
-    def read(
-        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+    async def read_async(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
     ) -> Floats:
         """Raw log-probabilities [prompt, prefix, id] of `ids`, after each prompt followed by each prefix."""
 
     @abstractmethod
-    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
+    async def constrain_async(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
         """The tokens of one answer to each request, sampled under `answers`."""
 
     @abstractmethod
-    def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
+    async def write_async(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
         """Unconstrained text for each request, up to and including `stop`."""
 
     @abstractmethod
@@ -74,11 +74,26 @@ class Engine(ABC):
     def read_cold(
         self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
     ) -> Floats | None:
-        """`read` of the last of `batches`, which share cached keys with each other and with no other request.
+        """A reading of the last of `batches`, which share cached keys with each other and with no other request.
 
         It is None from an engine that cannot keep them apart.
         """
         return None
+
+
+class BlockingEngine(Engine):
+    """An engine that computes in this process, a batch at a time, on the thread that called `run_async`."""
+
+    @abstractmethod
+    def read(
+        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
+    ) -> Floats: ...
+
+    @abstractmethod
+    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]: ...
+
+    @abstractmethod
+    def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]: ...
 
     async def read_async(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
-from pgg_local.engines.base import Engine, Writing
+from pgg_local.engines.base import BlockingEngine, Writing
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import Placement
@@ -45,7 +45,7 @@ def _keep_freed_memory() -> None:
         _GLIBC.mallopt(mmap_threshold, 2**25)
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(BlockingEngine):
     """Batches requests into packed forward passes over a prefix cache."""
 
     def __init__(

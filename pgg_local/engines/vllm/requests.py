@@ -201,14 +201,8 @@ class RequestEngine(Engine):
     def read(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None = None
     ) -> Floats:
+        """`read_async`, for the checks that run before there is an event loop."""
         return _read(self.complete(reading(prompts, prefixes, ids, adapter)), len(prompts), prefixes, ids)
-
-    def constrain(self, requests: list[Writing], answers: Answers, temperature: float) -> list[Tokens]:
-        return list(map(_constrained, self.complete(constraining(requests, answers, temperature))))
-
-    def write(self, requests: list[Writing], temperature: float, stop: str | None) -> list[Completion]:
-        replies = self.complete(writing(requests, temperature, stop, self.chat))
-        return [_written(reply, stop, self.chat) for reply in replies]
 
     async def read_async(
         self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], adapter: Adapter | None
