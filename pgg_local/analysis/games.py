@@ -45,12 +45,6 @@ def game_ids(frame: pd.DataFrame) -> NDArray[np.int64]:
     return np.asarray(frame.groupby(GAME, dropna=False, observed=True, sort=False).ngroup(), dtype=np.int64)
 
 
-def in_games_with(frame: pd.DataFrame, marked: pd.Series) -> NDArray[np.bool_]:
-    """For each decision, whether its game holds a marked one."""
-    ids = game_ids(frame)
-    return np.isin(ids, ids[marked.to_numpy(dtype=bool, na_value=False)])
-
-
 def per_seat(frame: pd.DataFrame) -> pd.DataFrame:
     """A row per game and seat, with the three outcomes, whether the game is `finished` and the seat `scripted`.
 

@@ -122,10 +122,8 @@ def _read_study(path: Path) -> tuple[Tree, list[str], dict[str, str]]:
     study[STATED] = {key: True for key in ("pairings", *ANALYSIS_KEYS) if key in keys}
     study[STATED] |= {key: True for key in SEAT_KEYS if key in study or key in groups}
     study[STATED] |= {"players": True} if "game.players" in keys else {}
-    if keys.keys() & {
-        "game.players",
-        "seats",
-    }:  # The pairings of a study that this one builds on then follow the players.
+    # The pairings of a study that this one builds on then follow the players.
+    if keys.keys() & {"game.players", "seats"}:
         study[STATED].setdefault("pairings", False)
     return study, bases, groups
 

@@ -7,16 +7,19 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from pgg_local.analysis import words
 from pgg_local.analysis.contrasts import Contrasts
 from pgg_local.analysis.games import told_apart
-from pgg_local.columns import SETTINGS
+from pgg_local.columns import GAME_COLUMNS, SETTINGS
 from pgg_local.config.identity import seat_names, varying
 from pgg_local.config.schema import Config
 from pgg_local.reporting.blocks import Block, Heading
+from pgg_local.store.actions import action_batches
 from pgg_local.store.folder import Folder, RunFolder, run_name
 from pgg_local.store.manifest import asked_for
+from pgg_local.store.tables import to_frame
 
 _PAPER = {
     "openai/gpt-4o": "GPT-4o",
@@ -47,6 +50,11 @@ class ReportedRun:
     def of_people(self) -> bool:
         """Whether these are imported games of people, whose source brings its own title and methods."""
         return not isinstance(self.folder, RunFolder) and self.folder.of_humans
+
+    @cached_property
+    def actions(self) -> pd.DataFrame:
+        """Its messages, punishments and rewards, in all games."""
+        return to_frame(pa.concat_tables(action_batches(self.folder)))
 
     @property
     def to_a_precision(self) -> list[Config]:
@@ -105,6 +113,12 @@ class Experiment:
     def told_apart(self) -> bool:
         """Whether seats of one model are told different things, so that they must not be averaged."""
         return bool(self.run.played and told_apart(self.seats).any())
+
+    @property
+    def actions(self) -> pd.DataFrame:
+        """The messages, punishments and rewards in the games of `decisions`."""
+        rows, games = self.run.actions, self.decisions[GAME_COLUMNS].drop_duplicates()
+        return rows[rows["study"] == self.keys["study"]].merge(games.astype(rows[GAME_COLUMNS].dtypes))
 
     @property
     def contrasts(self) -> Contrasts | None:

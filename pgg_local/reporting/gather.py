@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
 from pgg_local.analysis.effects import unit_effects
-from pgg_local.analysis.games import OUTCOMES, SANCTIONS, game_ids, groups, in_games_with, per_seat, per_unit
+from pgg_local.analysis.games import OUTCOMES, SANCTIONS, game_ids, groups, per_seat, per_unit
 from pgg_local.analysis.keywords import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
 from pgg_local.columns import RUN_COLUMNS
@@ -39,7 +39,7 @@ def gather(
     for folder in folders:
         frame, dropped = _decisions(folder), {}
         for flag in [flag for flag, drop in ((FAILED, drop_failed), (ALL_ZERO, drop_all_zero)) if drop]:
-            if (marked := _flagged(frame, flag)).any():
+            if (marked := _flagged(frame, flag)[game_ids(frame)]).any():
                 frame, dropped[flag] = frame[~marked], _count(frame[marked])
         own = folder.config.smallest_effect if isinstance(folder, RunFolder) else None
         report.runs.append(run := ReportedRun(folder, smallest_effect or own, dropped))
@@ -49,9 +49,13 @@ def gather(
 
 
 def _flagged(frame: pd.DataFrame, flag: str) -> NDArray[np.bool_]:
-    if flag == FAILED:
-        return in_games_with(frame, frame["failed"])
-    return np.asarray(~in_games_with(frame, frame["contribution"] > 0) & frame["finished"].to_numpy(dtype=bool))
+    """For each game, by its number in `game_ids`, whether it has the flag."""
+    ids = game_ids(frame)
+
+    def has(marked: pd.Series) -> NDArray[np.bool_]:
+        return np.bincount(ids, marked.to_numpy(dtype=bool, na_value=False)) > 0
+
+    return has(frame["failed"]) if flag == FAILED else has(frame["finished"]) & ~has(frame["contribution"] > 0)
 
 
 def _count(decisions: pd.DataFrame) -> int:
@@ -67,12 +71,10 @@ def _experiments(run: ReportedRun, frame: pd.DataFrame, estimator: str | None) -
     first_round, without = tables["first_round"], {}
     if run.played and not stored.is_asked(run.name):
         first_round = unit_effects(units, "first_round", contrasts, Distributions(frame, ADJUSTED))
-    for flag in (
-        () if run.played or run.of_people else (FAILED, ALL_ZERO)
-    ):  # Only in the paper's logs can a 0 stand for a failure.
-        if (marked := _flagged(frame, flag)).any():
-            rest = per_unit(per_seat(frame.drop(columns=_LONG)[~marked]))
-            without[flag] = (frame[marked], unit_effects(rest, "contribution", contrasts))
+    if not (run.played or run.of_people):  # Only in the paper's logs can a 0 stand for a failure.
+        for flag in (FAILED, ALL_ZERO):
+            if (marked := _flagged(frame, flag)[game_ids(seats)]).any():
+                without[flag] = (seats[marked], unit_effects(per_unit(seats[~marked]), "contribution", contrasts))
     if not seats["finished"].all():
         frame = frame[frame["finished"].to_numpy(dtype=bool)]
     return [

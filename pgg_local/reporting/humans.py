@@ -5,19 +5,16 @@ from collections.abc import Iterator
 import matplotlib.figure
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from matplotlib.axes import Axes
 
 from pgg_local.analysis import curves, humans, words
 from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.games import groups
-from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
 from pgg_local.reporting import exports, style
 from pgg_local.reporting.blocks import Block, Figure, Folded, Section, Table
 from pgg_local.reporting.data import Experiment, Report
 from pgg_local.reporting.predictions import Predicted, moves_of
-from pgg_local.store.actions import action_batches
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.store.predictions import Predictions, prediction_files, read_predictions
 
@@ -30,8 +27,6 @@ _COLUMNS = {
     "points": "Mean points on one target",
     "antisocial": "Antisocial share of points",
 }
-_PUNISHED = ["study", *GAME_COLUMNS, "round", "seat", "model", "disposition", "stage", "target", "value"]
-_PUNISHED += ["contribution", "target_contribution"]
 
 
 def section(report: Report) -> Section:
@@ -56,7 +51,7 @@ class _Beside:
 
     def __init__(self, report: Report, one: Experiment) -> None:
         self.report, self.one, self.endowment = report, one, int(one.keys["endowment"])
-        self.is_human = isinstance(one.run.folder, ImportedFolder) and one.run.folder.of_humans
+        self.is_human = one.run.of_people
         self.study = humans.matching_study(one.keys, one.seats["variations"].iloc[0])
         self.tables: list[tuple[str, pd.DataFrame]] = []
         self.warnings: list[str] = []
@@ -65,7 +60,7 @@ class _Beside:
     def blocks(self) -> Iterator[Block]:
         if not (self.is_human or self.study):
             return
-        one, punished = self.one, self._punishments()
+        one, punished = self.one, self.one.actions.query("stage == 'punish'")
         if self.is_human:
             yield from self._summary(punished)
         else:
@@ -120,17 +115,6 @@ class _Beside:
         if not (rows := frame[frame["model"] == model])["condition"].isin(names).all():
             return rows[~rows["condition"].isin(names)]
         return rows
-
-    def _punishments(self) -> pd.DataFrame:
-        """The punishments in the games that the report counts."""
-        if self.one.decisions["punishment_sent"].isna().all():
-            return pd.DataFrame(columns=_PUNISHED)
-        rows: pd.DataFrame = pa.concat_tables(
-            batch.select(_PUNISHED) for batch in action_batches(self.one.run.folder)
-        ).to_pandas()
-        games = self.one.decisions[GAME_COLUMNS].drop_duplicates()
-        own = (rows["study"] == self.one.keys["study"]) & (rows["stage"] == "punish")
-        return pd.merge(rows.loc[own], games)
 
     def _summary(self, punished: pd.DataFrame) -> Iterator[Block]:
         decisions = self.one.decisions

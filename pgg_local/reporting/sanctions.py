@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib.figure
 import pandas as pd
-import pyarrow as pa
 
 from pgg_local.analysis import words
 from pgg_local.analysis.checks import LOW_MASS, LOW_MASS_SHARE, PILOT
@@ -20,13 +19,11 @@ from pgg_local.analysis.sanctions import (
     with_both_kinds,
     with_rotating_name,
 )
-from pgg_local.columns import GAME_COLUMNS
 from pgg_local.reporting import exports, style
 from pgg_local.reporting.blocks import Block, Figure, Finding, Folded, Section, Table
 from pgg_local.reporting.data import Experiment, Report
 from pgg_local.reporting.pattern import main_rows, opener, shown
-from pgg_local.store.actions import action_batches, has_actions
-from pgg_local.store.tables import to_frame
+from pgg_local.store.actions import has_actions
 
 _WORDS = {"punish": ("punishes", "punish", "Punishment"), "reward": ("rewards", "reward", "Reward")}
 # The classes of `deviations`, in words.
@@ -43,8 +40,7 @@ def section(report: Report) -> Section:
     for one in report.experiments:
         if not (one.run.played and has_actions(one.run.played) and len(one.decisions)):
             continue
-        actions = to_frame(pa.concat_tables(action_batches(one.run.played)))
-        actions = actions.merge(one.decisions[GAME_COLUMNS].drop_duplicates().astype(actions[GAME_COLUMNS].dtypes))
+        actions = one.actions
         warnings += [report.about(one, text) for text in _doubts(one, actions)]
         rows = targeted(actions)
         if (rows := rows[rows["model"].isin(one.subjects)]).empty:

@@ -61,15 +61,7 @@ def _rows(run: RunFolder, key: GameKey, models: Sequence[str]) -> Iterator[tuple
         for seat, decision in enumerate(played[Contribute.name]):
             outcome, (choice,) = game.outcomes[seat][index], decision.choices
             yield (
-                *(
-                    condition,
-                    labels[seat],
-                    pairing,
-                    wording,
-                    number,
-                    index + 1,
-                    seat,
-                ),
+                *(condition, labels[seat], pairing, wording, number, index + 1, seat),
                 *(models[seat], pairing[seat], choice.value, outcome.pool, float(outcome.gain), float(outcome.total)),
                 *(choice.probabilities, choice.legal_mass, decision.reasoning, decision.truncated, False),
                 *(game.finished, scripted[seat], game.length, decision.thinking, decision.forced_close),

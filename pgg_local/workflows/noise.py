@@ -6,7 +6,7 @@ from typing import TypeVar
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.noise import batch_noise
-from pgg_local.game.stages import Contribute, Number
+from pgg_local.game.stages import Talk
 from pgg_local.play import replies
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Choice, Decision, Game
@@ -18,12 +18,10 @@ _DECISIONS_A_PROMPT, _MOST_PROMPTS = 1000, 64
 
 
 def _at_first_move(run: RunFolder, cell: Cell) -> Game:
-    """A game of the cell at its first contribution, with nothing said or done in any stage before."""
+    """A game of the cell at its first contribution, with nothing said before it."""
     game = Game(run.prompts, GameKey(*cell, 0))
-    while game.stage.name != Contribute.name:
-        asked = [turn.fields for turn in game.turns()]
-        nothing = [[Choice(0 if isinstance(f, Number) else "", target=f.target) for f in fields] for fields in asked]
-        game.apply([Decision(tuple(choices)) for choices in nothing])
+    if game.stage.name == Talk.name:
+        game.apply([Decision((Choice(""),))] * game.rules.players)
     return game
 
 
