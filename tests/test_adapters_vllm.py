@@ -3,9 +3,7 @@
 import pytest
 
 from pgg_local.cluster.servers import served
-from pgg_local.config.compose import compose
 from pgg_local.engines.pool import EnginePool
-from pgg_local.workflows.plan import make_plan
 from tests import lora, real, thinkers
 
 pytestmark = pytest.mark.vllm
@@ -25,8 +23,10 @@ def test_adapters_thinking_and_stages_equal_the_merged_weights_on_one_engine(lin
         lora.check_each_seat_equals_its_merged_weights(real.seats(pool, *lineup.keys, "engine=vllm"), lineup)
 
 
-def test_each_seat_equals_its_merged_weights_on_one_server(lineup, tmp_path):
-    with served(make_plan(compose([*lineup.keys, f"out={tmp_path}"]))) as plan, EnginePool() as pool:
-        seats = list(map(real.Blocking, pool.models([plan.specs[seat] for seat in range(4)], "server")))
+def test_adapters_thinking_and_stages_equal_the_merged_weights_on_one_server(lineup):
+    with served(thinkers.plan(lineup, "server")) as plan, EnginePool() as pool:
+        thinkers.check_each_answer_is_exact_given_its_thought(plan, pool, lineup)
+        url = plan.specs[0].checkpoint.model.url
+        seats = real.seats(pool, *lineup.keys, "engine=server", f"model.url={url}")
         lora.check_each_seat_equals_its_merged_weights(seats, lineup)
         assert seats[0].details["revision_verified"]
