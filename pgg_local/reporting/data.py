@@ -118,7 +118,8 @@ class Experiment:
     def actions(self) -> pd.DataFrame:
         """The messages, punishments and rewards in the games of `decisions`."""
         rows, games = self.run.actions, self.decisions[GAME_COLUMNS].drop_duplicates()
-        return rows[rows["study"] == self.keys["study"]].merge(games.astype(rows[GAME_COLUMNS].dtypes))
+        study: str = self.keys["study"]
+        return rows[rows["study"] == study].merge(games.astype(rows[GAME_COLUMNS].dtypes))
 
     @property
     def contrasts(self) -> Contrasts | None:

@@ -162,7 +162,7 @@ class _Reader:
         self._check_each([(group, *turn) for group in groups for turn in group.rows], lambda turn: check(*turn))
         return groups
 
-    def _check_each(self, items: Iterable[Item], check: Callable[[Item], None]) -> None:
+    def _check_each(self, items: Iterable[Item], check: Callable[[Item], object]) -> None:
         problems = []
         for item in items:
             try:
