@@ -6,7 +6,9 @@ defaults:
   - engine: auto
   - slurm: default
   - study: demo
+  # Hydra would otherwise replace the logging of a program that calls us.
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 games: 50
 seed: 0

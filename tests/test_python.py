@@ -47,16 +47,35 @@ def test_bad_input_is_a_value_error(no_report, call, message):
         call()
 
 
-def test_messages_go_where_the_caller_sends_them(no_report, monkeypatch, caplog, capsys):
-    logger = logging.getLogger("pgg_local")
+@pytest.fixture
+def logger(monkeypatch):
+    """Our logger as it is in a program that has run no command."""
+    ours = logging.getLogger("pgg_local")
     for name, value in {"handlers": [], "propagate": True, "level": logging.NOTSET}.items():
-        monkeypatch.setattr(logger, name, value)
+        monkeypatch.setattr(ours, name, value)
+    return ours
+
+
+def test_messages_go_where_the_caller_sends_them(no_report, logger, caplog, capsys):
     with caplog.at_level(logging.INFO):
         pgg_local.run(SMALL)
     assert "decisions" in caplog.text and "Study" not in capsys.readouterr().err
     with caplog.at_level(logging.ERROR):
         pgg_local.run(SMALL | {"seed": 1})
     assert capsys.readouterr() == ("", "") and (logger.handlers, logger.level) == ([], logging.NOTSET)
+
+
+@pytest.mark.slow
+def test_a_launcher_leaves_the_callers_logging_as_it_was(no_report, logger, caplog, capsys):
+    def state():
+        return [(list(each.handlers), each.level, each.propagate) for each in (logging.getLogger(), logger)]
+
+    with caplog.at_level(logging.INFO):
+        before = state()
+        # With one job at a time, joblib plays in this process.
+        pgg_local.sweep(SMALL | {"seed": [0, 1], "hydra/launcher": "joblib", "hydra.launcher.n_jobs": 1})
+        assert state() == before
+    assert "goes to the joblib launcher" in caplog.text and not capsys.readouterr().out
 
 
 @pytest.mark.slow

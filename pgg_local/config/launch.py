@@ -1,5 +1,6 @@
 """Start the jobs of a sweep through one of Hydra's launcher plugins."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from pgg_local.config.compose import loader, using_hydra
 from pgg_local.config.interpolation import literal
 from pgg_local.config.translate import element
 from pgg_local.errors import RunError
+
+log = logging.getLogger(__name__)
 
 
 def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[int], None]) -> list[Exception | None]:
@@ -33,6 +36,8 @@ def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[
         HydraConfig.instance().set_config(config)
         context = HydraContext(loader(), Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(context, lambda _: task(HydraConfig.get().job.num), config)
+    name = config.hydra.runtime.choices["hydra/launcher"]
+    log.info("The sweep goes to the %s launcher. Any logs of its own will be under %s.", name, parent)
     try:
         returned = launcher.launch(runs, initial_job_idx=0)
     except RuntimeError as error:

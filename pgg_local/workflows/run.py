@@ -22,7 +22,7 @@ from pgg_local.play.players import seat_players
 from pgg_local.store import derived, headers, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.store.journal import JournalWriter
-from pgg_local.terminal import progress, show_messages
+from pgg_local.terminal import progress, showing_messages
 from pgg_local.workflows import report
 from pgg_local.workflows.describe import announce
 from pgg_local.workflows.noise import first_move_noise
@@ -60,9 +60,9 @@ def run_sweep(jobs: Sequence[Job]) -> Iterator[Plan]:
 
 
 def _run_job(configs: Sequence[Config], number: int) -> None:
-    """Play one job of a sweep, in a process that a launcher started."""
-    show_messages()
-    list(run_all([make_plan(configs[number], here=True)]))
+    """Play one job of a sweep, in a process that a launcher started, or in the caller's own."""
+    with showing_messages():
+        list(run_all([make_plan(configs[number], here=True)]))
 
 
 def run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
