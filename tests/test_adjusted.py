@@ -128,6 +128,15 @@ def test_each_rounds_effect_is_that_of_the_table_cut_to_it():
     assert effects(frame.query("round <= 3"))["diff"][0] == pytest.approx(by_round["diff"][:3].mean())
 
 
+def test_effects_by_round_hold_for_mixed_seats_and_games_of_any_length_in_any_order(cli, no_report):
+    cli("+study=2", "model=random", "opponent=matcher", "games=8", "game.rounds=5", "game.end_chance=0.3", "out=run")
+    frame = pgg_local.load("run")
+    assert frame.length.nunique() > 1
+    by_round = effects_by_round(frame.sample(frac=1, random_state=0), {})
+    cut = pd.concat([effects(rows, estimator="plain").assign(round=round) for round, rows in frame.groupby("round")])
+    pd.testing.assert_frame_equal(by_round, cut[by_round.columns].reset_index(drop=True))
+
+
 def test_a_run_that_stopped_midway_is_not_taken_for_a_table_cut_short(cli, no_report):
     cli("model=random", "games=2", "game.rounds=4", "pairings=NNNN", "out=run")
     assert effects(pgg_local.load("run").query("round <= 2")).n[0] == 2

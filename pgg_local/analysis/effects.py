@@ -10,7 +10,7 @@ import pandas as pd
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import KEYS, Comparison, Contrasts, chosen, comparisons
 from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
-from pgg_local.analysis.games import ALL, MEAN, per_seat, per_unit
+from pgg_local.analysis.games import ALL, MEAN, game_ids, per_seat, per_unit
 from pgg_local.analysis.intervals import Estimate, Values
 from pgg_local.columns import RUN_COLUMNS
 
@@ -27,6 +27,8 @@ _TYPES = {
     **dict.fromkeys(["exact", "scripted"], "bool"),
 }
 COLUMNS = [*KEYS, *_TYPES]
+_BY_ROUND = [*KEYS, "round", "n", "n_baseline", "mean", "mean_baseline"]
+_BY_ROUND += ["diff", "se", "ci_low", "ci_high", "p", "scripted"]
 
 
 def effects(
@@ -78,26 +80,17 @@ def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
 
 def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
     """The plain effect on each round's contribution, in the finished games of `frame`. No p is corrected."""
-    slim = frame.drop(columns=["probabilities", "reasoning", "thinking"], errors="ignore")
-    tables = [
-        unit_effects(per_unit(per_seat(rows)), "contribution", contrasts).assign(round=round)
-        for round, rows in slim.groupby("round")
-    ]
-    columns = [
-        *KEYS,
-        "round",
-        "n",
-        "n_baseline",
-        "mean",
-        "mean_baseline",
-        "diff",
-        "se",
-        "ci_low",
-        "ci_high",
-        "p",
-        "scripted",
-    ]
-    return pd.concat(tables, ignore_index=True)[columns] if tables else pd.DataFrame(columns=columns)
+    if frame.empty:
+        return pd.DataFrame(columns=_BY_ROUND)
+    # A column for each round, with its rows in the order of `per_seat`.
+    places = [game_ids(frame), *(frame[name].to_numpy(dtype=np.int64) for name in ("seat", "round"))]
+    given = pd.Series(frame["contribution"].to_numpy(dtype=float), places).unstack().reset_index(drop=True)
+    units = per_unit(per_seat(frame).join(given), list(given.columns))
+    tables = []
+    for round in map(int, given.columns):
+        reached = units.assign(contribution=units[round]).dropna(subset="contribution")
+        tables.append(unit_effects(reached, "contribution", contrasts).assign(round=round))
+    return pd.concat(tables, ignore_index=True)[_BY_ROUND]
 
 
 def _holm(p: pd.Series) -> pd.Series:

@@ -1,6 +1,6 @@
 """From decisions to games, which are the unit of every test."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,14 +99,14 @@ def told_apart(seats: pd.DataFrame) -> pd.Series:
     return (kinds > 1).groupby([seats[name] for name in RUN_COLUMNS], dropna=False).transform("any")
 
 
-def per_unit(seats: pd.DataFrame) -> pd.DataFrame:
+def per_unit(seats: pd.DataFrame, outcomes: Sequence[Hashable] = (*OUTCOMES, *SANCTIONS)) -> pd.DataFrame:
     """`per_seat`, with the seats of a game averaged into seat `all` where they are all alike and told alike."""
     cell = seats.groupby([*RUN_COLUMNS, "pairing"], dropna=False)
     kinds = cell[["seat", "model", "disposition"]].transform("nunique")
     alike = (kinds["seat"] == seats["players"]) & (kinds["model"] == 1) & (kinds["disposition"] == 1)
     named = seats.assign(seat=seats["seat"].astype("str").mask(alike & ~told_apart(seats), ALL))
     units = named.groupby([*GAME, "seat", "model", "disposition", "finished", "scripted", "variations"], dropna=False)
-    return units[[name for name in (*OUTCOMES, *SANCTIONS) if name in seats]].mean(skipna=False).reset_index()
+    return units[[name for name in outcomes if name in seats]].mean(skipna=False).reset_index()
 
 
 def written_texts(decisions: pd.DataFrame) -> pd.Series:
