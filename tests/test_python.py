@@ -79,6 +79,13 @@ def test_a_launcher_leaves_the_callers_logging_as_it_was(no_report, logger, capl
 
 
 @pytest.mark.slow
+def test_a_users_file_is_found_after_a_launcher_played_in_this_process(no_report):
+    pgg_local.sweep(SMALL | {"hydra/launcher": "joblib", "hydra.launcher.n_jobs": 1})
+    Path("later.yaml").write_text("defaults: ['2']\nseed: 7", encoding="utf-8")
+    assert set(pgg_local.load(pgg_local.run(SMALL | {"study": "later.yaml"}))["seed"]) == {7}
+
+
+@pytest.mark.slow
 def test_all_of_it_works_in_a_jupyter_kernel(monkeypatch):
     from jupyter_client.manager import run_kernel
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
@@ -38,8 +39,12 @@ def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[
         launcher = Plugins.instance().instantiate_launcher(context, lambda _: task(HydraConfig.get().job.num), config)
     name = config.hydra.runtime.choices["hydra/launcher"]
     log.info("The sweep goes to the %s launcher. Any logs of its own will be under %s.", name, parent)
+    singletons = Singleton._instances
     try:
         returned = launcher.launch(runs, initial_job_idx=0)
     except RuntimeError as error:
         raise RunError(f"the launcher failed: {str(error).strip()}") from error
+    finally:
+        # A job that runs in this process swaps in a copy of Hydra's state, whose config store our loader cannot see.
+        Singleton._instances = singletons
     return [job._return_value for job in returned]
