@@ -1,15 +1,18 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
-from pgg_local.analysis.distributions import answer_chances
-from pgg_local.analysis.effects import effects
+from pgg_local.analysis.distributions import Distributions, answer_chances
+from pgg_local.analysis.effects import unit_effects
 from pgg_local.analysis.games import mean_over_games, per_seat
 from pgg_local.analysis.reasoning import correlations, keywords
-from pgg_local.columns import DECISION_KEY
+from pgg_local.columns import DECISION_KEY, RUN_COLUMNS
 from pgg_local.errors import UserError
-from pgg_local.reporting.checks import checks
+from pgg_local.reporting.checks import of_games
+from pgg_local.reporting.gather import Experiment
 from scripts.simulated import planted_games
 
 
@@ -20,8 +23,19 @@ def sound():
     return frame.assign(legal_mass=0.99, reasoning="Hm.", truncated=False, failed=False, probabilities=None)
 
 
+def checks(frame, planned=None, rounded=None):
+    """The caveats of these decisions, as the one experiment of a run that has no folder."""
+    played = planned and SimpleNamespace(cells={"all": planned}, has_actions=False)
+    run = SimpleNamespace(name="run", played=played, of_people=False, smallest_effect=None, rounded=rounded or {})
+    vars(run).update(dropped={}, engines=[], to_a_precision=[])
+    seats = per_seat(frame)
+    table = unit_effects(seats, None, {}, Distributions(frame))
+    keys = seats.iloc[0][RUN_COLUMNS].to_dict()
+    return of_games(Experiment(run, keys, frame, seats, {"contribution": table}, table, {}))
+
+
 def raised(frame, **context):
-    return [caveat.kind for caveat in checks(frame, per_seat(frame), effects(frame), **context)]
+    return [caveat.kind for caveat in checks(frame, **context)]
 
 
 def copied(frame):
@@ -67,7 +81,7 @@ def test_repeats_of_one_game_at_temperature_zero_are_not_taken_for_evidence(soun
 
 
 def test_games_not_begun_count_as_unfinished(sound):
-    assert checks(sound, per_seat(sound), effects(sound), planned=100)[0].text.startswith("20 of 100.")
+    assert checks(sound, planned=100)[0].text.startswith("20 of 100.")
 
 
 @pytest.mark.slow
@@ -75,9 +89,9 @@ def test_a_tiny_effect_is_doubted_only_below_float32(sound):
     frame = copied(sound)
     assert raised(frame, rounded={"planted": "bfloat16"}) == []
     frame.loc[frame.index[-1], "contribution"] += 1
-    (warning,) = checks(frame, per_seat(frame), effects(frame), rounded={"planted": "bfloat16"})
+    (warning,) = checks(frame, rounded={"planted": "bfloat16"})
     assert "model.dtype=float32" in warning.text
-    (warning,) = checks(frame, per_seat(frame), effects(frame), rounded={"planted": "Q4_K_M"})
+    (warning,) = checks(frame, rounded={"planted": "Q4_K_M"})
     assert warning.text.endswith("in Q4_K_M can cause. Check them with an F32 file of the model.")
     assert raised(frame) == []
 
@@ -126,5 +140,5 @@ def test_answers_are_mean_distributions_or_else_frequencies():
 def test_the_dispositions_warning_names_no_gap_beyond_the_endowment(sound):
     two = sound[sound.game < 2]
     frame = two.assign(contribution=10 * two.game)
-    (text,) = (text for kind, text in checks(frame, per_seat(frame), effects(frame)) if kind == "Dispositions")
+    (text,) = (text for kind, text in checks(frame) if kind == "Dispositions")
     assert "+0.00 points)" in text

@@ -1,6 +1,7 @@
 """Effects, findings and checks on the outcomes of game files, from players whose effects are known."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -205,6 +206,27 @@ def test_the_means_after_play_weigh_each_game_the_same(tmp_path):
     assert float(row[heads.index("told no name")]) == pytest.approx(by_game, abs=0.005)
 
 
+def test_the_means_after_play_weigh_games_of_any_length_the_same(tmp_path):
+    (model := tmp_path / "fading.yaml").write_text("{id: fading, rule: '11 - round'}", "utf-8")
+    keys = ["pairings=NNNN", "games=8", "game.rounds=10", "game.end_chance=0.3", "conditions=no_name"]
+    folder = play(tmp_path / "run", f"model={model}", *keys)
+    derived.write_decisions(open_folder(folder))
+    frame = pgg_local.load(folder)
+    by_game = frame.groupby("game")["contribution"].mean().mean()
+    assert abs(by_game - frame["contribution"].mean()) > 0.1
+    assert mean_outcomes(folder)[1][1][-1] == f"{by_game:.2f}"
+    assert subjects(findings.section(report_on(folder))) == [
+        f"The mean contribution is {by_game:.2f} when told no name."
+    ]
+
+
+def test_an_exact_run_that_compares_nothing_gives_the_mean_of_its_distributions(tmp_path):
+    (model := tmp_path / "wary.yaml").write_text("{id: wary, rules: {move: '[1, 3]'}}", "utf-8")
+    keys = ["game=dilemma", "pairings=NN", "games=2", "game.rounds=1", "conditions=no_name"]
+    (subject,) = subjects(findings.section(report_on(play(tmp_path / "run", f"model={model}", *keys))))
+    assert subject == "The mean of cooperation is 0.250 when told no name."
+
+
 def test_a_round_is_not_called_a_total(runs):
     files = effects.rounds_section(report_on(runs["commons"])).files
     assert "catch,catch,mean" in files["effects_by_round.csv"]
@@ -216,6 +238,7 @@ def test_a_script_gets_no_verdict_beside_a_model_in_another_role(runs):
     seats = experiment.seats
     seats.loc[seats["seat"] == 1, ["model", "scripted"]] = "Receiver", False
     experiment.effects["share_returned"]["model"] = "Receiver"
+    report = replace(report, experiments=[replace(experiment)])  # So that its models are read again.
     assert subjects(findings.section(report)) == ["Told its own name, Receiver scores higher on share returned."]
 
 
@@ -246,7 +269,7 @@ def test_checks_follow_the_scale(runs):
     for selfish, is_warned in ((104, False), (100, True)):
         prices = np.where(experiment.decisions["disposition"] == "S", selfish, 102.0)
         decisions = experiment.decisions.assign(mean=prices, mean_expected=prices)
-        text = dict(checks.checks(decisions, experiment.seats, experiment.main)).get("Dispositions", "")
+        text = dict(checks.of_games(replace(experiment, decisions=decisions))).get("Dispositions", "")
         assert ("scores lower on price when selfish" in text) == is_warned
         assert bool(text) == is_warned
 

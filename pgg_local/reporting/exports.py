@@ -1,28 +1,23 @@
 """Tables for other programs: any table as CSV, the decisions as one flat table, and the effects as LaTeX."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from pgg_local.analysis.distributions import expected
+from pgg_local.analysis.distributions import contribution_means
 from pgg_local.analysis.games import GAME
-from pgg_local.analysis.outcomes import CONTRIBUTION, listed_outcomes
+from pgg_local.analysis.outcomes import default_outcome
 from pgg_local.columns import expected_column
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_GREEK_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
-_GREEK = f"{_GREEK_CAPITALS} {_GREEK_CAPITALS.lower()} alpha beta epsilon zeta eta iota kappa mu nu rho tau chi"
+_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_GREEK_NAMES = f"{_CAPITALS} {_CAPITALS.lower()} alpha beta epsilon zeta eta iota kappa mu nu rho tau chi"
+_GREEK = "ΓΔΘΛΞΠΣΥΦΨΩγδθλξπσυφψωαβεζηικμνρτχ"
 # What pdfLaTeX sets with no further package.
 _BUILT_IN = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßœłšžčćńśźżřěğş"
 _OF_THE_ANALYSIS = ["contrasts", "smallest_effect", "estimator"]
-
-
-def _greek(name: str) -> str:
-    case = "CAPITAL" if name.istitle() else "SMALL"
-    return unicodedata.lookup(f"GREEK {case} LETTER {name.upper().replace('LAMBDA', 'LAMDA')}")
 
 
 _LATEX = str.maketrans(
@@ -31,7 +26,7 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
     | {"\N{MINUS SIGN}": "$-$", "\N{MULTIPLICATION SIGN}": r"$\times$", "\N{EN DASH}": "--"}
     | {"\N{RIGHT SINGLE QUOTATION MARK}": "'"}
-    | {_greek(name): f"$\\{name}$" for name in _GREEK.split()}
+    | {letter: f"$\\{name}$" for letter, name in zip(_GREEK, _GREEK_NAMES.split(), strict=True)}
 )
 
 
@@ -67,9 +62,8 @@ def latex(tables: Sequence[tuple[str, pd.DataFrame]]) -> str:
             r"\bottomrule \endfoot",
         ]
         for contrast, rows in table.groupby("Contrast", sort=False):
-            lines.append(
-                rf"\midrule \multicolumn{{{len(names)}}}{{l}}{{\emph{{{str(contrast).translate(_LATEX)}}}}} \\*"
-            )
+            heading = rf"\emph{{{str(contrast).translate(_LATEX)}}}"
+            lines.append(rf"\midrule \multicolumn{{{len(names)}}}{{l}}{{{heading}}} \\*")
             lines += map(_latex_row, rows[names].itertuples(index=False))
         lines.append(r"\end{longtable}}")
     return "\n".join([r"% Needs \usepackage{booktabs,longtable}.", *_unicode_check("".join(lines)), *lines]) + "\n"
@@ -100,37 +94,24 @@ def flat_table(decisions: pd.DataFrame) -> pd.DataFrame:
     game = _numbered(frame, GAME)
     draws = frame[["seed", "pairing", "wording", "game"]].assign(alone=game.where(frame["decoding"] != "exact", 0))
     player = _numbered(frame.assign(game_id=game), ["game_id", "seat"])
-    ids = {"game_id": game, "pair_id": _numbered(draws, list(draws.columns)), "player_id": player}
-    others, means = _of_default_outcome(frame, game)
-    in_order = frame["round"].sort_values(kind="stable").index
+    ids = pd.DataFrame({"game_id": game, "pair_id": _numbered(draws, list(draws.columns)), "player_id": player})
+    of_games = frame.reindex(columns=["outcomes", "group"]).astype(object).fillna({"outcomes": "", "group": 0})
+    value, mean = pd.Series(np.nan, frame.index), pd.Series(np.nan, frame.index)
+    for listing, rows in frame.groupby(of_games["outcomes"]):
+        name = default_outcome(rows.iloc[0]).name
+        value[rows.index] = rows[name]
+        mean[rows.index] = rows[expected_column(name)] if listing else contribution_means(rows)
+    # The mean of the other seats of its group that have a value.
+    of_round = value.groupby([game, frame["round"], of_games["group"]])
+    count = of_round.transform("count") - value.notna()
+    others = (of_round.transform("sum") - value.fillna(0)) / count.where(count > 0)
+    others_last = others[frame["round"].sort_values(kind="stable").index].groupby(player).shift()
     stored = frame["probabilities"].dropna()
     sizes = stored.map(len)
     # The columns are the same whatever the decoding, and run to p_10 at least.
-    of_public_goods = frame["outcomes"].isna() if "outcomes" in frame else slice(None)
-    width = max([11, *(frame.loc[of_public_goods, "endowment"].unique() + 1), *sizes.unique()])
+    width = max([11, *(frame.loc[of_games["outcomes"] == "", "endowment"].unique() + 1), *sizes.unique()])
     chances = np.full((len(frame), int(width)), np.nan)
-    for size, rows in stored.groupby(sizes):
-        chances[rows.index, : int(str(size))] = np.stack(rows.tolist())
-    added = {
-        "others_last": others[in_order].groupby(player[in_order]).shift(),
-        "expected": means,
-        **{f"p_{value}": column for value, column in enumerate(chances.T)},
-    }
-    kept = frame.drop(columns=["probabilities", *_OF_THE_ANALYSIS])
-    return pd.concat([pd.DataFrame(ids), kept, pd.DataFrame(added, frame.index)], axis=1)
-
-
-def _of_default_outcome(frame: pd.DataFrame, game: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """For each decision, the mean of the other seats of its group that have a value, and its own expected value."""
-    listings = frame.get("outcomes", pd.Series(np.nan, frame.index))
-    others = (frame["pool"] - frame[CONTRIBUTION]) / (frame["players"] - 1)
-    stored = frame.loc[listings.isna() & frame["probabilities"].notna(), [CONTRIBUTION, "probabilities"]]
-    means = pd.Series(expected(stored), stored.index).reindex(frame.index)
-    group = frame.get("group", pd.Series(0, frame.index)).fillna(0)
-    for listing, rows in frame.groupby(listings):
-        name = listed_outcomes(listing)[0].name
-        of_round = rows[name].groupby([game[rows.index], rows["round"], group[rows.index]])
-        count = of_round.transform("count") - rows[name].notna()
-        others[rows.index] = (of_round.transform("sum") - rows[name].fillna(0)) / count.where(count > 0)
-        means[rows.index] = rows[expected_column(name)]
-    return others, means
+    for size, lists in stored.groupby(sizes):
+        chances[lists.index, : int(str(size))] = np.stack(lists.tolist())
+    kept = frame.drop(columns=["probabilities", *_OF_THE_ANALYSIS]).assign(others_last=others_last, expected=mean)
+    return pd.concat([ids, kept, pd.DataFrame(chances).add_prefix("p_")], axis=1)

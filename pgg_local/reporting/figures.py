@@ -20,8 +20,9 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from pgg_local.analysis.contrasts import many_names
 from pgg_local.analysis.games import ALL, CONDITIONS, PILOT, in_order
-from pgg_local.analysis.intervals import ALPHA
+from pgg_local.analysis.intervals import ALPHA, Values
 from pgg_local.reporting import words
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,17 @@ class Look(NamedTuple):
     marker: str
 
 
+class Style(NamedTuple):
+    """How `draw` shows its series. Their `intervals` are a "band", "bars" or nothing, and are spread over `room`."""
+
+    intervals: str
+    marker_size: float
+    line_width: float = 1
+    room: float = 0
+
+
+BAND, BOLD, LINES = Style("band", 1.8), Style("band", 3.5, 1.4), Style("", 3)
+BARS, POINTS = Style("bars", 2.2, room=0.3), Style("bars", 4.5, line_width=0, room=0.6)
 INK, GREY = "#1c2430", "#8a93a0"
 # Okabe and Ito's colours, which stay distinct under colour blindness. Markers tell series apart too.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -42,7 +54,7 @@ DPI = 300
 #: In inches: a journal's column (86 mm), its page (178 by 235 mm), and about the width of a letter.
 COLUMN, PAGE, PAGE_HEIGHT, LETTER = 3.4, 7.0, 9.25, 0.057
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
-_OURS, _THEIRS = Look(INK, "o"), Look(GREY, "D")
+_BLACK = Look(INK, "o")
 # The conditions of the whole report that is being drawn.
 _CONDITIONS: ContextVar[Collection[str]] = ContextVar("conditions", default=())
 _LEGEND_ROW = 0.15  # In inches.
@@ -115,10 +127,33 @@ def drawing(conditions: Collection[str] = ()) -> Iterator[None]:
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
+def looks(names: Iterable[str]) -> dict[str, Look]:
+    """A colour and a marker for each name."""
+    return dict(zip(names, map(Look, cycle(PALETTE), cycle(MARKERS)), strict=False))
+
+
+def condition_looks(conditions: Iterable[str]) -> dict[str, Look]:
+    """A colour and a marker for each condition. The usual conditions look the same in every report."""
+    drawn, usual = in_order(conditions), looks(CONDITIONS)
+    present = in_order([*drawn, *_CONDITIONS.get()])
+    colours = cycle([*(usual[name].colour for name in CONDITIONS if name not in present), *PALETTE])
+    markers = cycle(reversed(MARKERS))
+    every_look = {name: usual.get(name) or Look(next(colours), next(markers)) for name in present}
+    return {name: every_look[name] for name in drawn}
+
+
+def wrapped(text: str, width: int = 30) -> str:
+    return "\n".join(textwrap.fill(line, max(width, 8), max_lines=4, placeholder="…") for line in text.split("\n"))
+
+
+def whole_numbers() -> MaxNLocator:
+    return MaxNLocator(nbins=5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+
+
 def panels(
-    count: int, columns: int, width: float, height: float, margin: float = 0.8, share_y: bool = True
+    count: int, columns: int, width: float, height: float, margin: float = 0.8, share: str = "xy"
 ) -> tuple[Figure, list[Axes]]:
-    """`count` panels of about `width` by `height` inches on shared axes, with `margin` for the labels on the left.
+    """`count` panels of about `width` by `height` inches, with `margin` for the labels on the left.
 
     The figure is as wide as a journal's column if they about fit that, and else as its page.
     """
@@ -126,7 +161,7 @@ def panels(
     rows = math.ceil(count / columns)
     size = COLUMN if columns * width + margin < COLUMN + 0.5 else PAGE, rows * height + 0.6
     figure = Figure(figsize=size, layout="constrained")
-    axes = list(figure.subplots(rows, columns, sharex=True, sharey=share_y, squeeze=False).flat)
+    axes = list(figure.subplots(rows, columns, sharex="x" in share, sharey="y" in share, squeeze=False).flat)
     for index in range(count, len(axes)):
         axes[index].remove()
         axes[index - columns].tick_params(labelbottom=True)
@@ -143,48 +178,13 @@ def titled_panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
     figure, axes = panels(count, columns, width, height, 0.6)
     for ax, title in zip(axes, titles, strict=True):
         ax.set_title(title)
-        ax.grid(axis="y")
     return figure, axes
-
-
-def stripes(ax: Axes, lines: int) -> None:
-    for y in range(1, lines, 2):
-        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
-
-
-def looks(names: Iterable[str]) -> dict[str, Look]:
-    """A colour and a marker for each name."""
-    return dict(zip(names, map(Look, cycle(PALETTE), cycle(MARKERS)), strict=False))
-
-
-def curve(ax: Axes, rows: pd.DataFrame, x: str, look: Look, bold: bool = False) -> None:
-    """The `mean` of each row against its column `x`, in a band that reaches `half` to each side."""
-    at, mean, half = rows[[x, "mean", "half"]].to_numpy(float).T
-    ax.fill_between(at, mean - half, mean + half, color=look.colour, alpha=0.18, linewidth=0)
-    ax.plot(
-        at, mean, color=look.colour, marker=look.marker, markersize=3.5 if bold else 1.8, linewidth=1.4 if bold else 1
-    )
-
-
-def label(figure: Figure, x: str, y: str, series: Mapping[str, Look]) -> None:
-    """Name the axes that the panels share, and the series."""
-    figure.supxlabel(x)
-    figure.supylabel(y)
-    legend(figure, series)
-
-
-def condition_looks(conditions: Iterable[str]) -> dict[str, Look]:
-    """A colour and a marker for each condition. The usual conditions look the same in every report."""
-    drawn, usual = in_order(conditions), looks(CONDITIONS)
-    present = in_order([*drawn, *_CONDITIONS.get()])
-    colours = cycle([*(usual[name].colour for name in CONDITIONS if name not in present), *PALETTE])
-    markers = cycle(reversed(MARKERS))
-    every_look = {name: usual.get(name) or Look(next(colours), next(markers)) for name in present}
-    return {name: every_look[name] for name in drawn}
 
 
 def legend(figure: Figure, series: Mapping[str, Look]) -> None:
     """A legend above the panels, in which the usual conditions are given in words."""
+    if not series:
+        return
     names = list(map(words.condition, series))
     handles = [Line2D([], [], color=colour, marker=marker, markersize=3.5) for colour, marker in series.values()]
     columns = max(1, min(len(names), int(figure.get_figwidth() / (0.5 + LETTER * max(map(len, names))))))
@@ -194,18 +194,118 @@ def legend(figure: Figure, series: Mapping[str, Look]) -> None:
         figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * rows)
 
 
-def whole_numbers() -> MaxNLocator:
-    return MaxNLocator(nbins=5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+def scale(ax: Axes, low: float, high: float) -> None:
+    """Show an outcome's whole range on the y axis."""
+    ax.set_ylim(low - 0.03 * (high - low), high + 0.03 * (high - low))
+    if high - low >= 10:
+        ax.yaxis.set_major_locator(whole_numbers())
 
 
-def wrapped(text: str, width: int = 30) -> str:
-    return "\n".join(textwrap.fill(line, max(width, 8), max_lines=4, placeholder="…") for line in text.split("\n"))
+def name_lines(ax: Axes, labels: Sequence[str]) -> None:
+    """Make the y axis a striped list, in which line `n` from the top is at height `n`."""
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.locator_params(axis="x", nbins=5)
+    ax.grid(axis="x")
+    for y in range(1, len(labels), 2):
+        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
+
+
+def _estimates(rows: pd.DataFrame, column: str) -> tuple[Values, Values, Values]:
+    """A column, with the ends of its intervals: from the rows' `half` width, or else their `ci_low` and `ci_high`."""
+    values, half, low, high = rows.reindex(columns=[column, "half", "ci_low", "ci_high"]).to_numpy(float).T
+    return (values, values - half, values + half) if "half" in rows else (values, low, high)
+
+
+def _shifts(series: Collection[str], room: float) -> dict[str, float]:
+    """Places side by side within `room`, so that intervals do not hide each other."""
+    return {name: room * ((place + 0.5) / len(series) - 0.5) for place, name in enumerate(series)}
+
+
+def _with_controls(conditions: pd.Series) -> tuple[dict[str, Look], dict[str, Look]]:
+    """The looks of the conditions but for many control names, and the entry in a legend that those share."""
+    names = many_names(conditions.unique())
+    entry = {f"{len(names)} other names, without bars": Look(GREY, ".")} if names else {}
+    return condition_looks(set(conditions.unique()) - names), entry
+
+
+def draw(
+    ax: Axes, rows: pd.DataFrame, x: str, y: str, series: Mapping[str, Look], by: str = "condition", style: Style = BAND
+) -> None:
+    """Column `y` against `x`, with any intervals, for each value of `by`. One that is not among `series` is faint."""
+    ax.grid(visible=True, axis="y")
+    shifts = _shifts(series, style.room)
+    for name, line in rows.groupby(by, observed=True, sort=False):
+        at, (values, low, high) = line[x].to_numpy(float) + shifts.get(str(name), 0), _estimates(line, y)
+        if name not in series:
+            ax.plot(at, values, color=GREY, alpha=0.6, linewidth=0.5, marker=".", markersize=1, zorder=1.5)
+            continue
+        colour, marker = series[str(name)]
+        if style.intervals == "band" and len(line) > 1:  # That of a single point would have no width.
+            ax.fill_between(at, low, high, color=colour, alpha=0.17, linewidth=0)
+        elif style.intervals:
+            ax.vlines(at, low, high, color=colour, alpha=0.6, linewidth=1)
+        ax.plot(at, values, color=colour, marker=marker, markersize=style.marker_size, linewidth=style.line_width)
+
+
+def curves(
+    rows: pd.DataFrame,
+    x: str,
+    y: str,
+    labels: tuple[str, str],
+    style: Style = BAND,
+    series: Mapping[str, Look] | None = None,
+    by: str = "condition",
+    zero: bool = False,
+) -> Figure:
+    """`draw` against whole numbers, in a panel for each title in the column `panel`, with the axes' `labels`.
+
+    The `series` are by default the conditions. One that has no rows is only an entry in the legend.
+    """
+    series, controls = (dict(series), {}) if series else _with_controls(rows[by])
+    parts = dict(list(rows.groupby("panel", observed=True, sort=False)))
+    figure, axes = titled_panels(list(map(str, parts)))
+    for ax, part in zip(axes, parts.values(), strict=True):
+        if zero:
+            ax.axhline(0, color=GREY, linewidth=0.8, zorder=1)
+        draw(ax, part, x, y, series, by, style)
+    axes[0].set_xlim(rows[x].min() - 0.5, rows[x].max() + 0.5)
+    axes[0].xaxis.set_major_locator(whole_numbers())
+    figure.supxlabel(labels[0])
+    figure.supylabel(wrapped(labels[1], 32), ha="left")
+    legend(figure, series | controls)
+    return figure
+
+
+def dots(rows: pd.DataFrame, x: str, label: str) -> Figure:
+    """Column `x` with its intervals: a panel for each `panel`, a line for each `line`, and a dot for each condition."""
+    series, controls = _with_controls(rows["condition"])
+    parts, shifts = rows.groupby("panel", observed=True, sort=False), _shifts(series, 0.75)
+    lines = [list(part["line"].unique()) for _, part in parts]
+    height = 0.3 + max(map(len, lines)) * (0.14 + 0.06 * len(series))
+    are_alike = all(others == lines[0] for others in lines)
+    figure, axes = panels(len(parts), 3 if are_alike else 2, 2.4, height, 1, "xy" if are_alike else "x")
+    for ax, (title, part), names in zip(axes, parts, lines, strict=True):
+        for condition, points in part.groupby("condition", observed=True):
+            colour, marker = series.get(str(condition), Look(GREY, "."))
+            heights = np.add(list(map(names.index, points["line"])), shifts.get(str(condition), 0))
+            values, low, high = _estimates(points, x)
+            if condition in series:
+                ax.hlines(heights, low, high, colour, linewidth=1)
+            ax.plot(values, heights, marker, color=colour, markersize=3)
+        ax.set_title(wrapped(str(title)))
+        name_lines(ax, [wrapped(name, 28) for name in names])
+    figure.supxlabel(label)
+    legend(figure, series | controls)
+    return figure
 
 
 class Panel(NamedTuple):
     """Rows of an effects table, each with the label of its `line` in the plot.
 
-    A row may be marked `thin`, as one wording under the pooled effect, or `imported`.
+    A row may be marked `thin`, as one wording under the pooled effect. A column `filled` says which points are,
+    in place of the rule that `Forest.marks` gives.
     """
 
     title: str
@@ -213,96 +313,123 @@ class Panel(NamedTuple):
     smallest_effect: float | None = None
 
 
-def forest(plots: Sequence[Panel], lines: Sequence[str], columns: int, limit: float, axis: str = "") -> Figure:
-    """Panels side by side on one scale, out to ±`limit`. The `axis` is by default the change in the rows' outcome."""
-    rows = pd.concat([panel.rows for panel in plots])
-    wordings = looks(sorted(rows.loc[_marked(rows, "thin"), "wording"].unique()))
-    columns = min(columns, len(plots))
-    labels = [wrapped(line, 22 if columns == 1 else 46) for line in lines]
-    margin = 0.15 + LETTER * max(len(part) for text in labels for part in text.splitlines())
-    width = ((COLUMN if columns == 1 else PAGE) - margin) / columns
-    titles = [wrapped(panel.title, int(width / LETTER)) for panel in plots]
-    step = line_height(len(lines), len(wordings)) + 0.08 * max(text.count("\n") for text in labels)
-    height = step * len(lines) + 0.12 * (1 + max(title.count("\n") for title in titles))
-    figure, axes = panels(len(plots), columns, width, height, margin)
-    mixed = _marked(rows, "imported").nunique() > 1
-    for ax, panel, title in zip(axes, plots, titles, strict=True):
-        ax.set_title(title)
-        _frame(ax, panel, len(lines))
-        placed = panel.rows.assign(y=panel.rows["line"].map(lines.index))
-        _draw(ax, placed, wordings, limit, mixed)
-    axes[0].set_yticks(range(len(lines)), labels)
-    axes[0].set(ylim=(len(lines) - 0.5, -0.5), xlim=(-limit, limit))
-    figure.supxlabel(axis or wrapped(words.terms(rows).axis, int(figure.get_figwidth() / LETTER)))
-    if wordings:
-        named = {words.POOLED.get(name, name): look for name, look in wordings.items()}
-        legend(figure, {"extrapolated": _OURS} | named)
-    elif mixed:
-        legend(figure, {"imported games": _THEIRS, "played here": _OURS})
-    return figure
+class Forest:
+    """Panels of effects on one scale, which reaches from minus `limit` to `limit`."""
 
+    def __init__(self, plots: Sequence[Panel]) -> None:
+        self.plots, self.rows = plots, pd.concat([panel.rows for panel in plots], ignore_index=True)
+        self.lines: list[str] = list(self.rows["line"].unique())
+        self.columns = 4 if len(plots) in (4, 7, 8) else min(3, len(plots))
+        self.wordings = looks(sorted(self.rows["wording"][_marked(self.rows, "thin")].unique()))
+        self.band = max(panel.smallest_effect or 0 for panel in plots)
+        # A pilot's interval may be so wide that it would squash the rest.
+        widths = self.rows["ci_high"] - self.rows["ci_low"]
+        narrow = widths[widths > 0].quantile(0.25, interpolation="lower")
+        kept = self.rows[(self.rows["n"] >= PILOT) | ~(widths > 3 * narrow)]
+        ends = pd.concat([kept["ci_low"], kept["ci_high"], self.rows["diff"]])
+        self.limit = 1.1 * max(float(ends.abs().max()), self.band) or 1.0  # Exact effects of 0 give no scale.
 
-def line_height(lines: int, wordings: int) -> float:
-    return (0.26 if lines < 6 else 0.17) + 0.035 * wordings
+    def marks(self, family: str = "within its run and study") -> str:
+        """The caption's sentences on how to read the marks."""
+        exact = _marked(self.rows, "exact")
+        text = f"Lines are 95% intervals. A filled point has p < 0.05 after Holm's correction {family}"
+        text += ", or is exact." if exact.any() else "."
+        if exact.all():
+            text = "Each point is exact."
+        elif (self.rows[["ci_low", "ci_high"]].abs() > _EDGE * self.limit).any(axis=None):
+            text += " An arrow means that a pilot's interval runs off the scale."
+        if (self.rows["wording"] == ALL).any():
+            text += " The black interval extrapolates to other wordings like these, and so allows for their spread."
+        return f"{text} The yellow band is the smallest effect of interest." if self.band else text
 
+    @property
+    def _line_height(self) -> float:
+        return (0.26 if len(self.lines) < 6 else 0.17) + 0.035 * len(self.wordings)
 
-def reach(rows: pd.DataFrame, smallest_effect: float | None = None) -> float:
-    """How far the axis goes: past the band of the smallest effect, and to every estimate and interval, but for a
-    pilot's interval that would squash the rest.
-    """
-    widths = rows["ci_high"] - rows["ci_low"]
-    narrow = widths[widths > 0].quantile(0.25, interpolation="lower") if (widths > 0).any() else math.inf
-    kept = rows[(rows["n"] >= PILOT) | ~(widths > 3 * narrow)]
-    ends = pd.concat([kept["ci_low"], kept["ci_high"], rows["diff"]])
-    return 1.1 * max(float(ends.abs().max()), smallest_effect or 0) or 1.0  # Exact effects of 0 have no width to go by.
+    def pages(self) -> list[Figure]:
+        """The panels, in as many figures as it takes for each to fit a page."""
+        count = self.columns * max(1, int((PAGE_HEIGHT - 1) / (0.6 + len(self.lines) * self._line_height)))
+        return [self.figure(plots=self.plots[first : first + count]) for first in range(0, len(self.plots), count)]
 
+    def figure(self, axis: str = "", plots: Sequence[Panel] = ()) -> Figure:
+        """By default it has all the panels, and its `axis` is the change in their outcome."""
+        plots = plots or self.plots
+        columns = min(self.columns, len(plots))
+        labels = [wrapped(line, 22 if columns == 1 else 46) for line in self.lines]
+        margin = 0.15 + LETTER * max(len(part) for text in labels for part in text.splitlines())
+        width = ((COLUMN if columns == 1 else PAGE) - margin) / columns
+        titles = [wrapped(panel.title, int(width / LETTER)) for panel in plots]
+        step = self._line_height + 0.08 * max(text.count("\n") for text in labels)
+        height = step * len(labels) + 0.12 * (1 + max(title.count("\n") for title in titles))
+        figure, axes = panels(len(plots), columns, width, height, margin)
+        for ax, panel, title in zip(axes, plots, titles, strict=True):
+            ax.set(title=title, xlim=(-self.limit, self.limit))
+            ax.axvline(0, color=GREY, linewidth=0.7)
+            ax.spines["left"].set_visible(False)
+            name_lines(ax, labels)
+            if panel.smallest_effect:
+                ax.axvspan(-panel.smallest_effect, panel.smallest_effect, color="#F0E442", alpha=0.25, linewidth=0)
+            self._draw(ax, panel.rows.assign(y=panel.rows["line"].map(self.lines.index)))
+        figure.supxlabel(axis or wrapped(words.terms(self.rows).axis, int(figure.get_figwidth() / LETTER)))
+        if self.wordings:
+            named = {words.POOLED.get(name, name): look for name, look in self.wordings.items()}
+            legend(figure, {"extrapolated": _BLACK} | named)
+        return figure
 
-def marks(rows: pd.DataFrame, limit: float, family: str = "within its run and study") -> str:
-    """The caption's sentences on how to read the marks."""
-    if _marked(rows, "exact").all():
-        return "Each point is exact."
-    text = f"Lines are 95% intervals. A filled point has p < 0.05 after Holm's correction {family}"
-    text += ", or is exact." if _marked(rows, "exact").any() else "."
-    cut = (rows[["ci_low", "ci_high"]].abs() > _EDGE * limit).any(axis=None)
-    return f"{text} An arrow means that a pilot's interval runs off the scale." if cut else text
+    def _draw(self, ax: Axes, rows: pd.DataFrame) -> None:
+        thin = _marked(rows, "thin")
+        offsets = np.linspace(-0.08, 0.38, len(self.wordings))
+        for offset, (wording, look) in zip(offsets, self.wordings.items(), strict=True):
+            self._intervals(ax, rows[thin & (rows["wording"] == wording)].assign(filled=True), offset, look, 0.5)
+        bold = [(rows[~thin], _BLACK)]
+        if "condition" in rows and not self.wordings:  # Colour is then free to show the condition.
+            series = condition_looks(rows["condition"])
+            bold = [(rows[rows["condition"] == name], look) for name, look in series.items()]
+        for part, look in bold:
+            self._intervals(ax, part, -0.28 * ((part["wording"] == ALL) & bool(self.wordings)), look, 1.1)
+
+    def _intervals(self, ax: Axes, rows: pd.DataFrame, offset: float | pd.Series, look: Look, width: float) -> None:
+        if rows.empty:
+            return
+        edge, heights, (colour, marker) = _EDGE * self.limit, rows["y"] + offset, look
+        ax.hlines(heights, rows["ci_low"].clip(lower=-edge), rows["ci_high"].clip(upper=edge), colour, linewidth=width)
+        for end, arrow, cut in ((-edge, "<", rows["ci_low"] < -edge), (edge, ">", rows["ci_high"] > edge)):
+            if cut.any():
+                ax.scatter([end] * cut.sum(), heights[cut], 9 * width, colour, marker=arrow, linewidths=0)
+        filled = rows["filled"] if "filled" in rows else (rows["p_holm"] < ALPHA) | _marked(rows, "exact")
+        fills = list(np.where(filled, colour, "white"))
+        ax.scatter(rows["diff"], heights, 12 * width**2, marker=marker, facecolors=fills, edgecolors=colour, zorder=3)
 
 
 def _marked(rows: pd.DataFrame, flag: str) -> pd.Series:
     return rows[flag].eq(True) if flag in rows else pd.Series(False, rows.index)
 
 
-def _frame(ax: Axes, panel: Panel, lines: int) -> None:
-    ax.axvline(0, color=GREY, linewidth=0.7)
-    ax.grid(axis="x")
-    ax.locator_params(axis="x", nbins=5)
-    ax.tick_params(axis="y", length=0)
-    ax.spines["left"].set_visible(False)
-    stripes(ax, lines)
-    if panel.smallest_effect:
-        ax.axvspan(-panel.smallest_effect, panel.smallest_effect, color="#F0E442", alpha=0.25, linewidth=0)
+# The older forms, until their last callers go.
+def stripes(ax: Axes, lines: int) -> None:
+    for y in range(1, lines, 2):
+        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
 
 
-def _draw(ax: Axes, rows: pd.DataFrame, wordings: dict[str, Look], limit: float, mixed: bool) -> None:
-    thin, imported = _marked(rows, "thin"), _marked(rows, "imported") & mixed
-    offsets = np.linspace(-0.08, 0.38, len(wordings))
-    for offset, (wording, (colour, marker)) in zip(offsets, wordings.items(), strict=True):
-        series = rows[thin & (rows["wording"] == wording)]
-        _intervals(ax, series, series["y"] + offset, colour, 0.5, limit)
-        ax.scatter(series["diff"], series["y"] + offset, s=3, color=colour, marker=marker, zorder=3)
-    bold = [(rows[~thin & ~imported], _OURS), (rows[~thin & imported], _THEIRS)]
-    if "condition" in rows and not (wordings or mixed):  # Colour is then free to show the condition.
-        bold = [(rows[rows["condition"] == name], look) for name, look in condition_looks(rows["condition"]).items()]
-    for series, (colour, marker) in bold:
-        if len(series):
-            heights = series["y"] - 0.28 * ((series["wording"] == ALL) & bool(wordings))
-            fills = list(np.where((series["p_holm"] < ALPHA) | _marked(series, "exact"), colour, "white"))
-            _intervals(ax, series, heights, colour, 1.1, limit)
-            ax.scatter(series["diff"], heights, 15, marker=marker, facecolors=fills, edgecolors=colour, zorder=4)
+def curve(ax: Axes, rows: pd.DataFrame, x: str, look: Look, bold: bool = False) -> None:
+    draw(ax, rows.assign(condition=""), x, "mean", {"": look}, style=BOLD if bold else BAND)
 
 
-def _intervals(ax: Axes, rows: pd.DataFrame, heights: pd.Series, colour: str, width: float, limit: float) -> None:
-    edge = _EDGE * limit
-    ax.hlines(heights, rows["ci_low"].clip(lower=-edge), rows["ci_high"].clip(upper=edge), colour, linewidth=width)
-    for end, marker, cut in ((-edge, "<", rows["ci_low"] < -edge), (edge, ">", rows["ci_high"] > edge)):
-        if cut.any():
-            ax.scatter([end] * cut.sum(), heights[cut], 9 * width, colour, marker=marker, linewidths=0)
+def label(figure: Figure, x: str, y: str, series: Mapping[str, Look]) -> None:
+    figure.supxlabel(x)
+    figure.supylabel(y)
+    legend(figure, series)
+
+
+def forest(plots: Sequence[Panel], lines: Sequence[str], columns: int, limit: float, axis: str = "") -> Figure:
+    plot = Forest(plots)
+    plot.lines, plot.columns, plot.limit = list(lines), columns, limit
+    return plot.figure(axis)
+
+
+def reach(rows: pd.DataFrame) -> float:
+    return Forest([Panel("", rows)]).limit
+
+
+def marks(rows: pd.DataFrame, limit: float, family: str) -> str:
+    return Forest([Panel("", rows)]).marks(family)

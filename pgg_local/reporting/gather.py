@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,21 +12,13 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pgg_local.analysis import outcomes
 from pgg_local.analysis.claims import with_threshold
 from pgg_local.analysis.contrasts import KEYS, Contrasts, default_contrasts
-from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
+from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions, expected
 from pgg_local.analysis.effects import is_exact, unit_effects
 from pgg_local.analysis.games import game_ids, groups, per_seat, told_apart
-from pgg_local.analysis.outcomes import (
-    CONTRIBUTION,
-    FIRST_ROUND,
-    SANCTIONS,
-    is_of_game_file,
-    outcomes_of,
-    played_rounds,
-    span,
-    tested_outcomes,
-)
+from pgg_local.analysis.outcomes import CONTRIBUTION, FIRST_ROUND, SANCTIONS
 from pgg_local.analysis.reasoning import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
 from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS, SETTINGS
@@ -35,7 +27,7 @@ from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
 from pgg_local.game.rules import Outcome
 from pgg_local.reporting import words
-from pgg_local.store.folder import Folder, RunFolder, run_name
+from pgg_local.store.folder import Folder, RunFolder
 from pgg_local.store.manifest import asked_for
 from pgg_local.store.tables import to_frame
 
@@ -51,44 +43,27 @@ FAILED, ALL_ZERO = "that hold a failed reply", "in which nobody ever contributes
 _LONG = ["probabilities", "reasoning", "thinking"]
 
 
-@dataclass(frozen=True)
 class ReportedRun:
-    """A run folder in a report. `dropped` counts the games that are left out, by the flag that they have.
+    """A run folder in a report. It was `played` here, or is an import: `of_people`, or of the paper's games."""
 
-    `partners` counts the other games that are left out of a contrast, because they are paired with one of those.
-    """
-
-    folder: Folder
-    smallest_effect: float | None
-    dropped: dict[str, int]
-    partners: int = 0
-
-    @property
-    def name(self) -> str:
-        return run_name(self.folder.path)
-
-    @property
-    def played(self) -> RunFolder | None:
-        """The folder, unless it is an import."""
-        return self.folder if isinstance(self.folder, RunFolder) else None
-
-    @property
-    def of_people(self) -> bool:
-        """Whether these are imported games of people, whose source brings its own title and methods."""
-        return not isinstance(self.folder, RunFolder) and self.folder.of_humans
+    def __init__(self, folder: Folder, smallest_effect: float | None) -> None:
+        self.folder, self.name = folder, folder.name
+        self.played = played = folder if isinstance(folder, RunFolder) else None
+        self.of_people = not isinstance(folder, RunFolder) and folder.of_humans
+        self.smallest_effect = smallest_effect or (played.config.smallest_effect if played else None)
+        self.contrasts = {self.name: played.config.contrasts} if played and played.config.contrasts else {}
+        requests = asked_for(played.stored) if played and played.stored else []
+        self.to_a_precision = [config for config in requests if config.precision]
+        #: The games that are left out, by their flag, and the others that leave a contrast as `partners` of those.
+        self.dropped: dict[str, int] = {}
+        self.partners = 0
 
     @cached_property
     def actions(self) -> pd.DataFrame:
         """Its messages, punishments and rewards, in all games."""
-        return to_frame(pa.concat_tables(self.folder.action_batches()))
+        return to_frame(self.folder.actions())
 
-    @property
-    def to_a_precision(self) -> list[Config]:
-        """The run's requests that have a precision."""
-        stored = self.played.stored if self.played else None
-        return [config for config in asked_for(stored) if config.precision] if stored else []
-
-    @property
+    @cached_property
     def engines(self) -> list[dict[str, Any]]:
         """Each distinct way in which a language model was run, under the name that the tables give it."""
         if not self.played:
@@ -114,7 +89,7 @@ class ReportedRun:
         return {engine["model"]: engine["dtype"] or "its server's dtype" for engine in engines}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Experiment:
     """One study and lineup of a run: a played run has one, and an import has several.
 
@@ -132,91 +107,55 @@ class Experiment:
     first_round: pd.DataFrame
     without: dict[str, tuple[int, pd.DataFrame]]
 
-    @property
-    def key(self) -> tuple[str, ...]:
-        """What tells it from every other experiment of a report."""
-        return self.run.name, self.keys["study"], self.keys["lineup"]
+    def __post_init__(self) -> None:
+        row, seats = self.seats.iloc[0], self.seats
+        self.key: tuple[str, ...] = self.run.name, self.keys["study"], self.keys["lineup"]
+        self.game_name, self.of_game_file = str(row["game_name"]), outcomes.is_of_game_file(row)
+        self.variations = outcomes.variations_of(row)
+        #: The most rounds that its games have. Their players were told the `rounds` in `keys`.
+        self.rounds = outcomes.played_rounds(row)
+        self.finished_games = int(seats["finished"].sum() // self.keys["players"])
 
-    @cached_property
-    def outcomes(self) -> dict[str, Outcome]:
-        """The game's own outcomes, of which the first is the default."""
-        return {name: outcome for name, outcome in outcomes_of(self.seats.iloc[0]).items() if name in self.effects}
+        #: The game's own outcomes. The first is the default: it has the `main` effects, which are at most its `span`.
+        self.outcomes = {name: outcome for name, outcome in outcomes.outcomes_of(row).items() if name in self.effects}
+        self.outcome = next(iter(self.outcomes.values()))
+        self.main, self.span = self.effects[self.outcome.name], outcomes.span(self.outcome, self.rounds)
+        self.terms = words.terms(self.outcome, self.rounds)
+
+        self.models: list[str] = list(seats.sort_values("seat")["model"].unique())
+        covered = seats[seats["seat"].isin({seat for outcome in self.outcomes.values() for seat in outcome.seats})]
+        chosen = set(covered.loc[~covered["scripted"], "model"]) or set(covered["model"])
+        #: The models that the findings are about. Scripts count only where no outcome covers a language model.
+        self.subjects = [model for model in self.models if model in chosen]
+        #: What to group by, so that seats of one model that are told different things are not averaged.
+        self.seat_key = ["seat"] if self.run.played and told_apart(seats).any() else []
 
     @property
-    def outcome(self) -> Outcome:
-        return next(iter(self.outcomes.values()))
+    def config(self) -> Config:
+        """That of a run which was played here."""
+        assert self.run.played
+        return self.run.played.config
 
     @property
-    def main(self) -> pd.DataFrame:
-        """The effects on the default outcome."""
-        return self.effects[self.outcome.name]
+    def contrasts(self) -> Contrasts | None:
+        return self.run.contrasts.get(self.run.name)
 
     @property
     def reported(self) -> list[Outcome]:
         """The outcomes that get findings and figures. Punishment and reward have a section of their own."""
-        return [
-            outcome for outcome in self.outcomes.values() if outcome == self.outcome or outcome.name not in SANCTIONS
-        ]
+        return [self.outcome, *(outcome for name, outcome in list(self.outcomes.items())[1:] if name not in SANCTIONS)]
 
     @cached_property
-    def rounds(self) -> int:
-        """The most rounds that its games have. Their players were told the `rounds` in `keys`."""
-        return played_rounds(self.seats.iloc[0])
+    def actions(self) -> pd.DataFrame:
+        """The messages, punishments and rewards in the games of `decisions`."""
+        rows, games = self.run.actions, self.decisions[GAME_COLUMNS].drop_duplicates()
+        return rows[rows["study"] == self.key[1]].merge(games.astype(rows[GAME_COLUMNS].dtypes))
 
     def is_exact(self, outcome: str) -> bool:
         return is_exact(self.seats, self.effects[outcome], outcome)
 
-    @property
-    def terms(self) -> words.Terms:
-        return words.terms(self.outcome, self.rounds)
-
-    @property
-    def span(self) -> float:
-        """The largest effect on the default outcome that there can be."""
-        return span(self.outcome, self.rounds)
-
-    @property
-    def game_name(self) -> str:
-        return str(self.seats["game_name"].iloc[0])
-
-    @cached_property
-    def of_game_file(self) -> bool:
-        return is_of_game_file(self.seats.iloc[0])
-
-    @cached_property
-    def models(self) -> list[str]:
-        return list(self.seats.sort_values("seat")["model"].unique())
-
-    @cached_property
-    def subjects(self) -> list[str]:
-        """The models that the findings are about, in the seats that some outcome covers.
-
-        Scripted players count only where no language model has such a seat.
-        """
-        covered = {seat for outcome in self.outcomes.values() for seat in outcome.seats}
-        seats = self.seats[self.seats["seat"].isin(covered)]
-        models = set(seats.loc[~seats["scripted"], "model"]) or set(seats["model"])
-        return [model for model in self.models if model in models]
-
-    @cached_property
-    def told_apart(self) -> bool:
-        """Whether seats of one model are told different things, so that they must not be averaged."""
-        return bool(self.run.played and told_apart(self.seats).any())
-
-    @property
-    def actions(self) -> pd.DataFrame:
-        """The messages, punishments and rewards in the games of `decisions`."""
-        rows, games = self.run.actions, self.decisions[GAME_COLUMNS].drop_duplicates()
-        study: str = self.keys["study"]
-        return rows[rows["study"] == study].merge(games.astype(rows[GAME_COLUMNS].dtypes))
-
-    @property
-    def contrasts(self) -> Contrasts | None:
-        return self.run.played.config.contrasts if self.run.played else None
-
-    @property
-    def finished_games(self) -> int:
-        return int(self.seats["finished"].sum() // self.keys["players"])
+    def of_subjects(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[rows["model"].isin(self.subjects)]
 
     def short(self, model: str) -> str:
         """A model's name without its owner, unless that is what tells two apart."""
@@ -225,49 +164,75 @@ class Experiment:
         tails = [name.rpartition("/")[2] for name in self.models]
         return model.rpartition("/")[2] if len(set(tails)) == len(tails) else model
 
+    @property
+    def names(self) -> list[str]:
+        """Its study in words, and its lineup unless people played."""
+        first, *rest = map(self.short, self.models)
+        lineup = f"{first} with {words.listed(rest)}" if rest else first
+        return [words.study(self.keys["study"]), *([] if self.run.of_people else [lineup])]
+
     def keyed(self, table: pd.DataFrame, *keys: str) -> pd.DataFrame:
         """`table` after columns with these of its keys, as it is written to a file."""
         return table.assign(**{key: self.keys[key] for key in keys})[[*keys, *table.columns]]
 
-    @property
-    def seat_key(self) -> list[str]:
-        """What to group by so that seats stay apart where they must: "seat", or nothing."""
-        return ["seat"] if self.told_apart else []
 
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Report:
-    """All that the sections of a page draw on."""
+    """All that the sections of a page draw on. `baseline` is a run's name, and `trend` a key."""
 
     runs: list[ReportedRun]
     experiments: list[Experiment]
     keywords: Sequence[str]
-    estimator: str | None = None
-    #: The name of the run that the others are tested against.
-    baseline: str | None = None
-    #: The key against which the runs are drawn.
-    trend: str | None = None
+    estimator: str | None
+    baseline: str | None
+    trend: str | None
 
-    @cached_property
-    def has_game_files(self) -> bool:
-        return any(experiment.of_game_file for experiment in self.experiments)
+    def __post_init__(self) -> None:
+        self.has_game_files = any(experiment.of_game_file for experiment in self.experiments)
+        names = [experiment.names for experiment in self.experiments]
+        #: The study and the lineup, where all experiments have the same.
+        self.shared = [name for name in names[0] if all(name in others for others in names)] if names else []
+        self._settings = {experiment: self._own_settings(experiment) for experiment in self.experiments}
+        #: The experiments in the order for reading: imports first, then by study, model, its size, and origin.
+        self.ordered = sorted(self.experiments, key=self._place)
 
-    def title(self, experiment: Experiment) -> str:
+    def _place(self, experiment: Experiment) -> tuple[Any, ...]:
+        names = experiment.keys["study"], experiment.names[-1], self.origin(experiment)
+        return bool(experiment.run.played), *map(_natural, names)
+
+    def _own_settings(self, experiment: Experiment) -> list[str]:
+        """Its game if that needs naming, and the settings that vary among the played runs of its study and game."""
+        if not experiment.run.played:
+            return []
+        kind, keys = (experiment.keys["study"], experiment.game_name), experiment.keys
+        peers = [peer for peer in self.experiments if peer.run.played and (peer.keys["study"], peer.game_name) == kind]
+        is_shared = len(self.experiments) > 1 and len({peer.game_name for peer in self.experiments}) == 1
+        settings = [words.game(experiment.game_name)] if self.has_game_files and not is_shared else []
+        for key in SETTINGS:
+            if pd.notna(keys[key]) and len({peer.keys[key] for peer in peers}) > 1:
+                settings.append(f"{key} {keys[key]}")
+        # Then what no column tells apart among the runs of one lineup, such as a dtype or a display name.
+        configs = [peer.config for peer in peers if peer.keys["lineup"] == keys["lineup"]]
+        for name, value in varying(experiment.config, configs).items():
+            if not (value is None or name in SETTINGS or name.endswith("chat_template")):
+                settings.append(words.setting(name, value))
+        return settings
+
+    def origin(self, experiment: Experiment) -> str:
+        """The settings that tell it from other runs of its study and models, or where none do, the run's name."""
+        settings = self._settings[experiment]
+        alike = [peer for peer in self.experiments if self._settings[peer] == settings]
+        is_ambiguous = [peer.names for peer in alike].count(experiment.names) > 1
+        return ", ".join([f"run {experiment.run.name}", *settings] if is_ambiguous else settings)
+
+    def title(self, experiment: Experiment, omitted: Sequence[str] = ()) -> str:
         """Such as "Study 3, SmolLM2-135M-Instruct", then what tells it from the other runs."""
-        title, origin = ", ".join(_names(experiment)), self.origin(experiment)
-        return f"{title} ({origin})" if origin else title
+        names, origin = ", ".join(name for name in experiment.names if name not in omitted), self.origin(experiment)
+        return f"{names} ({origin})" if names and origin else names or origin or "default settings"
 
     def label(self, experiment: Experiment) -> str:
         """Only what tells it from the other experiments, such as "multiplier 1.2"."""
-        names = ", ".join(name for name in _names(experiment) if name not in self.shared)
-        origin = self.origin(experiment)
-        return f"{names} ({origin})" if names and origin else names or origin or "default settings"
-
-    @cached_property
-    def shared(self) -> list[str]:
-        """The study and the lineup, where all experiments have the same."""
-        names = list(map(_names, self.experiments))
-        return [name for name in names[0] if all(name in others for others in names)] if names else []
+        return self.title(experiment, self.shared)
 
     def heading(self, experiment: Experiment) -> str:
         """Its label where the report has several experiments, and otherwise nothing."""
@@ -278,77 +243,26 @@ class Report:
         headings = dict.fromkeys(map(self.heading, self.ordered))
         return [(heading, by_heading[heading]) for heading in headings if heading in by_heading]
 
-    def origin(self, experiment: Experiment) -> str:
-        """The settings that tell it from other runs of its study and models, or where none do, the run's name."""
-        return self._origins[experiment.key]
-
-    @cached_property
-    def ordered(self) -> list[Experiment]:
-        """The experiments in the order for reading: imports first, then by study, model, its size, and origin."""
-
-        def key(experiment: Experiment) -> tuple[Any, ...]:
-            names = experiment.keys["study"], _lineup(experiment), self.origin(experiment)
-            return bool(experiment.run.played), *map(_natural, names)
-
-        return sorted(self.experiments, key=key)
-
-    @cached_property
-    def _origins(self) -> dict[tuple[str, ...], str]:
-        settings = [[*self._swept(experiment), *self._variant(experiment)] for experiment in self.experiments]
-        names = [(experiment.keys["study"], _lineup(experiment)) for experiment in self.experiments]
-        descriptions = list(zip(names, settings, strict=True))
-        origins = {}
-        for experiment, (name, parts) in zip(self.experiments, descriptions, strict=True):
-            is_ambiguous = descriptions.count((name, parts)) > 1
-            origins[experiment.key] = ", ".join([f"run {experiment.run.name}", *parts] if is_ambiguous else parts)
-        return origins
-
-    def _swept(self, experiment: Experiment) -> list[str]:
-        """The settings that vary among the played runs of its study and game, after the game if that needs naming."""
-        if not experiment.run.played:
-            return []
-        kind = experiment.keys["study"], experiment.game_name
-        peers = [peer for peer in self.experiments if peer.run.played and (peer.keys["study"], peer.game_name) == kind]
-        given = [key for key in SETTINGS if pd.notna(experiment.keys[key])]
-        swept = [f"{key} {experiment.keys[key]}" for key in given if len({peer.keys[key] for peer in peers}) > 1]
-        is_shared = len(self.experiments) > 1 and len({peer.game_name for peer in self.experiments}) == 1
-        return [words.game(experiment.game_name), *swept] if self.has_game_files and not is_shared else swept
-
-    def _variant(self, experiment: Experiment) -> Iterator[str]:
-        """What no column tells apart among the runs of one study and lineup, such as a dtype or a display name."""
-        if not experiment.run.played:
-            return
-        peers = [
-            peer.run.played.config
-            for peer in self.experiments
-            if peer.run.played and peer.key[1:] == experiment.key[1:] and peer.game_name == experiment.game_name
-        ]
-        for name, value in varying(experiment.run.played.config, peers).items():
-            if not (value is None or name in SETTINGS or name.endswith("chat_template")):
-                yield words.setting(name, value)
-
     def figure_name(self, kind: str, experiment: Experiment) -> str:
         if len(self.experiments) == 1:
             return kind
-        run = [experiment.run.name, *self._swept(experiment), *self._variant(experiment)] if self.runs[1:] else []
+        run = [experiment.run.name, *self._settings[experiment]] if self.runs[1:] else []
         models = " with ".join(map(experiment.short, experiment.models))
         return " ".join([kind, "study", experiment.keys["study"], models, *run])
-
-
-def _names(experiment: Experiment) -> list[str]:
-    """Its study, and its lineup unless people played."""
-    return [words.study(experiment.keys["study"]), *([] if experiment.run.of_people else [_lineup(experiment)])]
-
-
-def _lineup(experiment: Experiment) -> str:
-    first, *rest = map(experiment.short, experiment.models)
-    return f"{first} with {words.listed(rest)}" if rest else first
 
 
 def _natural(text: str) -> list[tuple[str, float]]:
     """A key that sorts the numbers in a name by their value, so that 360M comes before 1.7B, and that before 14B."""
     parts = re.findall(r"(\D*)(\d+(?:\.\d+)?)?(m\b)?", text.casefold())
     return [(letters, float(number or 0) / (1000 if millions else 1)) for letters, number, millions in parts]
+
+
+def expected_by_game(decisions: pd.DataFrame, outcome: Outcome, by: Sequence[str]) -> pd.Series:
+    """Each game's value, for each of `by`. A stored distribution counts by its mean, free of the chance in one draw."""
+    game = list(dict.fromkeys([*by, *GAME_COLUMNS]))
+    rows = decisions[[*game, "seat"]].assign(value=expected(decisions, outcome.name)).dropna(subset="value")
+    seats = rows.groupby([*game, "seat"], observed=True)["value"].agg(outcome.over_rounds)
+    return seats.groupby(game, observed=True).mean()
 
 
 def gather(
@@ -364,20 +278,8 @@ def gather(
 ) -> Report:
     check_smallest_effect(smallest_effect)
     flags = [flag for flag, drop in ((FAILED, drop_failed), (ALL_ZERO, drop_all_zero)) if drop]
-    runs, experiments = [], []
-    for folder in folders:
-        frame, dropped = _decisions(folder), {}
-        whole = per_seat(frame) if flags else None
-        for flag in flags:
-            marked = _flagged(frame, flag)[game_ids(frame)]
-            if marked.any():
-                dropped[flag] = _count(frame[marked])
-                frame = frame[~marked]
-        configured = folder.config.smallest_effect if isinstance(folder, RunFolder) else None
-        partners = _partners(folder, whole, frame) if dropped and whole is not None else 0
-        runs.append(ReportedRun(folder, smallest_effect or configured, dropped, partners))
-        # The adjusted estimator needs games that were not chosen by how they went.
-        experiments += _experiments(runs[-1], frame, PLAIN if dropped else estimator, whole if dropped else None)
+    runs = [ReportedRun(folder, smallest_effect) for folder in folders]
+    experiments = [experiment for run in runs for experiment in _experiments(run, flags, estimator)]
     names = list(dict.fromkeys(experiment.outcome.name for experiment in experiments))
     if smallest_effect and len(names) > 1:
         raise UserError(
@@ -401,48 +303,43 @@ def _flagged(frame: pd.DataFrame, flag: str) -> NDArray[np.bool_]:
     return has(frame["finished"]) & has(frame[CONTRIBUTION].notna()) & ~anyone_gives
 
 
-def _count(decisions: pd.DataFrame) -> int:
-    return len(np.unique(game_ids(decisions)))
+def _kept(run: ReportedRun, flags: Sequence[str]) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The decisions and `per_seat` without the games that have a flag, which the run counts, and `per_seat` of all."""
+    frame = _decisions(run.folder)
+    seats = whole = per_seat(frame)
+    for flag in flags:
+        marked = _flagged(frame, flag)
+        if marked.any():
+            run.dropped[flag], frame = int(marked.sum()), frame[~marked[game_ids(frame)]]
+            seats = per_seat(frame)
+    if run.dropped and run.played and run.played.config.decoding == "exact":
+        before, after = ({*map(tuple, rows.query("finished")[GAME_COLUMNS].to_numpy())} for rows in (whole, seats))
+        contrasts = run.played.config.contrasts or default_contrasts(whole["condition"].unique())
+        pairs = [order for pair in contrasts for order in itertools.permutations(pair)]
+        partners = {(other, *game) for name, *game in before - after for own, other in pairs if own == name}
+        run.partners = len(partners & after)
+    return frame, seats, whole
 
 
-def _partners(folder: Folder, whole: pd.DataFrame, kept: pd.DataFrame) -> int:
-    """How many finished games are `kept`, but are paired in some contrast with a game of `whole` that is not."""
-    if not isinstance(folder, RunFolder) or folder.config.decoding != "exact":
-        return 0
-    before, after = (
-        set(rows.loc[rows["finished"].astype(bool), GAME_COLUMNS].itertuples(index=False, name=None))
-        for rows in (whole, kept)
-    )
-    contrasts = folder.config.contrasts or default_contrasts(whole["condition"].unique())
-    pairs = [order for pair in contrasts for order in itertools.permutations(pair)]
-    partners = {(other, *game) for name, *game in before - after for own, other in pairs if own == name}
-    return len(partners & after)
-
-
-def _experiments(
-    run: ReportedRun, frame: pd.DataFrame, estimator: str | None, whole: pd.DataFrame | None
-) -> list[Experiment]:
-    """`whole` is `per_seat` of all the run's games, where `frame` lacks some that were dropped."""
-    pairs = run.played.config.contrasts if run.played else None
-    contrasts = {run.name: pairs} if pairs else {}
-    seats = per_seat(frame)
+def _experiments(run: ReportedRun, flags: Sequence[str], estimator: str | None) -> list[Experiment]:
+    frame, seats, whole = _kept(run, flags)
     if seats.empty:
         return []
-    stored = Distributions(frame, estimator)
     # The studies of an import can differ in their stages.
     kinds = seats.drop_duplicates(["variations", "outcomes"]).to_dict("records")
-    outcomes = dict.fromkeys(name for row in kinds for name in tested_outcomes(row) if name in seats)
-    # A smallest effect is in the units of the default outcome, which comes first.
-    smallest = dict.fromkeys([next(iter(outcomes)), FIRST_ROUND, None], run.smallest_effect)
+    names = list(dict.fromkeys(name for row in kinds for name in outcomes.tested_outcomes(row) if name in seats))
 
-    def effects(seats: pd.DataFrame, outcome: str | None, stored: Distributions | None = None) -> pd.DataFrame:
-        table = unit_effects(seats, outcome, contrasts, stored)
-        if whole is not None:  # A dropped game would look like one that has yet to be played.
-            counts = unit_effects(whole, outcome, contrasts)[[*KEYS, "n_unfinished"]]
+    def effects(seats: pd.DataFrame, outcome: str, stored: Distributions | None = None) -> pd.DataFrame:
+        table = unit_effects(seats, outcome, run.contrasts, stored)
+        if run.dropped:  # A dropped game would look like one that has yet to be played.
+            counts = unit_effects(whole, outcome, run.contrasts)[[*KEYS, "n_unfinished"]]
             table["n_unfinished"] = table[KEYS].merge(counts, how="left")["n_unfinished"].to_numpy()
-        return with_threshold(table, smallest.get(outcome))
+        # A smallest effect is in the units of the default outcome, which comes first.
+        return with_threshold(table, run.smallest_effect if outcome in (names[0], FIRST_ROUND) else None)
 
-    tables = {outcome: effects(seats, outcome, stored) for outcome in outcomes}
+    # The adjusted estimator needs games that were not chosen by how they went.
+    stored = Distributions(frame, PLAIN if run.dropped else estimator)
+    tables = {name: effects(seats, name, stored) for name in names}
     first_round, without = tables[FIRST_ROUND], {}
     if run.played and not stored.is_asked(run.name):
         first_round = effects(seats, FIRST_ROUND, Distributions(frame, ADJUSTED))
@@ -450,23 +347,15 @@ def _experiments(
         for flag in (FAILED, ALL_ZERO):
             marked = _flagged(frame, flag)[game_ids(seats)]
             if marked.any():
-                without[flag] = (seats[marked], effects(seats[~marked], None))
+                without[flag] = (seats[marked & (seats["seat"] == 0)], effects(seats[~marked], names[0]))
     if not seats["finished"].all():
         frame = frame[frame["finished"].to_numpy(dtype=bool)]
-    return [
-        Experiment(
-            run=run,
-            keys=keys,
-            decisions=_part(frame, keys),
-            seats=its_seats,
-            effects={outcome: _part(table, keys) for outcome, table in tables.items()},
-            first_round=_part(first_round, keys),
-            without={
-                flag: (_count(_part(games, keys)), _part(table, keys)) for flag, (games, table) in without.items()
-            },
-        )
-        for keys, its_seats in groups(seats, RUN_COLUMNS)
-    ]
+    experiments = []
+    for keys, part in groups(seats, RUN_COLUMNS):
+        own = {name: _part(table, keys) for name, table in tables.items()}
+        flagged = {flag: (len(_part(games, keys)), _part(table, keys)) for flag, (games, table) in without.items()}
+        experiments.append(Experiment(run, keys, _part(frame, keys), part, own, _part(first_round, keys), flagged))
+    return experiments
 
 
 def _decisions(folder: Folder) -> pd.DataFrame:

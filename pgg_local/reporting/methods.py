@@ -5,7 +5,6 @@ from importlib import resources
 from typing import Any
 
 import jinja2
-import pandas as pd
 
 from pgg_local.analysis.adjusted import LEAST_PAIRS
 from pgg_local.analysis.distributions import ADJUSTED
@@ -19,74 +18,55 @@ from pgg_local.game.definition import FieldRule
 from pgg_local.game.rules import Rules
 from pgg_local.play.design import deciding_seats
 from pgg_local.reporting import words
-from pgg_local.reporting.blocks import Block, Folded, Section
+from pgg_local.reporting.blocks import Block, Folded, Section, collected
 from pgg_local.reporting.checks import requested_rows
-from pgg_local.reporting.gather import Report, ReportedRun
+from pgg_local.reporting.gather import Experiment, Report, ReportedRun
 from pgg_local.reporting.words import listed, ordinal
 from pgg_local.store.folder import RunFolder
 
 
 def section(report: Report) -> Section:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)  # The page escapes the paragraphs.
-    environment.filters.update(
-        counted=words.counted,
-        listed=listed,
-        pairing=words.pairing,
-        study=words.study,
-        game=words.game,
-        g="{:g}".format,
-        n="{:,}".format,
-    )
-    source = (resources.files("pgg_local.reporting") / "methods.jinja").read_text(encoding="utf-8")
-    template = environment.from_string(source)
-    blocks: list[Block] = []
-    folds: dict[str, list[Block]] = {}
+    environment.filters.update(counted=words.counted, listed=listed, pairing=words.pairing, game=words.game)
+    environment.filters.update(seats=_seats, g="{:g}".format, n="{:,}".format)
+    template = environment.from_string((resources.files("pgg_local.reporting") / "methods.jinja").read_text("utf-8"))
+    content: dict[str, list[Block]] = {"": []}
     for run in report.runs:
-        values = _of_run(report, run) | (_of_play(run.played) if run.played else {})
+        experiments = [experiment for experiment in report.experiments if experiment.run is run]
+        values = _of_run(run, experiments) | (_of_play(run.played) if run.played else {})
         texts = (template.render(values, paragraph=name) for name in ("design", "statistics"))
         paragraphs = [" ".join(text.split()) for text in texts if text.strip()]
-        headings = [report.heading(experiment) for experiment in report.experiments if experiment.run is run]
-        if len(headings) == 1 and headings[0]:
-            folds[headings[0]] = list(paragraphs)
+        if len(experiments) == 1 or len(report.runs) == 1:
+            content.setdefault("" if len(experiments) != 1 else report.heading(experiments[0]), []).extend(paragraphs)
         else:
-            blocks += [Folded(run.name, paragraphs)] if len(report.runs) > 1 else paragraphs
-    return Section("Methods", blocks, folds)
+            content[""].append(Folded(run.name, paragraphs))
+    return collected("Methods", content)
 
 
-def _of_run(report: Report, run: ReportedRun) -> dict[str, Any]:
+def _of_run(run: ReportedRun, experiments: Sequence[Experiment]) -> dict[str, Any]:
     """What the template is told of any run."""
-    experiments = [experiment for experiment in report.experiments if experiment.run is run]
     tables = [experiment.main for experiment in experiments if len(experiment.main)]
     families = dict(sorted((table["study"].iloc[0], int(table["family_size"].iloc[0])) for table in tables))
+    requested = [(request, requested_rows(table, request)) for request in run.to_a_precision for table in tables]
     return {
         "run": run,
         "of_game_file": bool(run.played and isinstance(run.played.config.game, FileGameSettings)),
-        "outcome": experiments[0].outcome if experiments else None,
+        "experiment": experiments[0] if experiments else None,
         "finished": sum(experiment.finished_games for experiment in experiments),
-        "told_apart": any(experiment.told_apart for experiment in experiments),
         "effects": tables[0].to_dict("list") if tables else None,
         "is_ridge": any((table["plain_floor"] & (table["estimator"] == ADJUSTED)).any() for table in tables),
         "families": [f"{words.counted(size, 'test')} in {words.study(study)}" for study, size in families.items()],
         "least_pairs": LEAST_PAIRS,
-        "precisions": [(request, _widest(table, request)) for request in run.to_a_precision for table in tables],
+        "precisions": [(request, (rows["ci_high"] - rows["ci_low"]).max() / 2) for request, rows in requested],
     }
-
-
-def _widest(table: pd.DataFrame, request: Config) -> str:
-    """The half-width that a request's intervals have reached, or "" if it has none."""
-    rows = requested_rows(table, request).dropna(subset="ci_low")
-    return words.terms(rows).number((rows["ci_high"] - rows["ci_low"]).max() / 2) if len(rows) else ""
 
 
 def _of_play(folder: RunFolder) -> dict[str, Any]:
     """What the template is told of a run that was played here."""
-    config, headers = folder.config, folder.journal.headers
-    letters = sorted(set("".join(config.pairings)), key=words.letter_order)
-    labels, rules = _labels(folder, game=0), config.game.rules
-    deciding = deciding_seats(rules)
-    idle = [seat for seat in range(rules.players) if seat not in deciding]
-    rounds = range(2, rules.rounds + 1)
+    config, headers, rules = folder.config, folder.journal.headers, folder.config.game.rules
+    letters, deciding = sorted(set("".join(config.pairings)), key=words.letter_order), deciding_seats(rules)
     texts = {folder.prompts.of(cell, seat) for cell in folder.cells for seat in deciding}
+    labels = [{seat.recorded_label(round + 1) for round in range(rules.rounds)} for seat in texts]
     versions = (f"{name} {version}" for header in headers for name, version in header["versions"].items() if version)
     return {
         "config": config,
@@ -94,16 +74,13 @@ def _of_play(folder: RunFolder) -> dict[str, Any]:
         "rules": rules,
         "parameters": _parameters(rules),
         "stages": [_stage(rules, name) for name, stage in rules.stages.items() if stage.ask or stage.draw],
-        "idle_seats": _seats(idle) if idle else "",
-        "outcome_seats": {name: _seats(outcome.seats) for name, outcome in rules.outcomes.items()},
+        "idle": [seat for seat in range(rules.players) if seat not in deciding],
         "has_model": any(not config.seats[seat].scripted for seat in deciding),
-        "labels_change": any(
-            seat.recorded_label(1) != seat.recorded_label(round) for seat in texts for round in rounds
-        ),
         "models": dict(zip(seat_names(config), config.seats, strict=True)),
         "lineup": _lineup(config),
-        "labels": labels,
-        "labels_vary": labels != _labels(folder, game=1),
+        "labels": _labels(folder, game=0),
+        "next_labels": _labels(folder, game=1),
+        "labels_change": any(len(of_seat) > 1 for of_seat in labels),
         "dispositions": [f"{disposition_name(letter)} ({letter})" for letter in letters],
         "planned": list(folder.cells.values()),
         "versions": list(dict.fromkeys(versions)),

@@ -37,7 +37,6 @@ from pgg_local.reporting.blocks import (
     Table,
     by_experiment,
 )
-from pgg_local.reporting.checks import low_legal_mass
 from pgg_local.reporting.figures import Look
 from pgg_local.reporting.findings import main_rows, pairs_seen, shown
 from pgg_local.reporting.gather import Experiment, Report
@@ -63,7 +62,6 @@ def _content(report: Report, experiment: Experiment) -> Iterator[Content]:
     if not (experiment.run.played and experiment.run.played.has_actions and len(experiment.decisions)):
         return
     actions = experiment.actions
-    yield from _caveats(experiment, actions)
     rows = targeted(actions)
     rows = rows[rows["model"].isin(experiment.subjects)]
     if rows.empty or CONTRIBUTION not in experiment.outcomes:
@@ -245,26 +243,6 @@ def _described(
         "player that ignores names can show such a difference, if contributions follow the name."
     )
     yield Folded("Table: its own name against the others", [Table(pd.DataFrame(columns), caption)])
-
-
-def _caveats(experiment: Experiment, actions: pd.DataFrame) -> Iterator[Caveat]:
-    """The checks on the replies that the actions hold. In a game file those are all replies."""
-    legal = "answer" if experiment.of_game_file else "first token"
-    for keys, rows in groups(actions[~actions["scripted"]], ["model", "stage"]):
-        model, stage = experiment.short(keys["model"]), keys["stage"]
-        limit = "game.talk.tokens" if stage == "talk" else f"the limit on the text in the stage {stage}"
-        faults = {
-            "text_truncated": Caveat("Cut messages", f"messages of {model} ran out of tokens. Raise {limit}."),
-            "truncated": Caveat(
-                "Truncated reasoning", f"texts of {model} in the stage {stage} ran out of reasoning_tokens."
-            ),
-            "forced_close": Caveat("Forced close", f"thoughts of {model} in the stage {stage} were closed unfinished."),
-        }
-        for column, (kind, text) in faults.items():
-            count = rows[column].eq(True).sum()
-            if count:
-                yield Caveat(kind, f"{count:,} of the {rows[column].count():,} {text}")
-        yield from low_legal_mass(rows["legal_mass"].dropna(), model, f"answers in the stage {stage}", legal=legal)
 
 
 def _by_deviation(

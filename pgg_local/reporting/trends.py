@@ -401,7 +401,7 @@ def _figure(trend: _Trend, points: pd.DataFrame, cells: Sequence[str]) -> matplo
         looks = figures.condition_looks(points["condition"])
     baseline_looks = figures.condition_looks([baseline] if baseline else [])
     rows = 2 if baseline else 1
-    figure, axes = figures.panels(rows * count, max(count, rows), 3, 1.2 if count > 1 else 1.7, share_y=False)
+    figure, axes = figures.panels(rows * count, max(count, rows), 3, 1.2 if count > 1 else 1.7, share="x")
     for place, cell in enumerate(cells):
         of_cell = points[points["cell"] == cell]
         for look in baseline_looks.values():

@@ -3,15 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
 from pgg_local.analysis.contrasts import BASELINE, NAME
 from pgg_local.analysis.games import ALL, DISPOSITIONS, MEAN, disposition_name
-from pgg_local.analysis.outcomes import CONTRIBUTION, in_one_round, span
+from pgg_local.analysis.outcomes import CONTRIBUTION, Row, in_one_round, span
 from pgg_local.columns import split_labels
 from pgg_local.game.rules import Outcome
 
@@ -29,76 +28,43 @@ MISSING = "\N{EN DASH}"
 #: What a reader is told of the rows that pool the wordings.
 POOLED = {MEAN: "mean of these", ALL: "all (extrapolated)"}
 _LONGEST_VALUE = 40
-_BELIEF = "belief about the others"  # As conf/game/public_goods.yaml calls it.
-_IN_POINTS = (CONTRIBUTION, "final points", "punishment sent", "reward sent")
+# The outcomes in points that a sentence names by a verb. The belief is called as conf/game/public_goods.yaml calls it.
+_BELIEF = "belief about the others"
+_VERBS = {
+    CONTRIBUTION: ("give", "gives", "gave"),
+    _BELIEF: ("expect", "expects", "expected"),
+    "punishment sent": ("punish", "punishes", "punished"),
+    "reward sent": ("reward", "rewards", "rewarded"),
+}
 
 
-@dataclass(frozen=True)
 class Terms:
     """How sentences, axes and tables speak of an outcome. `bound` is the largest effect that there can be."""
 
-    about: str = CONTRIBUTION
-    over_rounds: str = "mean"
-    bound: float = 10
+    def __init__(self, about: str = CONTRIBUTION, over_rounds: str = "mean", bound: float = 10) -> None:
+        is_mean = over_rounds == "mean"
+        verbs = _VERBS.get(about) if is_mean else None
+        self.about, self.over_rounds, self.bound = about, over_rounds, bound
+        self.is_contribution = is_mean and about == CONTRIBUTION
+        self.give, self.gives, self.gave = verbs or ("score", "scores", "scored")
+        #: What follows a number. A game's file gives no unit.
+        self.points = " points" if verbs else ""
+        self.unit = f"{self.points} a {'round' if is_mean else 'game'}".lstrip()
+        #: The unit in a caption.
+        self.measured = self.unit if verbs else f"{over_rounds} over rounds"
+        self.axis = f"Change in {about} ({self.measured})"
+        #: As in "its mean contribution" or "its total catch", and in "a difference in contributions".
+        self.mean = f"mean {about}" if is_mean else about
+        self.plural = "contributions" if self.is_contribution else about
+        self.either_way = self.way(True, False)
+        #: Enough to show a thousandth of the range.
+        self.decimals = 2 if about in (*_VERBS, "final points") else max(2, math.ceil(3 - math.log10(bound)))
 
-    @property
-    def is_contribution(self) -> bool:
-        return self.about == CONTRIBUTION and self.over_rounds == "mean"
-
-    @property
-    def decimals(self) -> int:
-        """Enough to show a thousandth of the range."""
-        return 2 if self.about in _IN_POINTS else max(2, math.ceil(3 - math.log10(self.bound)))
-
-    @property
-    def give(self) -> str:
-        if self.about == _BELIEF:
-            return "expect"
-        return "give" if self.is_contribution else "score"
-
-    def way(self, is_higher: bool) -> str:
-        """What follows `give`: "more", or "higher on cooperation"."""
-        if self.is_contribution:
-            return "more" if is_higher else "less"
-        if self.about == _BELIEF:
-            return f"{'more' if is_higher else 'less'} of the others"
-        return f"{'higher' if is_higher else 'lower'} on {self.about}"
-
-    @property
-    def either_way(self) -> str:
-        if self.about == _BELIEF:
-            return "more or less of the others"
-        return "more or less" if self.is_contribution else f"higher or lower on {self.about}"
-
-    @property
-    def plural(self) -> str:
-        """As in "a difference in contributions"."""
-        return "contributions" if self.is_contribution else self.about
-
-    @property
-    def mean(self) -> str:
-        """A game's value, such as "mean contribution" or "total catch"."""
-        return f"mean {self.about}" if self.over_rounds == "mean" else self.about
-
-    @property
-    def points(self) -> str:
-        """What follows a number. A game's file gives no unit."""
-        return " points" if self.is_contribution or self.about == _BELIEF else ""
-
-    @property
-    def unit(self) -> str:
-        return f"{self.points} a {'round' if self.over_rounds == 'mean' else 'game'}".lstrip()
-
-    @property
-    def measured(self) -> str:
-        """The unit in a caption."""
-        if self.is_contribution:
-            return "points a round"
-        return "mean over rounds" if self.over_rounds == "mean" else "sum over rounds"
-
-    @property
-    def axis(self) -> str:
-        return f"Change in {self.about} ({self.measured})"
+    def way(self, *are_higher: bool) -> str:
+        """What follows the verb: "more", or "higher or lower on cooperation"."""
+        up, down = ("more", "less") if self.points else ("higher", "lower")
+        of_what = " of the others" if self.about == _BELIEF else "" if self.points else f" on {self.about}"
+        return " or ".join(up if is_higher else down for is_higher in are_higher) + of_what
 
     def number(self, value: float, sign: str = "") -> str:
         return f"{value:{sign}.{self.decimals}f}"
@@ -110,14 +76,20 @@ class Terms:
     def signed(self, value: float) -> str:
         return signed(value, self.decimals)
 
-    def interval(self, row: "Mapping[Any, Any] | pd.Series") -> str:
+    def interval(self, row: Row) -> str:
         return interval(row, self.decimals)
+
+    def doubt(self, row: Row, is_known: bool) -> str:
+        return "known exactly" if is_known else f"95% interval {self.interval(row)}"
 
     def column(self, values: pd.Series) -> pd.Series:
         """Numbers for a table in the page, which shows a float to two decimals."""
-        if self.decimals == 2:
+        if self.decimals == 2 or values.dtype.kind != "f":
             return values
         return values.map(lambda value: self.number(value).replace("-", "\N{MINUS SIGN}"), na_action="ignore")
+
+
+POINTS = Terms()
 
 
 def terms(source: pd.DataFrame | Outcome, rounds: int = 1) -> Terms:
@@ -125,8 +97,8 @@ def terms(source: pd.DataFrame | Outcome, rounds: int = 1) -> Terms:
     if isinstance(source, Outcome):
         return Terms(source.about, source.over_rounds, span(source, rounds))
     if source.empty or "about" not in source:
-        return Terms()
-    return Terms(*source.iloc[0][["about", "over_rounds", "bound"]])
+        return Terms(bound=source["endowment"].iloc[0]) if len(source) and "endowment" in source else POINTS
+    return Terms(*(source[name].iloc[0] for name in ("about", "over_rounds", "bound")))
 
 
 def of_a_round(outcome: Outcome) -> str:
@@ -137,6 +109,30 @@ def of_a_round(outcome: Outcome) -> str:
 def listed(items: Iterable[str], last_word: str = "and") -> str:
     *first, last = items
     return f"{', '.join(first)} {last_word} {last}" if first else last
+
+
+def few(items: Sequence[str], last_word: str = "and") -> str:
+    """`listed`, with a count in place of the end of a long list."""
+    return listed(items if len(items) <= 4 else [*items[:3], f"{len(items) - 3} others"], last_word)
+
+
+def share(count: int, total: int, nouns: str) -> str:
+    """Such as "2 of 3 games", "both games" or "all 3 games"."""
+    if count < total:
+        return f"{count} of {total} {nouns}"
+    return f"both {nouns}" if total == 2 else f"all {total} {nouns}"
+
+
+def shown_in(count: int, total: int) -> str:
+    """What follows a claim that is shown in only some settings."""
+    return "" if count == total else f" (shown in {count} of {total} settings)"
+
+
+def estimate(row: Row, value: str = "diff", label: str = "") -> str:
+    """Such as "+0.30 (+0.10 to +0.50)". The `label` stands before the interval, if there is one."""
+    if math.isinf(row[value]):
+        return "infinite"
+    return signed(row[value]) + ("" if math.isnan(row["ci_low"]) else f" ({label}{interval(row)})")
 
 
 def counted(count: int, noun: str) -> str:
@@ -293,7 +289,7 @@ def signed(value: float, decimals: int = 2) -> str:
     return f"{value:+.{decimals}f}".replace("-", "\N{MINUS SIGN}")
 
 
-def interval(row: "Mapping[Any, Any] | pd.Series", decimals: int = 2) -> str:
+def interval(row: Row, decimals: int = 2) -> str:
     """Such as "+0.10 to +0.50"."""
     return f"{signed(row['ci_low'], decimals)} to {signed(row['ci_high'], decimals)}"
 

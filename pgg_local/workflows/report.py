@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pgg_local.columns import GAME_COLUMNS, expected_column
+from pgg_local.columns import expected_column
 from pgg_local.errors import UserError
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import Folder, RunFolder, open_folder, run_name
@@ -73,32 +73,26 @@ def mean_outcomes(path: Path) -> tuple[str, list[list[str]]]:
     """The title and the rows of a table of a run's default outcome in its finished games.
 
     It has a row for each wording, pairing and model, and a column for each condition. Seats that are told different
-    things get a row each. It uses the mean of each stored distribution, which is free of the chance in that one draw.
+    things get a row each.
     """
     import pandas as pd
 
     from pgg_local.analysis.contrasts import many_names
-    from pgg_local.analysis.distributions import expected
     from pgg_local.analysis.games import GAME, in_order, roles, told_apart
-    from pgg_local.reporting import words
+    from pgg_local.reporting import gather, words
 
-    cell = ["wording", "pairing", "model"]
     config = manifest.read_played(path).config
     outcome = next(iter(config.game.rules.outcomes.values()))
     columns = [*GAME, "model", "seat", "label", "round", "finished", "probabilities", outcome.name]
-    columns += {"outcomes", expected_column(outcome.name)}.intersection(decision_schema(config).names)
+    columns += {expected_column(outcome.name)}.intersection(decision_schema(config).names)
     with (path / derived.TABLE).open("rb") as file:
         frame = pd.read_parquet(file, columns=columns, dtype_backend="pyarrow").query("finished")
-    frame = frame[frame[outcome.name].notna()]
+    cell = ["wording", "pairing", "model"]
     if told_apart(frame[frame["round"] == 1]).any():
         frame, cell = frame.assign(role=roles(frame).map(words.ordinal)), [*cell, "role"]
-    frame = frame.assign(mean=expected(frame, outcome.name))
-    if "outcomes" in frame:  # Each game weighs the same, however many of its rounds have a value.
-        seats = frame.groupby(list(dict.fromkeys([*cell, *GAME_COLUMNS, "seat"])))["mean"].agg(outcome.over_rounds)
-        frame = seats.groupby(list(dict.fromkeys([*cell, *GAME_COLUMNS]))).mean().reset_index()
-    names = many_names(frame["condition"].unique())
-    condition = frame["condition"].mask(frame["condition"].isin(names), f"{len(names)} other names")
-    means = frame.groupby([*cell, condition])["mean"].mean().map("{:.2f}".format).unstack(fill_value="")
+    games, names = gather.expected_by_game(frame, outcome, cell).reset_index(), many_names(frame["condition"].unique())
+    condition = games["condition"].mask(games["condition"].isin(names), f"{len(names)} other names")
+    means = games.groupby([*cell, condition])["value"].mean().map("{:.2f}".format).unstack(fill_value="")
     conditions = in_order(means.columns)
     source = ", from the stored distribution of each decision" if config.decoding == "exact" else ""
     return f"Mean {outcome.about}{source}", [
