@@ -5,6 +5,7 @@ for hours or filling the memory.
 """
 
 import functools
+import inspect
 import math
 import re
 import sys
@@ -13,14 +14,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
+from numbers import Number
 from types import GeneratorType
 from typing import Any, NoReturn
 
 import jinja2
-import jinja2.tests
 from jinja2 import nodes
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.tests import TESTS
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -29,10 +31,12 @@ _WORK, _STEP = 10_000_000, 100
 # The processor time after which a template stops, should its steps be far slower than they are counted.
 _SECONDS = 3
 _MOST_DIGITS = 4300  # Python's own limit for printing a number.
-_MEASURED = (str, bytes, int, list, tuple, dict, range, MappingView)
+_SIZED = (str, bytes, list, tuple, dict, range, MappingView)
 # The filters and methods whose time or memory can grow with the square of what they are given.
 _QUADRATIC = {"batch", "decode", "encode", "fromkeys", "pprint", "round", "striptags", "to_bytes", "translate"}
 _QUADRATIC |= {"urlize", "wordwrap"}
+# What formats its first argument, if that is text. The three tests use %.
+_FORMATS = {"%", "format", "format_map", "divisibleby", "even", "odd"}
 _ADDRESS = re.compile(r"[\w<>]+ at 0x[0-9a-f]{6,}", re.IGNORECASE)
 # A width that is taken from an argument, as in %*d and {:{}}.
 _OPEN_WIDTH = re.compile(r"(%|\))[-+ #.\d]*+\*|\{[^{}:]*+:[^{}]*+\{")
@@ -75,43 +79,35 @@ def _checked(value: Any) -> Any:
         raise LimitError("it builds a set, whose order varies")
     if isinstance(value, Decimal) and abs(value.adjusted()) > _MOST_DIGITS:
         raise LimitError("it builds a number with too many digits")
-    _spend(_STEP + (len(str(value)) if isinstance(value, _MEASURED) else 0))
+    _spend(_STEP + (len(str(value)) if isinstance(value, (int, *_SIZED)) else 0))
     return value
 
 
-def _length(value: Any) -> int:
-    """The number of items in a value, or that a number may ask for."""
-    if isinstance(value, int):
-        return abs(value)
-    return len(value) if isinstance(value, str | bytes | list | tuple | dict | range | MappingView) else 0
-
-
-def _printed_length(value: Any) -> int:
-    if isinstance(value, int):
-        return abs(value)
-    return len(str(value)) if isinstance(value, _MEASURED) else 0
+def _size(value: Any, printed: bool) -> int:
+    """The items or the printed characters of a value, or those that a number may ask for."""
+    if isinstance(value, _SIZED):
+        return len(str(value) if printed else value)
+    return abs(value) if isinstance(value, int) else 0
 
 
 def _foresee(name: str, arguments: list[Any]) -> None:
     """Refuse a call that could take minutes or fill the memory before it returns, as `center(10**9)` would."""
-    # A sum of lists copies them all again at each item.
-    adds_lists = name == "sum" and sum(isinstance(argument, list | tuple) for argument in arguments) > 1
-    if name in _QUADRATIC or adds_lists:
-        _spend(sum(map(_printed_length, arguments)) ** 2 // 100)
-    measure = _printed_length if name in ("*", "tojson") else _length
-    _spend(math.prod(sorted(filter(None, map(measure, arguments)))[-2:]) // 10)
-
-
-def _foresee_format(text: object, arguments: object) -> None:
-    """Pay for the longest text that a format could give: each field at its width, and holding all of `arguments`."""
-    if isinstance(text, bytes):
-        text = text.decode("latin-1")
-    if not isinstance(text, str):
-        return
-    if _OPEN_WIDTH.search(text):
-        raise LimitError("it takes the width of a format from an argument")
-    widths = sum(float(digits) for digits in re.findall(r"\d+", text))
-    _spend(widths + (text.count("%") + text.count("{")) * len(str(arguments)))
+    subject, *others = arguments
+    if name in _FORMATS and not isinstance(subject, Number):
+        if _OPEN_WIDTH.search(str(subject)):
+            raise LimitError("it takes the width of a format from an argument")
+        # Each field may have its full width, and hold all the arguments.
+        widths = sum(map(float, re.findall(r"\d+", str(subject))))
+        _spend(widths + len(re.findall("[%{]", str(subject))) * len(str(others)))
+    elif name in TESTS or name in _FORMATS:
+        _spend(sum(_size(other, printed=True) for other in others if isinstance(other, _SIZED)))
+    else:
+        # A number that is being filtered is no size, and a sum of lists copies them all again at each item.
+        sized = others if isinstance(subject, int) and name != "*" else arguments
+        if name in _QUADRATIC or (name == "sum" and sum(isinstance(value, list | tuple) for value in sized) > 1):
+            _spend(sum(_size(value, printed=True) for value in sized) ** 2 // 100)
+        sizes = [_size(value, printed=name in ("*", "tojson")) for value in sized]
+        _spend(math.prod(sorted(filter(None, sizes))[-2:]) // 10)
 
 
 def _each_step(items: Iterable[Any], cost: int) -> Iterator[Any]:
@@ -127,15 +123,12 @@ def _with_known_length(name: str, arguments: Iterable[Any]) -> list[Any]:
 
 
 def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A filter that pays for its work."""
+    """A filter or a test that pays for its work."""
 
     @functools.wraps(function)
     def call(*given: Any, **options: Any) -> Any:
         arguments = _with_known_length(name, given)
-        # A number that is being filtered is no size.
-        _foresee(name, [*arguments[isinstance(arguments[0], int) :], *options.values()])
-        if name == "format":
-            _foresee_format(str(arguments[0]), (arguments[1:], options))
+        _foresee(name, [*arguments, *options.values()])
         result = _checked(function(*arguments, **options))
         return (_checked(item) for item in result) if isinstance(result, Iterator) else result
 
@@ -199,50 +192,28 @@ class Bounded(Deterministic):
     def __init__(self, **options: Any) -> None:
         super().__init__(finalize=_checked, optimized=False, **options)
         self.globals["namespace"] = _Namespace
-        tests: dict[str, Any] = self.tests
-        self.tests = {name: _paying(test) for name, test in tests.items()}
-
-    @functools.cached_property
-    def limited_filters(self) -> dict[str, Any]:
-        """The filters that it has at its first template, which include any that its maker has added."""
-        limited = {name: _limited(name, function) for name, function in self.filters.items()}
-        return limited | {"_each_step": _each_step, "_checked": _checked}
 
     def call(self, context: Context, function: Any, /, *given: Any, **options: Any) -> Any:
-        name = getattr(function, "__name__", "")
+        name, subject = getattr(function, "__name__", ""), getattr(inspect.unwrap(function), "__self__", None)
         arguments = _with_known_length(name, given)
-        _foresee(name, [getattr(function, "__self__", None), *arguments, *options.values()])
-        if name in ("format", "format_map"):
-            _foresee_format(getattr(function, "__wrapped__", function).__self__, (arguments, options))
+        _foresee(name, [subject, *arguments, *options.values()])
         return _checked(super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
             _spend(abs(right) * max(_STEP, 10 * len(str(left))))
-        elif operator == "%":
-            _foresee_format(left, right)
-        elif operator == "*" and any(isinstance(side, str | bytes | list | tuple) for side in (left, right)):
+        elif operator in ("%", "*") and (isinstance(left, _SIZED) or isinstance(right, _SIZED)):
             _foresee(operator, [left, right])
         return _checked(super().call_binop(context, operator, left, right))
 
 
-def _paying(test: Callable[..., Any]) -> Callable[..., Any]:
-    """A test that pays for what it compares its value with, as in `x is in y`."""
-
-    @functools.wraps(test)
-    def call(value: Any, *others: Any, **options: Any) -> Any:
-        for other in (*others, *options.values()):
-            _checked(other)
-        if test in (jinja2.tests.test_divisibleby, jinja2.tests.test_even, jinja2.tests.test_odd):
-            _foresee_format(value, others)  # These use %, which formats text.
-        return test(value, *others, **options)
-
-    return call
-
-
 def compile_bounded(environment: Bounded, source: str) -> jinja2.Template:
     _BUDGET.set(_Budget(1))  # Jinja works out constants as it compiles.
-    environment.filters = environment.limited_filters
+    if "_checked" not in environment.filters:  # By its first template, its maker has added any filters of its own.
+        tables: list[dict[str, Any]] = [environment.filters, environment.tests]
+        for table in tables:
+            table.update({name: _limited(name, function) for name, function in table.items()})
+        environment.filters.update(_each_step=_each_step, _checked=_checked)
     metered = _Metering(_STEP + len(source) // 10).visit(environment.parse(source))
     return environment.compile_template(metered.set_environment(environment))
 

@@ -115,8 +115,8 @@ def test_the_order_of_targets_and_the_length_come_from_the_seed_and_not_the_cond
         for game in pair:
             game.apply(decisions(1, 2, 3, 4))
         assert pair[0].length == pair[1].length
-        assert pair[0].fields(0) == pair[1].fields(0)
-        orders.add(tuple(field.target for field in pair[0].fields(0)))
+        assert pair[0].ordered_fields(0) == pair[1].ordered_fields(0)
+        orders.add(tuple(field.target for field in pair[0].ordered_fields(0)))
     assert len(orders) == 6
     lengths = [game_length(prompts.config, KEY._replace(game=number)) for number in range(4000)]
     assert np.mean(lengths) == pytest.approx(4, abs=0.2)

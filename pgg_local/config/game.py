@@ -2,7 +2,7 @@
 
 import json
 from functools import cache, lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, ValidationInfo, model_validator
 
@@ -14,10 +14,7 @@ from pgg_local.game.rules import Rules
 
 PUBLIC_GOODS = "public_goods"
 MOST_STRANGERS = 1000
-_PUBLIC_GOODS_STAGES = ("talk", "believe", "contribute", "punish", "reward")
-
-Rounds = Annotated[Whole, Field(ge=1, le=1000)]
-Players = Annotated[Whole, Field(ge=2, le=32)]
+_STAGES = ("talk", "believe", "contribute", "punish", "reward")
 
 
 def _before_the_end(stop_after: int | None, info: ValidationInfo) -> int | None:
@@ -36,22 +33,36 @@ def _in_whole_groups(population: int | None, info: ValidationInfo) -> int | None
     return None if population == players else population
 
 
-StopAfter = Annotated[Rounds | None, AfterValidator(_before_the_end)]
 Population = Annotated[Annotated[Whole, Field(ge=2, le=MOST_STRANGERS)] | None, AfterValidator(_in_whole_groups)]
+Points = Annotated[Real, Field(ge=0, le=1000)]
+
+
+class _Size(Settings):
+    rounds: Whole = Field(ge=1, le=1000)
+    players: Whole = Field(ge=2, le=32)
+    stop_after: Annotated[Annotated[Whole, Field(ge=1)] | None, AfterValidator(_before_the_end)] = optional()
+
+    @property
+    def played_rounds(self) -> int:
+        return self.stop_after or self.rounds
+
+    def _rules(self, definition: str, file: str, stages: list[str], parameters: dict[str, Any]) -> Rules:
+        played = {"players": self.players, "rounds": self.rounds, "round": stages, "parameters": parameters}
+        return _checked_rules(definition, json.dumps(played), file, self.stop_after)
 
 
 class RewardSettings(Settings):
     """The `game.reward.*` keys."""
 
     most: Whole = Field(default=10, ge=1, le=100)
-    cost: Real = Field(default=1.0, ge=0, le=1000)
-    impact: Real = Field(default=1.0, ge=0, le=1000)
+    cost: Points = 1.0
+    impact: Points = 1.0
 
 
 class PunishSettings(RewardSettings):
     """The `game.punish.*` keys."""
 
-    impact: Real = Field(default=3.0, ge=0, le=1000)
+    impact: Points = 3.0
     capped: bool = True
 
 
@@ -64,20 +75,16 @@ class TalkSettings(Settings):
 class BelieveSettings(Settings):
     """The `game.believe.*` keys."""
 
-    pay: Real = Field(default=0.0, ge=0, le=1000)
+    pay: Points = 0.0
 
 
-class PublicGoodsSettings(Settings):
-    """The public goods game with only the keys of formats 1 and 2, which give such a run its folder name and bytes.
+class PublicGoodsSettings(_Size):
+    """The keys of conf/game/public_goods.yaml in formats 1 and 2, which give such a run its folder name and bytes."""
 
-    It holds no rules. Those are in conf/game/public_goods.yaml.
-    """
-
-    rounds: Rounds
-    players: Players
+    name: ClassVar[str] = PUBLIC_GOODS
     # vLLM reports at most 128 chosen tokens, and some vocabularies have a token for each number.
     endowment: Whole = Field(ge=1, le=100)
-    multiplier: Real = Field(ge=0, le=1000)
+    multiplier: Points
     stages: Lines = optional(["contribute"])
     feedback: Literal["pool", "individual"] = optional("pool")
     punish: PunishSettings = optional(PunishSettings())
@@ -88,18 +95,8 @@ class PublicGoodsSettings(Settings):
     population: Population = optional()
     end_chance: Real = optional(0.0, ge=0, le=1)
     tell_rounds: bool = optional(True)
-    stop_after: StopAfter = optional()
     #: Whether even the paper's game is told with the wording's `variant`, as a baseline for a game that always is.
     variant_wording: bool = optional(False)
-
-    @property
-    def name(self) -> str:
-        return PUBLIC_GOODS
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        blocks = {name: dict(getattr(self, name)) for name in ("talk", "believe", "punish", "reward")}
-        return {"endowment": self.endowment, "multiplier": self.multiplier, "feedback": self.feedback, **blocks}
 
     @property
     def individual_feedback(self) -> bool:
@@ -114,12 +111,8 @@ class PublicGoodsSettings(Settings):
     @property
     def variations(self) -> dict[str, Any]:
         """The keys in which this game differs in kind from the paper's, with those of each stage that it adds."""
-        changed = self.model_dump(exclude={"rounds", "stop_after", "players", "endowment", "multiplier"})
-        return changed | {name: getattr(self, name).model_dump() for name in self.stages if name != "contribute"}
-
-    @property
-    def played_rounds(self) -> int:
-        return self.stop_after or self.rounds
+        changed = self.model_dump(exclude={*_Size.model_fields, "endowment", "multiplier"})
+        return changed | {name: dict(getattr(self, name)) for name in self.stages if name != "contribute"}
 
     @property
     def seat_count(self) -> int:
@@ -127,36 +120,32 @@ class PublicGoodsSettings(Settings):
 
     @property
     def rules(self) -> Rules:
-        return _rules(_public_goods(), self, PUBLIC_GOODS)
+        blocks = {name: dict(getattr(self, name)) for name in ("talk", "believe", "punish", "reward")}
+        parameters = {"endowment": self.endowment, "multiplier": self.multiplier, "feedback": self.feedback, **blocks}
+        return self._rules(_public_goods(), PUBLIC_GOODS, self.stages, parameters)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in self.stages:
-            if name not in _PUBLIC_GOODS_STAGES:
-                raise ValueError(f"there is no stage {name}. {suggest(name, _PUBLIC_GOODS_STAGES)[:-1]}")
+        for name in (*self.stages, *self.model_dump()):
+            if name in self.stages and name not in _STAGES:
+                raise ValueError(f"there is no stage {name}. {suggest(name, _STAGES)[:-1]}")
+            if name in _STAGES and name not in self.stages:
+                raise ValueError(f"game.{name} has no effect, since {name} is not in game.stages. Add it there")
         start = [*(name for name in self.stages if name in ("talk", "believe")), "contribute"]
         if self.stages[: len(start)] != start or len(set(self.stages)) < len(self.stages):
-            raise ValueError(
-                "stages must hold contribute, with any talk or believe before it, and punish or reward after it"
-            )
-        idle = [name for name in _PUBLIC_GOODS_STAGES if name in self.model_dump() and name not in self.stages]
-        if idle:
-            raise ValueError(f"game.{min(idle)} has no effect, since {min(idle)} is not in game.stages. Add it there")
+            raise ValueError("stages must hold contribute, after any talk or believe, and before punish or reward")
         return self
 
 
-class FileGameSettings(Settings):
+class FileGameSettings(_Size):
     """Any other game, with its file's rules, so that its run opens without that file. Other keys are parameters."""
 
     model_config = ConfigDict(extra="allow")
 
     name: Text
-    rounds: Rounds
-    players: Players
     stages: Lines
     end_chance: Real = optional(0.0, ge=0, le=1)
     tell_rounds: bool = optional(True)
-    stop_after: StopAfter = optional()
     #: How many seats there are, where they are drawn into new groups of `players` in each round.
     population: Population = optional()
     definition: GameDefinition
@@ -180,11 +169,7 @@ class FileGameSettings(Settings):
     @property
     def variations(self) -> dict[str, Any]:
         """All that tells this game from the paper's, besides its size."""
-        return self.model_dump(exclude={"rounds", "stop_after", "players", "definition", "untold_rules"})
-
-    @property
-    def played_rounds(self) -> int:
-        return self.stop_after or self.rounds
+        return self.model_dump(exclude={*_Size.model_fields, "definition", "untold_rules"})
 
     @property
     def seat_count(self) -> int:
@@ -192,7 +177,7 @@ class FileGameSettings(Settings):
 
     @property
     def rules(self) -> Rules:
-        return _rules(self.definition.model_dump_json(), self, self.file or self.name)
+        return self._rules(self.definition.model_dump_json(), self.file or self.name, self.stages, self.parameters)
 
 
 def _form(game: Any) -> str:
@@ -209,11 +194,6 @@ GameSettings = Annotated[
 def _public_goods() -> str:
     content = read_yaml(bundled("conf") / "game" / f"{PUBLIC_GOODS}.yaml")
     return json.dumps({key: content[key] for key in content if key in GameDefinition.model_fields})
-
-
-def _rules(definition: str, game: GameSettings, file: str) -> Rules:
-    played = {"players": game.players, "rounds": game.rounds, "round": game.stages, "parameters": game.parameters}
-    return _checked_rules(definition, json.dumps(played), file, game.stop_after)
 
 
 @lru_cache(maxsize=64)

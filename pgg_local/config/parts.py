@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from pgg_local.config.files import builtin_names, bundled, read_yaml
-from pgg_local.config.game import FileGameSettings, PublicGoodsSettings
+from pgg_local.config.game import FileGameSettings, GameSettings, PublicGoodsSettings
 from pgg_local.config.overrides import map_text
 from pgg_local.config.schema import Config
 from pgg_local.config.wording import BASIC_PARTS, Wording
@@ -18,8 +18,6 @@ from pgg_local.game.rules import Rules
 _SINGULAR_OR_PLURAL = re.compile(r"\{% if ([\w.]+) == 1 %\}.*?\{% else %\}(.*?)\{% endif %\}")
 _FIXED_COUNTS = ("rounds", "endowment", "multiplier", "punish.most", "reward.most")
 _VARYING_COUNTS = ("gain", "pool")
-# The stages whose texts a public goods wording has at its top level.
-_ADDED = ("talk", "punish", "reward")
 # A label of the names study as it was released, when the spare of a real name was an invented one.
 _RELEASED_CONTROL = re.compile(
     r"(\{\{ control\('[^']+', )'(Ostrel|Maudrin|Tessaly|Vicorra|Zhorin|Sorvane|FarLode|Kesh|ARVo|Brask)"
@@ -28,52 +26,77 @@ _RELEASED_CONTROL = re.compile(
 
 @cache
 def builtin_wording(name: str) -> Wording | None:
-    if name not in builtin_names("wording"):
-        return None
-    return Wording.model_validate(read_yaml(bundled("conf") / "wording" / f"{name}.yaml"))
+    path = bundled("conf") / "wording" / f"{name}.yaml"
+    return Wording.model_validate(read_yaml(path)) if name in builtin_names("wording") else None
 
 
 @cache
-def _common_texts() -> dict[str, Any]:
-    return dict(read_yaml(bundled("conf") / "game_texts.yaml"))
+def common_texts() -> dict[str, Any]:
+    """The parts of a wording that a game file gets unless it has its own."""
+    return read_yaml(bundled("conf") / "game_texts.yaml")
 
 
 def in_use(config: Config, name: str, wording: Wording) -> Wording:
     """`wording` as a run stores it, so that a part which the run never sends is no part of its identity."""
-    game, needed = config.game, _needed(config, wording)
-    _refuse_missing_parts(config, name, wording)
+    game, rules, needed = config.game, config.game.rules, _needed(config.game, name, wording)
     if isinstance(game, PublicGoodsSettings) and wording == builtin_wording(name):
         plural = [count for count in _FIXED_COUNTS if attrgetter(count)(game) != 1]
         # A pool or gain of 1 is rare in an ordinary game, whose prompts stay the same from release to release.
-        is_ordinary = game.rounds > 1 and game.endowment > 1
-        wording = _in_plural(wording, [*plural, *_VARYING_COUNTS] if is_ordinary else plural)
-    kept = {*BASIC_PARTS, *needed}
+        wording = _in_plural(wording, [*plural, *_VARYING_COUNTS] if game.rounds > 1 and game.endowment > 1 else plural)
     labels = " ".join(wording.labels.get(condition) or config.labels[condition] for condition in config.conditions)
-    # Labels differ between the other players only if they depend on the player.
-    if "their_" in labels:
+    kept, is_file = {*BASIC_PARTS, *needed}, isinstance(game, FileGameSettings)
+    if "their_" in labels:  # Labels differ between the other players only if they depend on the player.
         kept.add("roster")
-    if _may_change(labels, game.rules):
+    changing = "|".join(["round", *(rules.definition.parameters if rules.varying_by_round else ())])
+    if re.search(rf"\{{[{{%][^}}]*\b({changing})\b", re.sub(r"\|\s*\w+", "", labels)):  # `| round` is a filter.
         kept.add("label_change")
-    is_variant = _is_variant(config, wording, needed)
-    if is_variant or (isinstance(game, FileGameSettings) and not wording.reads("rounds", "system")):
+    has_options = needed or len(game.stages) > 1 or game.variant_wording or game.population or not game.tell_rounds
+    is_variant = has_options and (wording.variant or not is_file)
+    if is_variant or (is_file and not wording.reads("rounds", "system")):
         kept.add("length")
     parts = wording.model_dump(include=kept)
     if game.population:
-        parts["strangers"] = wording.strangers or _common_texts()["strangers"]
+        parts["strangers"] = wording.strangers or common_texts()["strangers"]
     parts["labels"] = {condition: text for condition, text in wording.labels.items() if condition in config.conditions}
     if is_variant and wording.variant:
         parts |= wording.variant.model_dump(exclude_none=True)
+    if is_file:
+        parts |= _stage_parts(wording, parts, rules)
+    return _complete(config, name, Wording.model_validate(parts))
+
+
+def _stage_parts(wording: Wording, kept: dict[str, Any], rules: Rules) -> dict[str, Any]:
+    """The texts of the stages that are played, and `numbering` if the players read or write each other's numbers."""
+    stages = {name: wording.stages[name].model_dump() for name in rules.stages if name in wording.stages}
+    parts: dict[str, Any] = {"stages": {name: texts for name, texts in stages.items() if texts}}
+    is_aimed = any(question.for_each_other for question in rules.questions.values())
+    if (is_aimed or ".number" in str(kept | parts | {"roster": ""})) and not wording.reads("number", "system"):
+        parts["numbering"] = wording.numbering
+    return parts
+
+
+def _needed(game: GameSettings, name: str, wording: Wording) -> set[str]:
+    """The parts that the public goods game's stages and options call for. A game file may do without most of them."""
+    needed = {stage: f"the stage {stage}" for stage in game.stages if stage in ("talk", "punish", "reward")}
+    contribute = game.rules.stages.get("contribute")
+    reveals = contribute and contribute.reveal.get("contribution")
+    if reveals and game.rules.seats_where("stages.contribute.reveal.contribution", reveals):
+        needed["feedback"] = "individual feedback"
     if isinstance(game, FileGameSettings):
-        parts |= _stage_parts(wording, parts, game.rules)
-    return _with_every_question(Wording.model_validate(parts), name, game.rules)
-
-
-def _refuse_missing_parts(config: Config, name: str, wording: Wording) -> None:
-    for part, reason in _needed(config, wording).items():
+        needed = {part: reason for part, reason in needed.items() if getattr(wording, part)}
+    elif needed:
+        needed["numbering"] = next(iter(needed.values()))
+    if game.end_chance:
+        needed["length"] = "game.end_chance"
+    for part, reason in needed.items():
         if not getattr(wording, part):
-            raise UserError(
-                f"wording {name} has no `{part}`, which {reason} needs. Add it, as in conf/wording/pool.yaml."
-            )
+            raise UserError(f"wording {name} has no `{part}`, which {reason} needs. See conf/wording/pool.yaml.")
+    return set(needed)
+
+
+def _complete(config: Config, name: str, wording: Wording) -> Wording:
+    """`wording`, if it has every disposition and every question."""
+    rules, texts = config.game.rules, wording.texts()
     for pairing in config.pairings:
         unknown = set(pairing) - dict(wording.dispositions).keys()
         if unknown:
@@ -81,65 +104,10 @@ def _refuse_missing_parts(config: Config, name: str, wording: Wording) -> None:
                 f"pairing {pairing} may hold only C (collective), N (neutral) and S (selfish), or a letter that each "
                 f"wording has under `dispositions`. Wording {name} has no {min(unknown)}."
             )
-
-
-def _with_every_question(wording: Wording, name: str, rules: Rules) -> Wording:
-    for stage_name, stage in rules.stages.items():
-        key = wording.stage_part(stage_name, "question")
-        if stage.ask and key not in wording.texts():
+    for key in (wording.stage_part(stage, "question") for stage in rules.stages if rules.stages[stage].ask):
+        if key not in texts:
             raise UserError(f"{rules.file}: wording {name}: {key} is missing. Add it, since that stage has an `ask`.")
     return wording
-
-
-def _may_change(labels: str, rules: Rules) -> bool:
-    """Whether labels read the round, or a parameter in a game whose parameters change."""
-    names = ["round", *(rules.definition.parameters if rules.varies_by_round else ())]
-    without_filters = re.sub(r"\|\s*\w+", "", labels)
-    return bool(re.search(rf"\{{[{{%][^}}]*\b({'|'.join(names)})\b", without_filters))
-
-
-def _is_variant(config: Config, wording: Wording, needed: Collection[str]) -> bool:
-    """Whether the game has a stage or an option that the paper's lacks."""
-    game = config.game
-    if isinstance(game, PublicGoodsSettings):
-        return bool(game.variations)
-    has_options = bool(needed) or game.variant_wording or bool(game.population) or not game.tell_rounds
-    return bool(wording.variant) and (has_options or len(game.stages) > 1)
-
-
-def _stage_parts(wording: Wording, kept: dict[str, Any], rules: Rules) -> dict[str, Any]:
-    """The texts of the stages that are played, and `numbering` if the players read or write each other's numbers."""
-    stages = {name: wording.stages[name].model_dump() for name in rules.stages if name in wording.stages}
-    texts = str([stages, *(text for key, text in kept.items() if key != "roster")])
-    uses_numbers = ".number" in texts or any(question.for_each_other for question in rules.questions.values())
-    is_untold = uses_numbers and not wording.reads("number", "system")
-    return {"stages": {name: parts for name, parts in stages.items() if parts}} | (
-        {"numbering": wording.numbering} if is_untold else {}
-    )
-
-
-def _needed(config: Config, wording: Wording) -> dict[str, str]:
-    """The parts without which the game cannot be told, each with the setting that calls for it."""
-    game = config.game
-    if isinstance(game, PublicGoodsSettings):
-        needed = {stage: f"the stage {stage}" for stage in game.stages if stage != "contribute"}
-        if game.individual_feedback:
-            needed["feedback"] = "individual feedback"
-        if needed:
-            needed["numbering"] = next(iter(needed.values()))
-    else:
-        needed = {stage: f"the stage {stage}" for stage in game.stages if stage in _ADDED and getattr(wording, stage)}
-        if wording.feedback and _reveals_contributions(game.rules):
-            needed["feedback"] = "individual feedback"
-    if game.end_chance:
-        needed["length"] = "game.end_chance"
-    return needed
-
-
-def _reveals_contributions(rules: Rules) -> bool:
-    stage = rules.stages.get("contribute")
-    condition = stage.reveal.get("contribution") if stage else None
-    return bool(condition and rules.seats_where("stages.contribute.reveal.contribution", condition))
 
 
 def _in_plural(wording: Wording, counts: Collection[str] = _FIXED_COUNTS + _VARYING_COUNTS) -> Wording:

@@ -4,22 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pgg_local.game.formula import Formula
 
-_NAME = re.compile(r"[^\W\d_]\w*")
-# A word stands between quotes in a reply, and is spelt by the model, so it must need no escape.
-_WORD = re.compile(r"\w([\w '.+-]*\w)?")
 # The signs and quotes of a formula that was copied from a paper or a word processor.
 _TYPESET = str.maketrans("\u2013\u2212\u00d7\u201c\u201d\u2018\u2019", "--*\"\"''")
 
@@ -41,33 +30,27 @@ def _condition(formula: Formula) -> Formula:
     return formula
 
 
-def _name(text: str) -> str:
-    if not _NAME.fullmatch(text):
-        raise ValueError(f"{text!r} is not a name. Use letters, digits and _, and start with a letter")
-    return text
+def _matching(pattern: str, problem: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} {problem}")
+        return text
 
-
-def _word(text: str) -> str:
-    if not _WORD.fullmatch(text):
-        raise ValueError(f"{text!r} cannot be an answer. Use letters and digits, with any spaces or hyphens inside")
-    return text
-
-
-def _one_or_more(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return AfterValidator(check)
 
 
 def _always(names: Any) -> Any:
-    """`reveal: [x]` is short for `reveal: {x: true}`."""
-    names = _one_or_more(names)
+    """`reveal: x` and `reveal: [x]` are short for `reveal: {x: true}`."""
+    names = [names] if isinstance(names, str) else names
     return dict.fromkeys(map(str, names), True) if isinstance(names, list) else names
 
 
-Rule = Annotated[Formula, PlainValidator(_formula), PlainSerializer(lambda formula: formula.source)]
+Rule = Annotated[Formula, pydantic.PlainValidator(_formula), pydantic.PlainSerializer(lambda formula: formula.source)]
 Condition = Annotated[Rule, AfterValidator(_condition)]
-Name = Annotated[str, AfterValidator(_name)]
-Word = Annotated[str, AfterValidator(_word)]
-Names = Annotated[list[Name], BeforeValidator(_one_or_more)]
+Name = Annotated[str, _matching(r"[^\W\d_]\w*", "is not a name. Use letters, digits and _, and start with a letter")]
+Names = Annotated[list[Name], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+# A word stands between quotes in a reply, and is spelt by the model, so it must need no escape.
+Word = Annotated[str, _matching(r"\w([\w '.+-]*\w)?", "cannot be an answer. Use letters, digits, spaces and hyphens")]
 
 
 class _Block(BaseModel):
@@ -93,11 +76,6 @@ class FieldRule(_Block):
         if self.options and len(set(self.options)) < len(self.options):
             raise ValueError(f"lists the option {max(self.options, key=self.options.count)} twice")
         return self
-
-    def formulas(self) -> dict[str, Formula]:
-        """Its formulas, by their keys in the file."""
-        keyed = {"from": self.lowest, "to": self.highest, "text": self.text}
-        return {key: formula for key, formula in keyed.items() if formula}
 
 
 class Stage(_Block):
@@ -163,30 +141,39 @@ class GameDefinition(_Block):
     @property
     def played(self) -> list[str]:
         """The stages of a round, in order: those that are listed, and then those that are played with them."""
-        unlisted = {name: stage for name, stage in self.stages.items() if name not in self.round}
-        return [*self.round, *(name for name, stage in unlisted.items() if stage.played_with in self.round)]
+        added = [name for name, stage in self.stages.items() if stage.played_with in self.round]
+        return list(dict.fromkeys([*self.round, *added]))
 
     def flat_parameters(self) -> dict[str, Any]:
         """The parameters by the names that formulas use, which are dotted for those in a block."""
         return dict(flattened(self.parameters))
 
     def with_sources(self, names: Iterable[str]) -> set[str]:
-        """`names`, and the parameters from which any of them is worked out."""
+        """`names`, and the parameters from which any of them is worked out. A parameter reads only those before it."""
         reached = set(names)
-        # A parameter reads only those before it.
         for name, value in reversed(self.flat_parameters().items()):
             if name in reached:
                 reached.update(re.findall(r"[^\W\d][\w.]*", str(value)))
         return reached
 
 
+def formulas(part: object, key: str = "") -> Iterator[tuple[str, Formula]]:
+    """The formulas in the part of a definition that stands at `key`, each with its own key."""
+    if isinstance(part, BaseModel):
+        part = {field.alias or name: getattr(part, name) for name, field in type(part).model_fields.items()}
+    if isinstance(part, Formula):
+        yield key, part
+    elif isinstance(part, dict):
+        for name, inner in part.items():
+            yield from formulas(inner, f"{key}.{name}")
+    elif isinstance(part, list | tuple):
+        for inner in part:
+            yield from formulas(inner, key)
+
+
 def names_read(part: object) -> set[str]:
     """The names that the formulas in some part of a definition read."""
-    if isinstance(part, Formula):
-        return part.names
-    if isinstance(part, BaseModel | dict):
-        part = list(dict(part).values())
-    return set().union(*map(names_read, part)) if isinstance(part, list | tuple) else set()
+    return {name for _, formula in formulas(part) for name in formula.names}
 
 
 def flattened(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,11 +1,11 @@
-"""The check that every name in a game file has a value by the time that it is read."""
+"""The check that every name in a game file has a value by the time that it is read, whatever is played."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from pgg_local.errors import UserError, suggest
-from pgg_local.game.definition import GameDefinition, OutcomeRule, Stage
-from pgg_local.game.formula import GROUPS, Formula
+from pgg_local.game.definition import GameDefinition, OutcomeRule, formulas, names_read
+from pgg_local.game.formula import Formula
 
 #: What every formula sees. `stages` lists those that are played.
 GIVEN = ("seat", "role", "round", "rounds", "players", "stages")
@@ -21,18 +21,11 @@ _TAKEN = {
 
 
 class GameError(UserError):
-    """A mistake in a game's rules. The message names the game's file, the key and the cause."""
+    """A mistake in a game's rules. It is made from the game's file, the key and the cause."""
 
-    def __init__(self, file: str, key: str, cause: object) -> None:
-        super().__init__(f"{file}: {key}: {str(cause).rstrip('.?')}{'?' if str(cause).endswith('?') else '.'}")
-        self._parts = (file, key, str(cause))
-
-    def __reduce__(self) -> tuple[type["GameError"], tuple[str, str, str]]:
-        return GameError, self._parts
-
-
-def names_set_by(stage: Stage) -> list[str]:
-    return [*stage.draw, *stage.ask, *stage.let]
+    def __str__(self) -> str:
+        message = ": ".join(map(str, self.args))
+        return message if message.endswith((".", "?")) else f"{message}."
 
 
 def names_read_by(outcome: OutcomeRule) -> set[str]:
@@ -44,140 +37,108 @@ class NameCheck:
 
     def __init__(self, game: GameDefinition, file: str) -> None:
         self._game, self._file = game, file
-        self._constants = {*GIVEN, *game.flat_parameters()}
         #: The stage that sets each name, whether it is played or not.
-        self._setters = {name: stage for stage in game.stages for name in names_set_by(game.stages[stage])}
-        questions = [pair for stage in game.stages.values() for pair in (stage.draw | stage.ask).items()]
-        self._fields = {name for name, _ in questions}
-        self._aimed = {name for name, question in questions if question.for_each_other}
-        #: The words that formulas compare each name with.
-        self._compared: dict[str, set[str]] = {}
-        self._words: dict[str, list[str]] = {}
-        for name, question in questions:
-            self._words.setdefault(name, []).extend(question.options or ())
+        self._setters = {name: key for key, stage in game.stages.items() for name in stage.draw | stage.ask | stage.let}
+        self._fields = [pair for stage in game.stages.values() for pair in (stage.draw | stage.ask).items()]
 
     def run(self) -> set[str]:
         """Check the whole file. Returns the names that can have a value at the end of a round."""
-        game, known = self._game, set(self._constants)
+        game, constants = self._game, {*GIVEN, *self._game.flat_parameters()}
         self._check_round()
-        self._check_shared_fields()
-        for name in game.parameters:
-            self._check_new(f"parameters.{name}", name, ())
-        for name, formula in game.state.items():
-            self._check_new(f"state.{name}", name, game.parameters)
-            self.check(f"state.{name}", formula, known)
-            known.add(name)
-        known |= set(POINTS)
+        self._define("parameters", game.parameters, set(), ())
+        known = set(constants)
+        self._define("state", game.state, known, game.parameters)
+        known.update(POINTS)
         everything = known | self._setters.keys()
-        for name in game.stages:
-            if name not in game.played:
-                self._check_stage(name, set(everything))
         for name in game.played:
             self._check_stage(name, known)
-        if game.ends:
-            self.check("ends", game.ends, known)
+        for name in sorted(game.stages.keys() - game.played):
+            self._check_stage(name, set(everything))
+        self.check("ends", game.ends, known)
+        self.check("outcomes", game.outcomes, everything)
         for name, outcome in game.outcomes.items():
-            self._check_outcome(f"outcomes.{name}", outcome, everything)
+            for part in ("range", "selfish", "cooperative"):
+                varying = names_read(getattr(outcome, part)) - constants
+                if varying:
+                    cause = f"it may use only parameters, and uses {min(varying)}"
+                    raise GameError(self._file, f"outcomes.{name}.{part}", cause)
         self._check_word_parameters()
         return known
 
-    def check(self, key: str, formula: Formula, known: Collection[str]) -> None:
-        """Refuse a formula that reads anything but `known`."""
-        self._check_known(key, sorted(formula.names), known)
-        for name, word in sorted(formula.compared):
-            self._compared.setdefault(name, set()).add(word)
-            words = self._words.get(name)
-            if words and word not in words:
-                raise GameError(self._file, key, f"{name} is never {word!r}. {suggest(word, words)}")
-        for group, name in sorted(formula.group_reads):
-            if group == "partner" and self._game.players != 2:
-                raise GameError(self._file, key, f"partner.{name} needs a game of two players. Use rest.{name}")
-            if group == "received" and name not in self._aimed:
-                raise GameError(self._file, key, f"received.{name} needs a field that has `for_each_other: true`")
+    def check(self, key: str, part: object, known: Collection[str]) -> None:
+        """Refuse a formula in `part` that reads anything but `known`, or that looks for what no field can be."""
+        aimed = {name for name, field in self._fields if field.for_each_other}
+        for place, formula in formulas(part, key):
+            self._read(place, sorted(formula.names), known)
+            for name, word in sorted(formula.compared):
+                words = [option for other, field in self._fields if other == name for option in field.options or ()]
+                if words and word not in words:
+                    raise GameError(self._file, place, f"{name} is never {word!r}. {suggest(word, words)}")
+            for group, name in sorted(formula.group_reads):
+                if group == "partner" and self._game.players != 2:
+                    raise GameError(self._file, place, f"partner.{name} needs a game of two players. Use rest.{name}")
+                if group == "received" and name not in aimed:
+                    raise GameError(self._file, place, f"received.{name} needs a field that has `for_each_other: true`")
 
     def _check_word_parameters(self) -> None:
         """Refuse a word that is nearly one that a formula looks for, which would in silence count as any other."""
+        compared = {pair for _, formula in formulas(self._game) for pair in formula.compared}
         for name, value in self._game.flat_parameters().items():
-            words = self._compared.get(name, set())
-            near = difflib.get_close_matches(str(value).lower(), words, n=1, cutoff=0.85)
-            if near and value not in list(words):
-                raise GameError(
-                    self._file, f"parameters.{name}", f"no formula looks for {value}. Did you mean {near[0]}?"
-                )
+            words = [word for other, word in compared if other == name]
+            near = difflib.get_close_matches(str(value).lower(), words, cutoff=0.85)
+            if near and value not in words:
+                cause = f"no formula looks for {value}. Did you mean {near[0]}?"
+                raise GameError(self._file, f"parameters.{name}", cause)
 
     def _check_round(self) -> None:
         game = self._game
-        for name in game.round:
+        named = [("round", name) for name in game.round]
+        named += [(f"stages.{name}.played_with", stage.played_with or name) for name, stage in game.stages.items()]
+        for key, name in named:
             if name not in game.stages:
-                raise GameError(self._file, "round", f"there is no stage {name}. {suggest(name, game.stages)}")
+                raise GameError(self._file, key, f"there is no stage {name}. {suggest(name, game.stages)}")
             if game.round.count(name) > 1:
                 raise GameError(self._file, "round", f"it lists {name} twice. A stage is played once in a round")
         if not any(game.stages[name].ask for name in game.round):
             raise GameError(self._file, "round", "none of its stages has an `ask`, so nobody would ever decide")
-
-    def _check_shared_fields(self) -> None:
-        """Two stages may set one field, for different seats. Its placeholder in a prompt must then suit both."""
+        # Two stages may set one field, for different seats. Its placeholder in a prompt must then suit both.
         forms: dict[str, object] = {}
-        for stage_name in self._game.played:
-            stage = self._game.stages[stage_name]
-            for name, question in (stage.draw | stage.ask).items():
-                form = (question.options, bool(question.text), question.for_each_other)
+        for stage in game.played:
+            for name, field in (game.stages[stage].draw | game.stages[stage].ask).items():
+                form = (field.options, bool(field.text), field.for_each_other)
                 if forms.setdefault(name, form) != form:
-                    cause = f"an earlier stage has a field {name} with other answers. Give each a name of its own"
-                    raise GameError(self._file, f"stages.{stage_name}", cause)
+                    cause = f"an earlier stage has a field {name} with other answers. Rename one"
+                    raise GameError(self._file, f"stages.{stage}", cause)
 
-    def _check_stage(self, stage_name: str, known: set[str]) -> None:
+    def _check_stage(self, name: str, known: set[str]) -> None:
         """Check a stage, and add the names that it sets to `known`."""
-        stage, key = self._game.stages[stage_name], f"stages.{stage_name}"
-        if stage.played_with and stage.played_with not in self._game.stages:
-            cause = f"there is no stage {stage.played_with}. {suggest(stage.played_with, self._game.stages)}"
-            raise GameError(self._file, f"{key}.played_with", cause)
+        game, stage, key = self._game, self._game.stages[name], f"stages.{name}"
         self.check(f"{key}.who", stage.who, known)
-        for part, questions in (("draw", stage.draw), ("ask", stage.ask)):
-            if part == "ask":
-                self._check_known(f"{key}.show", stage.show, known)
-            for name, question in questions.items():
-                self._check_new(f"{key}.{part}.{name}", name, [*self._game.parameters, *self._game.state])
-                for limit, formula in question.formulas().items():
-                    self.check(f"{key}.{part}.{name}.{limit}", formula, known)
-            known.update(questions)
-        for name, formula in stage.let.items():
-            self._check_new(f"{key}.let.{name}", name, [*self._game.parameters, *self._fields])
-            self.check(f"{key}.let.{name}", formula, known)
-            known.add(name)
-        if stage.pay:
-            self.check(f"{key}.pay", stage.pay, known)
-        self._check_known(f"{key}.tell", stage.tell, known)
-        self._check_known(f"{key}.reveal", stage.reveal, known)
-        for name, formula in stage.reveal.items():
-            self.check(f"{key}.reveal.{name}", formula, known)
+        self._define(f"{key}.draw", stage.draw, known, game.parameters | game.state)
+        self._read(f"{key}.show", stage.show, known)
+        self._define(f"{key}.ask", stage.ask, known, game.parameters | game.state)
+        self._define(f"{key}.let", stage.let, known, game.parameters | dict(self._fields))
+        self.check(f"{key}.pay", stage.pay, known)
+        self._read(f"{key}.tell", stage.tell, known)
+        self._read(f"{key}.reveal", stage.reveal, known)
+        self.check(f"{key}.reveal", stage.reveal, known)
 
-    def _check_outcome(self, key: str, outcome: OutcomeRule, known: Collection[str]) -> None:
-        self.check(f"{key}.who", outcome.who, known)
-        self.check(f"{key}.value", outcome.value, known)
-        fixed = [("range", bound) for bound in outcome.range]
-        for part, formula in [*fixed, ("selfish", outcome.selfish), ("cooperative", outcome.cooperative)]:
-            if formula is None:
-                continue
-            self.check(f"{key}.{part}", formula, known)
-            varying = formula.names - self._constants
-            if varying:
-                raise GameError(self._file, f"{key}.{part}", f"it may use only parameters, and uses {min(varying)}")
+    def _define(self, key: str, block: Mapping[str, object], known: set[str], taken: Collection[str]) -> None:
+        """Add a block's names to `known`. Formulas are worked out in order, but fields are answered at once."""
+        for name, part in block.items():
+            if name in _TAKEN or name in taken:
+                raise GameError(self._file, f"{key}.{name}", f"the name {name} is taken. Choose another")
+            self.check(f"{key}.{name}", part, known)
+            if isinstance(part, Formula):
+                known.add(name)
+        known.update(block)
 
-    def _check_known(self, key: str, names: Iterable[str], known: Collection[str]) -> None:
+    def _read(self, key: str, names: Iterable[str], known: Collection[str]) -> None:
         for name in names:
+            if name not in known and name in self._setters:
+                stage = self._setters[name]
+                when = "later in the round" if stage in self._game.played else "which is not played"
+                raise GameError(self._file, key, f"{name} has no value here. It is set in the stage {stage}, {when}")
             if name not in known:
-                raise GameError(self._file, key, self._why_unknown(name, known))
-
-    def _why_unknown(self, name: str, known: Collection[str]) -> str:
-        if name in self._setters:
-            stage = self._setters[name]
-            when = "later in the round" if stage in self._game.played else "which is not played"
-            return f"{name} has no value here. It is set in the stage {stage}, {when}"
-        if name in GROUPS:
-            return f"{name} needs a name after it, as in {name}.NAME"
-        return f"there is no value called {name}. A word needs quotes. {suggest(name, known)}"
-
-    def _check_new(self, key: str, name: str, defined: Collection[str]) -> None:
-        if name in _TAKEN or name in defined:
-            raise GameError(self._file, key, f"the name {name} is taken. Choose another")
+                cause = f"there is no value called {name}. A word needs quotes, and a group a name, as in all.NAME"
+                raise GameError(self._file, key, f"{cause}. {suggest(name, known)}")

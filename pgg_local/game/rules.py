@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from decimal import Context, Decimal
+from contextlib import suppress
+from decimal import Decimal
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache
-from itertools import compress
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pgg_local.game.definition import FieldRule, GameDefinition, OutcomeRule, names_read
+from pgg_local.game.definition import GameDefinition, OutcomeRule, names_read
 from pgg_local.game.formula import (
     Formula,
     FormulaError,
@@ -25,8 +25,6 @@ from pgg_local.game.formula import (
 from pgg_local.game.names import GIVEN, POINTS, GameError, NameCheck, names_read_by
 
 T = TypeVar("T")
-DECIMALS = 4
-_EXACT = Context()  # The calling program may have lowered the precision of its own.
 
 
 class Outcome(NamedTuple):
@@ -58,46 +56,54 @@ class Rules:
         self._check = NameCheck(game, file)
         #: The names that a value can have in a round of this run.
         self.names = self._check.run()
-        #: The stages that are played, in order.
+        #: The stages that are played, in order, and what seats are asked in them, by the name of the field.
         self.stages = {name: game.stages[name] for name in game.played}
-        #: What seats are asked in those stages, by the name of the field.
-        self.questions: dict[str, FieldRule] = {
-            name: question for stage in self.stages.values() for name, question in stage.ask.items()
-        }
-        self._parameters = self._read_parameters()
-        self._constants: dict[int, list[dict[str, Any]]] = {}
+        self.questions = {name: question for stage in self.stages.values() for name, question in stage.ask.items()}
+        #: The field that a scripted player's `rule` answers.
+        self.main_field = "contribution" if "contribution" in self.questions else next(iter(self.questions))
+        #: How many games it takes until every word has stood in every place of its list equally often.
+        self.word_orders = math.lcm(*(len(field.options) for field in self.questions.values() if field.options))
+        #: The values that no move can change: those of `GIVEN`, and the parameters.
+        self.constant_names = set(GIVEN)
+        self._before_play = self._read_parameters()
+        #: For `GameState`: the values of formulas that read only constants, by key, round and number of seats.
+        self.worked_out: dict[tuple[str, int, int], list[Any]] = {}
         self._visible: dict[tuple[str, bool], frozenset[str]] = {}
-        self.constant_names = {*GIVEN, *self._parameters}
-        self._fixed: dict[tuple[str, int, int], list[Any]] = {}
-        self._check_seats()
+        visible = frozenset(POINTS)
+        for name, stage in self.stages.items():
+            key, reads = f"stages.{name}.who", stage.who.names
+            if reads and reads <= {"seat", "role", "players"} and not self.seats_where(key, stage.who):
+                raise GameError(file, key, f"it is true for no seat. They count from 0 to {self.players - 1}")
+            visible = self._visible[name, False] = visible.union(stage.show)
+            visible = self._visible[name, True] = visible.union(stage.ask, stage.tell)
         #: The rules of the outcomes that the played stages give values to.
         self.outcome_rules = {name: rule for name, rule in game.outcomes.items() if names_read_by(rule) <= self.names}
         if not self.outcome_rules:
             raise GameError(file, "outcomes", f"none has a value when only {', '.join(game.round)} is played")
         self.outcomes = {name: self._describe(name, rule) for name, rule in self.outcome_rules.items()}
 
-    @property
-    def main_field(self) -> str:
-        """The field that a scripted player's `rule` answers: the contribution if there is one, or else the first."""
-        return "contribution" if "contribution" in self.questions else next(iter(self.questions))
+    def constants(self, round: int) -> list[dict[str, Any]]:
+        """By seat, the values of `constant_names` in a round."""
+        return [scope.values for scope in self._before_play[round - 1]]
 
-    @property
-    def word_orders(self) -> int:
-        """How many games it takes until every word has stood in every place of its list equally often."""
-        return math.lcm(*(len(question.options) for question in self.questions.values() if question.options))
-
-    @cached_property
-    def varies_by_round(self) -> bool:
-        """Whether some parameter changes during a game."""
-        formulas = [value for by_seat in self._parameters.values() for value in by_seat if isinstance(value, Formula)]
-        return any("round" in formula.names for formula in formulas)
+    def visible(self, stage: str, settled: bool) -> frozenset[str]:
+        """The values that a seat may know in a stage, before it answers or once the stage is `settled`."""
+        return self._visible[stage, settled]
 
     @cached_property
     def varying_by_seat(self) -> list[str]:
         """`seat`, `role`, and the parameters in which two seats differ in some round."""
-        rounds = [self.constants(round) for round in range(1, self.rounds + 1)]
-        pairs = [(first, other) for first, *others in rounds for other in others]
-        return [name for name in rounds[0][0] if any(first[name] != other[name] for first, other in pairs)]
+        return _varying([self.constants(round + 1) for round in range(self.rounds)])
+
+    @cached_property
+    def varying_by_round(self) -> list[str]:
+        """The parameters that change during a game."""
+        by_seat = zip(*(self.constants(round + 1) for round in range(self.rounds)), strict=True)
+        return [name for name in _varying(list(by_seat)) if name != "round"]
+
+    def shared_parameter(self, name: str) -> Any:
+        """A parameter's value, if the game has it and it is the same for every seat and round."""
+        return None if name in self.varying_by_seat + self.varying_by_round else self.constants(1)[0].get(name)
 
     @cached_property
     def has_roles(self) -> bool:
@@ -119,74 +125,26 @@ class Rules:
                     personal.add(name)
         return [name for name in state if name not in personal]
 
-    def visible(self, stage_name: str, settled: bool) -> frozenset[str]:
-        """The values that a seat may know in a stage, before it answers or once the stage is `settled`."""
-        if not self._visible:
-            names = frozenset(POINTS)
-            for name, stage in self.stages.items():
-                names = self._visible[name, False] = names.union(stage.show)
-                names = self._visible[name, True] = names.union(stage.ask, stage.tell)
-        return self._visible[stage_name, settled]
-
-    def constants(self, round: int) -> list[dict[str, Any]]:
-        """By seat, the values that no move can change: the parameters in this round, and those of `GIVEN`."""
-        if round not in self._constants:
-            game = self.definition
-            shared = {"round": round, "rounds": game.rounds, "players": game.players, "stages": list(self.stages)}
-            scopes = seated([shared | {"seat": seat, "role": seat} for seat in range(self.players)])
-            for name, by_seat in self._parameters.items():
-                values = [
-                    self.work_out(f"parameters.{name}", value, scope, storable) if isinstance(value, Formula) else value
-                    for value, scope in zip(by_seat, scopes, strict=True)
-                ]
-                for scope, value in zip(scopes, values, strict=True):
-                    scope.values[name] = value
-            self._constants[round] = [scope.values for scope in scopes]
-        return self._constants[round]
-
-    def shared_parameter(self, name: str) -> Any:
-        """A parameter's value, if the game has it and it is the same for every seat and round."""
-        first, *others = (seat.get(name) for round in range(1, self.rounds + 1) for seat in self.constants(round))
-        return first if all(value == first for value in others) else None
-
     def seats_where(self, key: str, condition: Formula) -> set[int]:
-        """The seats for which a condition holds in some round. If it depends on what is played, it may for all."""
-        seats = range(self.players)
-        if not condition.names <= self.constant_names:
-            return set(seats)
-        rounds = (seated(self.constants(round)) for round in range(1, self.rounds + 1))
-        return {seat for scopes in rounds for seat in compress(seats, self.for_all(key, condition, scopes, truth))}
+        """The seats for which a condition may hold in some round that is played."""
+        return {scope.seat for scope in self._where(key, condition, self.rounds)}
 
     def outcome_by_answer(
         self, name: str, round: int, seat: int, field: str, legal: Sequence[Any]
     ) -> list[Number] | None:
         """An outcome's value for each legal answer to a field, if only that answer and the parameters decide it."""
         rule, constants = self.outcome_rules[name], self.constants(round)[seat]
-        is_direct = rule.who.names <= constants.keys() and rule.value.names - constants.keys() == {field}
-        if not is_direct or rule.value.group_reads:
-            return None
-        try:
-            return [number(rule.value(Scope(seat, constants | {field: answer}))) for answer in legal]
-        except FormulaError:  # For an answer that was not given, or play would have stopped.
-            return None
+        if self._rests_on(rule, field):
+            with suppress(FormulaError):  # For an answer that was not given, or play would have stopped.
+                return [number(rule.value(Scope(seat, constants | {field: answer}))) for answer in legal]
+        return None
 
-    def work_out(self, key: str, formula: Formula, scope: Scope, kind: Callable[[Any], T] | None = None) -> T:
+    def work_out(self, key: str, formula: Formula, scope: Scope, kind: Callable[[Any], T] = storable) -> T:
         """The value of the formula at `key` for one seat. `kind` checks it, as `number` and `whole` do."""
         try:
-            value: T = formula(scope)
-            return kind(value) if kind else value
+            return kind(formula(scope))
         except FormulaError as error:
             raise self.error(key, scope, error) from None
-
-    def for_all(self, key: str, formula: Formula, scopes: Sequence[Scope], kind: Callable[[Any], T]) -> list[T]:
-        """`work_out` for every seat. What reads only constants is worked out once for all games."""
-        case = (key, scopes[0].values["round"], len(scopes))
-        if case in self._fixed:
-            return self._fixed[case]
-        values = [self.work_out(key, formula, scope, kind) for scope in scopes]
-        if formula.names <= self.constant_names:
-            self._fixed[case] = values
-        return values
 
     def error(self, key: str, scope: Scope, cause: object) -> GameError:
         """A mistake that shows for one seat in one round, with the answers that led to it."""
@@ -198,44 +156,56 @@ class Rules:
         given = f", where {' and '.join(answers)}" if answers else ""
         return GameError(self.file, key, f"for seat {scope.seat} in round {scope.values['round']}{given}, {cause}")
 
-    def _check_seats(self) -> None:
-        """Refuse a stage that is for a seat which the game lacks, as when seats are counted from 1."""
-        for name, stage in self.stages.items():
-            key, reads = f"stages.{name}.who", stage.who.names
-            if reads and reads <= {"seat", "role", "players"} and not self.seats_where(key, stage.who):
-                raise GameError(self.file, key, f"it is true for no seat. They count from 0 to {self.players - 1}")
-
-    def _read_parameters(self) -> dict[str, list[Any]]:
-        """Each parameter's value or formula for each seat."""
-        parameters: dict[str, list[Any]] = {}
-        for name, given in self.definition.flat_parameters().items():
-            key = f"parameters.{name}"
-            by_seat = given if isinstance(given, list) else [given] * self.players
+    def _read_parameters(self) -> list[list[Scope]]:
+        """The constants, by round and then by seat."""
+        game, seats = self.definition, range(self.players)
+        shared = {"rounds": game.rounds, "players": game.players, "stages": list(self.stages)}
+        rounds = [
+            seated([{"round": round + 1, **shared, "seat": seat, "role": seat} for seat in seats], before_play=True)
+            for round in range(game.rounds)
+        ]
+        for name, given in game.flat_parameters().items():
+            key, by_seat = f"parameters.{name}", given if isinstance(given, list) else [given] * self.players
             if len(by_seat) != self.players:
                 cause = f"it lists {len(by_seat)} values, and needs one for each of the {self.players} players"
                 raise GameError(self.file, key, cause)
-            parameters[name] = [self._read_parameter(key, value, {*GIVEN, *parameters}) for value in by_seat]
-        return parameters
+            for seat, entry in enumerate(by_seat):
+                value = self._read_parameter(key, entry)
+                for scope in (group[seat] for group in rounds):
+                    scope.values[name] = self.work_out(key, value, scope) if isinstance(value, Formula) else value
+            self.constant_names.add(name)
+        return rounds
 
-    def _read_parameter(self, key: str, value: Any, known: set[str]) -> Any:
+    def _read_parameter(self, key: str, value: Any) -> Any:
         """A parameter's text is a formula, unless it is a single word that names no other parameter."""
         if not isinstance(value, str | int | float):
             raise GameError(self.file, key, "it must be a number, true or false, a word or a formula")
-        if isinstance(value, str) and value.isidentifier() and value not in {*known, *self.definition.parameters}:
+        if isinstance(value, str) and value.isidentifier() and value not in (*GIVEN, *self.definition.parameters):
             return value
         try:
-            parameter = _parsed(value) if isinstance(value, str) else exact(value)
+            parameter = Formula(value) if isinstance(value, str) else exact(value)
         except FormulaError as error:
             raise GameError(self.file, key, error) from None
-        if isinstance(parameter, Formula):
-            self._check.check(key, parameter, known)
+        self._check.check(key, parameter, self.constant_names)
         return parameter
+
+    def _where(self, key: str, condition: Formula, rounds: int) -> list[Scope]:
+        """Each seat in each of the first `rounds`, unless the parameters show that a condition fails for it."""
+
+        def may_hold(scope: Scope) -> bool:
+            try:
+                return bool(truth(condition(scope)))
+            except MissingValueError:  # It depends on what is played.
+                return True
+            except FormulaError as error:
+                raise self.error(key, scope, error) from None
+
+        return [scope for group in self._before_play[:rounds] for scope in group if may_hold(scope)]
 
     def _describe(self, name: str, rule: OutcomeRule) -> Outcome:
         """An outcome over all the seats and rounds that it covers, where its bounds may differ."""
         key = f"outcomes.{name}"
-        every_round = (seated(self.constants(round)) for round in range(1, self.definition.rounds + 1))
-        scopes = [scope for group in every_round for scope in group if self._may_cover(key, rule, scope)]
+        scopes = self._where(f"{key}.who", rule.who, self.definition.rounds)
         if not scopes:
             raise GameError(self.file, f"{key}.who", "it is true for no seat")
 
@@ -245,9 +215,9 @@ class Rules:
         low, high = min(values("range", rule.range[0])), max(values("range", rule.range[1]))
         if low >= high:
             raise GameError(self.file, f"{key}.range", f"it runs from {shown(low)} to {shown(high)}, and must rise")
-        seats = tuple(sorted({scope.seat for scope in scopes}))
-        outcome = Outcome(name, rule.about or name.replace("_", " "), float(low), float(high), seats, rule.over_rounds)
-        outcome = outcome._replace(opens_game=self._opens_game(rule))
+        about, seats = rule.about or name.replace("_", " "), tuple(sorted({scope.seat for scope in scopes}))
+        opens_game = self._opens_game(rule)
+        outcome = Outcome(name, about, float(low), float(high), seats, rule.over_rounds, opens_game=opens_game)
         is_partial_sum = rule.over_rounds == "sum" and self.rounds < self.definition.rounds
         if rule.selfish is None or rule.cooperative is None or is_partial_sum:
             return outcome
@@ -258,55 +228,37 @@ class Rules:
             raise GameError(self.file, key, f"`selfish` and `cooperative` are both {selfish:g}, and must differ")
         return outcome  # At these parameters there is no dilemma, as in a commons of one round, and so no scale.
 
+    def _rests_on(self, rule: OutcomeRule, field: str) -> bool:
+        """Whether a seat's own answer to a field decides an outcome, together with the parameters."""
+        is_own = not rule.value.group_reads and rule.who.names <= self.constant_names
+        return is_own and rule.value.names - self.constant_names == {field}
+
     def _opens_game(self, rule: OutcomeRule) -> bool:
         """Whether the game's first answer alone decides an outcome, and no lot can have reached a seat by then."""
-        if rule.value.group_reads or not rule.who.names <= self.constant_names:
-            return False
         by_chance: set[str] = set()
         for stage in self.stages.values():
             by_chance |= stage.draw.keys()
-            if stage.ask:
-                first = next(iter(stage.ask))
-                # A text is sampled, and so is the order in which a question lists its targets.
-                if stage.ask[first].text or any(question.for_each_other for question in stage.ask.values()):
-                    return False
-                # A lot can reach a seat through what it is shown, through who is asked, or through its legal answers.
-                formulas = [stage.who, *stage.ask[first].formulas().values()]
-                read = set(stage.show).union(*(formula.names for formula in formulas))
-                read |= {name for formula in formulas for _, name in formula.group_reads}
-                return rule.value.names - self.constants(1)[0].keys() == {first} and not read & by_chance
-            if stage.show or stage.tell or stage.reveal or stage.pay:
-                return False
+            if stage.ask or stage.show or stage.tell or stage.reveal or stage.pay:
+                break
             by_chance |= stage.let.keys()
-        return False
-
-    def _may_cover(self, key: str, rule: OutcomeRule, scope: Scope) -> bool:
-        """Whether an outcome can have a value for a seat, as far as the parameters tell."""
-        if any(group == "received" for group, _ in rule.who.group_reads):
-            return True
-        try:
-            return truth(rule.who(seated([_BeforePlay(member.values) for member in scope.group])[scope.seat]))
-        except MissingValueError:  # It depends on what is played.
-            return True
-        except FormulaError as error:
-            raise self.error(f"{key}.who", scope, error) from None
+        # The order in which a question lists its targets is sampled, and so is a text.
+        if not stage.ask or any(question.for_each_other for question in stage.ask.values()):
+            return False
+        name, first = next(iter(stage.ask.items()))
+        # A lot can reach a seat through what it is shown, through who is asked, or through its legal answers.
+        read = names_read([stage.who, first]).union(stage.show)
+        return self._rests_on(rule, name) and not first.text and not read & by_chance
 
 
-class _BeforePlay(dict[str, Any]):
-    """A seat's constants. It claims to hold every name, so that `all.x` fails for want of an x, and is not empty."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
+def _varying(groups: Sequence[Sequence[Mapping[str, Any]]]) -> list[str]:
+    """The names whose values differ within some group."""
+    return [name for name in groups[0][0] if any(row[name] != rows[0][name] for rows in groups for row in rows)]
 
 
-_parsed = cache(Formula)
-
-
-def seated(values: list[dict[str, Any]]) -> list[Scope]:
+def seated(values: list[dict[str, Any]], before_play: bool = False) -> list[Scope]:
     """A group of seats that see one another's values."""
-    group = [Scope(seat, of_seat) for seat, of_seat in enumerate(values)]
-    for scope in group:
-        scope.group = group
+    group: list[Scope] = []
+    group += [Scope(seat, of_seat, group, before_play=before_play) for seat, of_seat in enumerate(values)]
     return group
 
 
@@ -334,6 +286,5 @@ def shown(points: Number) -> Decimal:
 
 @lru_cache(maxsize=8192)  # By whole numbers, since a fraction is slow to hash.
 def _shown(numerator: int, denominator: int) -> Decimal:
-    scaled = Decimal(round(Fraction(numerator * 10**DECIMALS, denominator))).scaleb(-DECIMALS, _EXACT)
-    text = f"{scaled:f}"
-    return Decimal(text.rstrip("0").rstrip(".") if "." in text else text)
+    rounded = Decimal(f"{round(Fraction(numerator * 10_000, denominator))}e-4")
+    return Decimal(f"{rounded:f}".rstrip("0").rstrip("."))

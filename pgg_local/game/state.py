@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 
 from pgg_local.game.definition import FieldRule, Stage
 from pgg_local.game.formula import Formula, Number, Scope, number, storable, truth, whole
+from pgg_local.game.names import POINTS
 from pgg_local.game.rules import Rules, player_number, seated, shown
 
 #: The most legal answers to one question.
 MOST_ANSWERS = 1001
-_MOST_TOKENS = 10_000
 _NOTHING = Fraction(0)
 
 
 class FreeText(str):
     """Text that a player wrote. It is quoted wherever another player reads it, however a formula passed it on."""
-
-    __slots__ = ()
 
 
 class Field(NamedTuple):
@@ -93,21 +91,12 @@ class GameState:
     size of a group. It sees its group as a row of places, in which it always has that of its role.
     """
 
-    #: The name of the stage being played.
-    stage: str
-    #: By seat: what it must answer in this stage, what was drawn for it, and what it knows now.
-    fields: list[list[Field]]
-    lots: list[list[tuple[Field, Any]]]
-    views: list[View]
-    _stages_left: list[str]
-
     def __init__(self, rules: Rules, length: int, lot: Lot, matching: Matching | None = None) -> None:
         self.rules, self._lot, self._matching = rules, lot, matching
         self._groups = matching(1) if matching else [range(rules.players)]
         self.seats = range(sum(map(len, self._groups)))
         #: The round being played, from 1, and the last one. `ends` can bring the last one forward.
-        self.round, self.length = 1, length
-        self.ended_early = False
+        self.round, self.length, self.ended_early = 1, length, False
         #: By seat, the finished rounds.
         self.history: list[list[SeatRound]] = [[] for _ in self.seats]
         self._scopes = seated([{"total": _NOTHING} for _ in self.seats])
@@ -121,49 +110,22 @@ class GameState:
         """The seats that are in a seat's group in this round, by their places."""
         return [scope.seat for scope in self._scopes[seat].group]
 
-    def settle(self, answers: Sequence[Mapping[str, Any]]) -> list[View]:
-        """End this stage with each seat's answers, by the keys of its `fields`. Returns what each then knows."""
-        stage, key = self.rules.stages[self.stage], f"stages.{self.stage}"
-        for scope, fields, answered in zip(self._scopes, self.fields, answers, strict=True):
-            for field in fields:
-                self._set(scope, field, _legal(field, answered[field.key]))
-        self._assign(f"{key}.let", stage.let)
-        if stage.pay:
-            self._pay(self._for_all(f"{key}.pay", stage.pay, number))
-        self._tell(stage)
-        views = self.views
-        if self._stages_left:
-            self._start_stage()
-        else:
-            self._end_round()
-        return views
-
-    def _for_all(self, key: str, formula: Formula, kind: Callable[[Any], Any]) -> list[Any]:
-        return self.rules.for_all(key, formula, self._scopes, kind)
-
-    def _assign(self, key: str, formulas: Mapping[str, Formula]) -> None:
-        """Give each name its value. Every seat reads before any is changed, so the order of the seats never matters."""
-        for name, formula in formulas.items():
-            for scope, value in zip(self._scopes, self._for_all(f"{key}.{name}", formula, storable), strict=True):
-                scope.values[name] = value
-
     def _start_round(self) -> None:
-        lasting = ["total", *self.rules.definition.state] if self.round > 1 else ["total"]
+        state = self.rules.definition.state
         if self._matching:
             self._regroup(self._matching(self.round))
         for scope, constants in zip(self._scopes, cycle(self.rules.constants(self.round))):
-            scope.values = {**constants, **{name: scope.values[name] for name in lasting}, "gain": _NOTHING}
-            scope.received = {}
+            scope.values, scope.received = {**constants, **_held(scope, ["total", *state]), "gain": _NOTHING}, {}
         if self.round == 1:
-            self._assign("state", self.rules.definition.state)
+            self._assign("state", state)
+        #: By seat, what it knows now.
         self.views = [View({"gain": _NOTHING, "total": scope.values["total"]}, {}) for scope in self._scopes]
         self._stages_left = list(self.rules.stages)
         self._start_stage()
 
     def _regroup(self, groups: Sequence[Sequence[int]]) -> None:
         """Move the seats into new groups. What a group has in common, such as a stock, stays behind for the next."""
-        shared = self.rules.group_state if self.round > 1 else ()
-        left_behind = [{name: self._scopes[group[0]].values[name] for name in shared} for group in self._groups]
+        left_behind = [_held(self._scopes[group[0]], self.rules.group_state) for group in self._groups]
         self._groups = groups
         for group, common in zip(groups, left_behind, strict=True):
             for seat in group:
@@ -172,90 +134,88 @@ class GameState:
                 scope.values = scope.values | common
 
     def _start_stage(self) -> None:
+        #: The name of the stage being played.
         self.stage = self._stages_left.pop(0)
-        stage = self.rules.stages[self.stage]
-        taking_part = self._for_all(f"stages.{self.stage}.who", stage.who, truth)
-        self.lots = [[] for _ in self._scopes]
-        for seat, fields in enumerate(self._fields("draw", stage.draw, taking_part) if stage.draw else ()):
-            for field in fields:
-                self.lots[seat].append((field, self._lot(self.round, seat, field)))
-                self._set(self._scopes[seat], *self.lots[seat][-1])
-        self.fields = self._fields("ask", stage.ask, taking_part)
-        if stage.show:
-            self.views = [
-                View({**view.values, **_held(scope, stage.show)}, view.revealed) if takes_part else view
-                for view, scope, takes_part in zip(self.views, self._scopes, taking_part, strict=True)
-            ]
+        stage, key = self.rules.stages[self.stage], f"stages.{self.stage}"
+        taking_part = list(compress(self._scopes, self._for_all(f"{key}.who", stage.who, truth)))
+        #: By seat, what was drawn for it in this stage, and what it must answer.
+        self.lots: list[list[tuple[Field, Any]]] = [[] for _ in self.seats]
+        self.fields: list[list[Field]] = [[] for _ in self.seats]
+        for scope, field in self._fields(f"{key}.draw", stage.draw, taking_part):
+            lot = self._lot(self.round, scope.seat, field)
+            self.lots[scope.seat].append((field, lot))
+            _set(scope, field, lot)
+        for scope, field in self._fields(f"{key}.ask", stage.ask, taking_part):
+            self.fields[scope.seat].append(field)
+        for scope in taking_part if stage.show else ():
+            view = self.views[scope.seat]
+            self.views[scope.seat] = View({**view.values, **_held(scope, stage.show)}, view.revealed)
 
-    def _fields(self, part: str, questions: Mapping[str, FieldRule], taking_part: Sequence[bool]) -> list[list[Field]]:
-        by_seat: list[list[Field]] = [[] for _ in self._scopes]
+    def _fields(self, key: str, questions: Mapping[str, FieldRule], scopes: list[Scope]) -> list[tuple[Scope, Field]]:
+        """Each field of each seat. One that is aimed has a key like `player_2`, after its name if there are others."""
+        stage, fields = self.rules.stages[self.stage], []
         for name, question in questions.items():
-            key = f"stages.{self.stage}.{part}.{name}"
-            for scope in compress(self._scopes, taking_part):
-                field = self._field(key, name, question, scope)
-                by_seat[scope.seat] += self._aimed(field, scope) if question.for_each_other else [field]
-        return by_seat
+            is_alone = len(stage.ask) + len(stage.draw) == 1
+            prefix, stream = ("", self.stage) if is_alone else (f"{name}_", f"{self.stage}.{name}")
+            for scope in scopes:
+                legal = self._legal(f"{key}.{name}", name, question, scope)
+                if not question.for_each_other:
+                    fields.append((scope, Field(name, name, name, *legal)))
+                    continue
+                for target in _others(scope):
+                    fields.append(
+                        (scope, Field(name, f"{prefix}player_{player_number(target)}", stream, *legal, target))
+                    )
+        return fields
 
-    def _field(self, key: str, name: str, question: FieldRule, scope: Scope) -> Field:
+    def _legal(self, key: str, name: str, question: FieldRule, scope: Scope) -> tuple[range | tuple[str, ...], int]:
+        """The `values` and the `tokens` of a seat's field."""
         rules = self.rules
         if name in scope.values:
             raise rules.error(key, scope, f"an earlier stage has set {name}. Give each value a name of its own")
         if question.text:
             tokens = rules.work_out(f"{key}.text", question.text, scope, whole)
-            if not 1 <= tokens <= _MOST_TOKENS:
-                raise rules.error(f"{key}.text", scope, f"it is {tokens}, and must be from 1 to {_MOST_TOKENS:,}")
-            return Field(name, name, name, (), tokens)
+            if not 1 <= tokens <= 10_000:
+                raise rules.error(f"{key}.text", scope, f"it is {tokens}, and must be from 1 to 10,000")
+            return (), tokens
         if not question.highest:
-            return Field(name, name, name, tuple(question.options or ()))
+            return tuple(question.options or ()), 0
         lowest = rules.work_out(f"{key}.from", question.lowest, scope, whole)
         highest = rules.work_out(f"{key}.to", question.highest, scope, whole)
         if not 0 <= highest - lowest < MOST_ANSWERS:
             cause = f"it runs from {lowest} to {highest}, and must have from 1 to {MOST_ANSWERS:,} legal answers"
             raise rules.error(key, scope, cause)
-        return Field(name, name, name, range(lowest, highest + 1))
+        return range(lowest, highest + 1), 0
 
-    def _aimed(self, field: Field, scope: Scope) -> list[Field]:
-        """The field once for each other player. Its key is `player_2`, with its name first if the stage has more."""
-        stage = self.rules.stages[self.stage]
-        is_alone = len(stage.ask) + len(stage.draw) == 1
-        prefix, stream = ("", self.stage) if is_alone else (f"{field.name}_", f"{self.stage}.{field.name}")
-        targets = [place for place, other in enumerate(scope.group) if other is not scope]
-        return [
-            Field(field.name, f"{prefix}player_{player_number(target)}", stream, field.values, field.tokens, target)
-            for target in targets
-        ]
-
-    def _set(self, scope: Scope, field: Field, value: Any) -> None:
-        if field.target is None:
-            scope.values[field.name] = value
-        else:
-            scope.values.setdefault(field.name, []).append(value)
-            target = scope.group[field.target]
-            target.received.setdefault(field.name, {})[target.group.index(scope)] = value
-
-    def _pay(self, gains: Sequence[Number]) -> None:
-        for scope, gain in zip(self._scopes, gains, strict=True):
-            values = scope.values
-            is_first = values["gain"] is _NOTHING and type(gain) is Fraction  # To add fractions is slow.
-            values["gain"] = gain if is_first else values["gain"] + gain
-            values["total"] += gain
-
-    def _tell(self, stage: Stage) -> None:
-        """Add to each seat's view its points, its own answers, and what the stage tells or reveals."""
-        told, views = ["gain", "total", *stage.tell], []
-        conditions = {
-            name: self._for_all(f"stages.{self.stage}.reveal.{name}", formula, truth)
-            for name, formula in stage.reveal.items()
-        }
-        for scope, view, fields in zip(self._scopes, self.views, self.fields, strict=True):
-            values, revealed = {**view.values, **_held(scope, told)}, view.revealed
+    def settle(self, answers: Sequence[Mapping[str, Any]]) -> list[View]:
+        """End this stage with each seat's answers, by the keys of its `fields`. Returns what each then knows."""
+        stage, key = self.rules.stages[self.stage], f"stages.{self.stage}"
+        for scope, fields, answered in zip(self._scopes, self.fields, answers, strict=True):
             for field in fields:
-                values[field.name] = scope.values[field.name]
-            for name, is_revealed in conditions.items():
-                if is_revealed[scope.seat]:
-                    revealed = {**revealed, name: _of_others(scope, name)}
-            views.append(View(values, revealed))
-        self.views = views
+                _set(scope, field, answered[field.key])
+        self._assign(f"{key}.let", stage.let)
+        if stage.pay:
+            for scope, gain in zip(self._scopes, self._for_all(f"{key}.pay", stage.pay, number), strict=True):
+                is_first = scope.values["gain"] is _NOTHING and type(gain) is Fraction  # To add fractions is slow.
+                scope.values["gain"] = gain if is_first else scope.values["gain"] + gain
+                scope.values["total"] += gain
+        views = self._told(stage)
+        self.views = list(views)
+        if self._stages_left:
+            self._start_stage()
+        else:
+            self._end_round()
+        return views
+
+    def _told(self, stage: Stage) -> list[View]:
+        """Each seat's view with its points, its own answers, and what the stage tells or reveals."""
+        told, key, views = [*POINTS, *stage.tell], f"stages.{self.stage}.reveal", []
+        conditions = {name: self._for_all(f"{key}.{name}", formula, truth) for name, formula in stage.reveal.items()}
+        for scope, view, fields in zip(self._scopes, self.views, self.fields, strict=True):
+            revealed = {name: _of_others(scope, name) for name in conditions if conditions[name][scope.seat]}
+            learnt = _held(scope, told + [field.name for field in fields])
+            views.append(View({**view.values, **learnt}, {**view.revealed, **revealed}))
+        return views
 
     def _end_round(self) -> None:
         outcomes, ends = self._outcomes(), self.rules.definition.ends
@@ -273,7 +233,7 @@ class GameState:
 
     def _outcomes(self) -> list[dict[str, Number]]:
         """By seat, the outcomes that have a value in this round."""
-        outcomes: list[dict[str, Number]] = [{} for _ in self._scopes]
+        outcomes: list[dict[str, Number]] = [{} for _ in self.seats]
         for name, rule in self.rules.outcome_rules.items():
             key = f"outcomes.{name}"
             lows, highs = (self._for_all(f"{key}.range.{end}", rule.range[end], number) for end in (0, 1))
@@ -285,13 +245,34 @@ class GameState:
                     raise self.rules.error(key, scope, cause)
         return outcomes
 
+    def _for_all(self, key: str, formula: Formula, kind: Callable[[Any], Any]) -> list[Any]:
+        """A formula's value for every seat. What reads only constants is worked out once for all games."""
+        case = (key, self.round, len(self.seats))
+        if case in self.rules.worked_out:
+            return self.rules.worked_out[case]
+        values = [self.rules.work_out(key, formula, scope, kind) for scope in self._scopes]
+        if formula.names <= self.rules.constant_names:
+            self.rules.worked_out[case] = values
+        return values
 
-def _legal(field: Field, value: Any) -> Any:
+    def _assign(self, key: str, formulas: Mapping[str, Formula]) -> None:
+        """Give each name its value. Every seat reads before any is changed, so the order of the seats never matters."""
+        for name, formula in formulas.items():
+            for scope, value in zip(self._scopes, self._for_all(f"{key}.{name}", formula, storable), strict=True):
+                scope.values[name] = value
+
+
+def _set(scope: Scope, field: Field, value: Any) -> None:
     if field.is_text and isinstance(value, str):
-        return FreeText(value)
-    if type(value) not in (int, str) or value not in field.values:
+        value = FreeText(value)
+    elif type(value) not in (int, str) or value not in field.values:
         raise ValueError(f"a {field.name} of {value!r:.60} is not one of the legal answers")
-    return value
+    if field.target is None:
+        scope.values[field.name] = value
+    else:
+        scope.values.setdefault(field.name, []).append(value)
+        target = scope.group[field.target]
+        target.received.setdefault(field.name, {})[target.group.index(scope)] = value
 
 
 def _held(scope: Scope, names: Sequence[str]) -> dict[str, Any]:
@@ -299,9 +280,13 @@ def _held(scope: Scope, names: Sequence[str]) -> dict[str, Any]:
     return {name: scope.values[name] for name in names if name in scope.values}
 
 
+def _others(scope: Scope) -> dict[int, dict[str, Any]]:
+    """The values of the other seats of a group, by their places."""
+    return {place: other.values for place, other in enumerate(scope.group) if other is not scope}
+
+
 def _of_others(scope: Scope, name: str) -> dict[int, Any]:
-    """The other seats' values. Of answers that were aimed at each player, a seat learns those aimed at itself."""
+    """What is revealed of a value. Of answers that were aimed at each player, a seat learns those aimed at itself."""
     if name in scope.received:
         return dict(scope.received[name])  # A later stage may add to it.
-    others = [(place, other.values) for place, other in enumerate(scope.group) if other is not scope]
-    return {place: values[name] for place, values in others if name in values}
+    return {place: values[name] for place, values in _others(scope).items() if name in values}

@@ -6,109 +6,69 @@ batches do not depend on it either always gives the same games.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-from pgg_local.engines.model import TokenCount
 from pgg_local.play.game import Game
 
 # The part of a cache that forecasts may fill. The rest holds what ended games leave behind, until it is the oldest.
 _FILL = 0.85
 
 
-@dataclass
 class Cache:
-    """One engine's cache, and a forecast of what the games in flight will ask of it."""
+    """One engine's cache, and a forecast of what the games in flight will ask of it.
 
-    capacity: int
-    #: The seats that it serves, the most that a game can take of it, and the rounds that such a game has.
-    seats: Sequence[int]
-    worst: int
-    rounds: int
-    #: The most conversations that it holds, however short they are.
-    slots: float = math.inf
-    # By the rounds that they have left: how many games there are, and the tokens of their last rounds.
-    _games: Counter[int] = field(default_factory=Counter)
-    _tokens: Counter[int] = field(default_factory=Counter)
-    # Totals over the first round that was measured of each game.
-    _measured_games: int = 0
-    _first_tokens: int = 0
-    _first_rounds: int = 0
-    # Totals over all later rounds.
-    _later_rounds: int = 0
-    _added_tokens: int = 0
+    It serves `seats`, and holds at most `slots` conversations. A game of `rounds` takes at most `worst` tokens of it.
+    """
 
-    def observe(self, round: int, tokens: int, before: int | None) -> None:
-        """Learn from a round in which a game took `tokens`, after `before` in its last one."""
-        if before is None:
-            self._measured_games += 1
-            self._first_tokens += tokens
-            self._first_rounds += round
+    def __init__(self, capacity: int, seats: Sequence[int], worst: int, rounds: int, slots: float = math.inf) -> None:
+        self.capacity, self.seats, self.worst, self.rounds, self.slots = capacity, seats, worst, rounds, slots
+        # For each game: its rounds left, the tokens of its last round, and whether those were measured.
+        self._held: dict[Game, tuple[int, int, bool]] = {}
+        # By the rounds that they have left: how many games there are, and their tokens.
+        self._games, self._tokens = Counter[int](), Counter[int]()
+        # Totals over the first round that was measured of each game, and over all later rounds.
+        self._first, self._later = Counter[str](), Counter[str]()
+
+    def enter(self, game: Game, measured: int | None = None) -> None:
+        """Count a game with the tokens that its last round took, or else with those that others took by then."""
+        start, round, growth = self._trend()
+        tokens = int(start + growth * (game.round - 1 - round)) if measured is None else measured
+        left = game.length - game.round + 1
+        self._held[game] = left, tokens, measured is not None
+        self._games[left] += 1
+        self._tokens[left] += tokens
+
+    def leave(self, game: Game) -> None:
+        left, tokens, _ = self._held.pop(game)
+        self._games[left] -= 1
+        self._tokens[left] -= tokens
+
+    def end_round(self, game: Game, tokens: int) -> None:
+        """Learn from a round in which a game took `tokens`."""
+        _, before, was_measured = self._held[game]
+        if was_measured:
+            self._later.update(rounds=1, tokens=tokens - before)
         else:
-            self._later_rounds += 1
-            self._added_tokens += tokens - before
+            self._first.update(games=1, tokens=tokens, round=game.round - 1)
+        self.leave(game)
+        if not game.finished:
+            self.enter(game, tokens)
 
-    def _start(self) -> tuple[float, float]:
-        """The mean tokens of a game when it was first measured, and the mean round in which that was."""
-        games = max(self._measured_games, 1)
-        return self._first_tokens / games, self._first_rounds / games
+    def _trend(self) -> tuple[float, float, float]:
+        """The mean tokens of a game when it was first measured, the mean round of that, and then its tokens a round."""
+        games = max(self._first["games"], 1)
+        start, round = self._first["tokens"] / games, self._first["round"] / games
+        # The worst case counts as one observation, so it rules until there are others.
+        worst = (self.worst - start) / max(self.rounds - round, 1)
+        return start, round, max((self._later["tokens"] + worst) / (self._later["rounds"] + 1), 0)
 
-    def _growth(self) -> float:
-        """Tokens a round. The worst case counts as one observation, so it rules until there are others."""
-        tokens, round = self._start()
-        worst = (self.worst - tokens) / max(self.rounds - round, 1)
-        return max((self._added_tokens + worst) / (self._later_rounds + 1), 0)
-
-    def expected(self, round: int) -> int:
-        """What a game that has not been measured took in `round`."""
-        tokens, first = self._start()
-        return int(tokens + self._growth() * (round - first))
-
-    def count(self, left: int, tokens: int, games: int) -> None:
-        """Add a game, or with -1 `games` take it away."""
-        self._games[left] += games
-        self._tokens[left] += games * tokens
-        if not self._games[left]:
-            del self._games[left], self._tokens[left]
-
-    def fits(self) -> bool:
-        """Whether it holds them all as they grow and end, if they keep one pace. A peak comes just as some end."""
-        if self._games.total() * len(self.seats) > self.slots:
-            return False
-        if self._games.total() * self.worst <= self.capacity:
-            return True
-        games, tokens, growth = 0, 0, self._growth()
-        for left in sorted(self._games, reverse=True):
+    def has_room(self, game: Game) -> bool:
+        """Whether it holds one more as its games grow and end, if they keep one pace. A peak comes just as some end."""
+        self.enter(game)
+        games, tokens, growth, peak = 0, 0, self._trend()[2], 0.0
+        for left in sorted(+self._games, reverse=True):
             games, tokens = games + self._games[left], tokens + self._tokens[left]
-            if tokens + games * growth * left > _FILL * self.capacity:
-                return False
-        return True
-
-
-class Reservation:
-    """The room that a game in flight is forecast to take in each cache. It follows a token count for each seat."""
-
-    def __init__(self, game: Game, caches: Sequence[Cache]) -> None:
-        self.token_counts = [TokenCount() for _ in game.seats]
-        self._game, self._caches, self._measured = game, caches, False
-        self._enter(cache.expected(game.round - 1) for cache in caches)
-
-    def _enter(self, tokens: Iterable[int]) -> None:
-        self._left, self._tokens = self._game.length - self._game.round + 1, list(tokens)
-        self._count(1)
-
-    def _count(self, games: int) -> None:
-        for cache, tokens in zip(self._caches, self._tokens, strict=True):
-            cache.count(self._left, tokens, games)
-
-    def end_round(self) -> None:
-        taken = [sum(self.token_counts[seat].reset() for seat in cache.seats) for cache in self._caches]
-        for cache, tokens, before in zip(self._caches, taken, self._tokens, strict=True):
-            cache.observe(self._game.round - 1, tokens, before if self._measured else None)
-        self.leave()
-        self._measured = True
-        if not self._game.finished:
-            self._enter(taken)
-
-    def leave(self) -> None:
-        self._count(-1)
+            peak = max(peak, tokens + games * growth * left)
+        self.leave(game)
+        has_slots = games * len(self.seats) <= self.slots
+        return has_slots and (games * self.worst <= self.capacity or peak <= _FILL * self.capacity)

@@ -1,8 +1,9 @@
 """How many tokens a seat's conversation can take, and the budgets with which it fits a model's context."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
 
@@ -11,7 +12,7 @@ from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Prompt
 from pgg_local.errors import UserError
 from pgg_local.game.rules import shown
-from pgg_local.game.state import Field, View
+from pgg_local.game.state import Field, View, has_choice
 from pgg_local.play import replies, trials
 from pgg_local.play.conversation import Conversation, Exchange
 from pgg_local.play.design import Cell, GameKey
@@ -32,18 +33,33 @@ class LongestGame:
 
     def __init__(self, prompts: Prompts, cells: Iterable[Cell]) -> None:
         self._prompts, self._cells, rules = prompts, list(cells), prompts.rules
-        self._reasoning = "" if prompts.config.reasoning else None
-        # By seat, and then by round and stage.
-        self._tried = [defaultdict[tuple[int, str], list[Exchange]](list) for _ in range(rules.players)]
+        # By seat, its stages in all the trials.
+        self._tried: list[list[Exchange]] = [[] for _ in range(rules.players)]
         for trial in (*trials.EXTREMES, *trials.scattered(rules)[:3]):
-            silent = trial._replace(text="", reasoning=self._reasoning)
-            for exchanges in silent.exchanges(prompts, GameKey(*self._cells[0], 0)):
-                for tried, exchange in zip(self._tried, exchanges, strict=True):
-                    tried[exchange.round, exchange.stage].append(exchange)
-        self._seats = range(rules.players)
-        self._exchanges = self._exchanges_of(self._seats)
-        self._points = _WidestPoints(exchange.after for exchange in self._exchanges)
+            silent = trial._replace(text="", reasoning="" if prompts.config.reasoning else None)
+            *_, game = silent.stages(prompts, GameKey(*self._cells[0], 0))
+            for tried, conversation in zip(self._tried, game.conversations, strict=True):
+                tried += conversation.unrendered
+        points, budgets = defaultdict[str, set[Fraction]](set), defaultdict[tuple[str, str], int](int)
+        for exchange in itertools.chain(*self._tried):
+            for name, value in exchange.after.values.items():
+                if type(value) is Fraction and name != "total":
+                    points[name].add(value)
+            for field in exchange.fields:
+                budgets[exchange.stage, field.key] = max(budgets[exchange.stage, field.key], field.tokens)
+        self._widest = {name: _widest(values, rules.rounds) for name, values in points.items()}
+        self._messages = rules.rounds * rules.players * sum(tokens + SLACK for tokens in budgets.values() if tokens)
+        stages = [{exchange.stage for exchange in tried if exchange.fields} for tried in self._tried]
+        self._turns = rules.rounds * max(1, *map(len, stages))
         self._chosen: dict[tuple[str, int], list[Exchange]] = {}
+
+    def written_tokens(self, reasoning: int | None) -> int:
+        """The most tokens of freely written text that a history holds: its own reasoning, and everyone's messages."""
+        return self._messages + (self._turns * (reasoning + SLACK) if reasoning else 0)
+
+    def largest_reasoning(self, room: int) -> int:
+        """The largest reasoning budget with which the written text of a whole game takes at most `room` tokens."""
+        return (room - self._messages) // self._turns - SLACK
 
     def prompts(self, seats: Sequence[int]) -> list[Prompt]:
         """The last prompt of each distinct conversation in `seats`, with empty reasoning and messages."""
@@ -65,115 +81,73 @@ class LongestGame:
             chat.template.check(prompt.messages)
             token = chat.control_token_in(" ".join(dict.fromkeys(text for _, text in prompt.messages)))
             if token:
-                raise UserError(
-                    f"a label or wording holds {token}, which {chat.name} would read as a control token. Remove it."
-                )
+                raise UserError(f"a label or wording holds {token}, a control token of {chat.name}. Remove it.")
             longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, range(10)))))
-        answer = self._check_fields(seats, chat)
+        token = chat.control_token_in(" ".join(map(replies.quoted_message, chat.control_tokens)))
+        if token and self._messages:
+            raise UserError(f"a message could pass {token} to {chat.name} as a control token. Leave out talk.")
+        answer = self._longest_answer(seats, chat)
         if isinstance(self._prompts.config.game, PublicGoodsSettings):
             return longest + _MARGIN
         return math.ceil(longest * _TEXT_MARGIN) + answer + _MARGIN
 
-    def written_tokens(self, reasoning: int | None) -> int:
-        """The most tokens of freely written text that a history holds: its own reasoning, and everyone's messages."""
-        budgets = defaultdict[tuple[str, str], int](int)
-        for exchange in self._exchanges:
-            for field in exchange.fields:
-                budgets[exchange.stage, field.key] = max(budgets[exchange.stage, field.key], field.tokens)
-        rules = self._prompts.rules
-        messages = rules.players * sum(tokens + SLACK for tokens in budgets.values() if tokens)
-        return rules.rounds * messages + (self._turns() * (reasoning + SLACK) if reasoning else 0)
-
-    def largest_reasoning(self, room: int) -> int:
-        """The largest reasoning budget with which the written text of a whole game takes at most `room` tokens."""
-        return (room - self.written_tokens(None)) // self._turns() - SLACK
-
-    def _exchanges_of(self, seats: Iterable[int]) -> list[Exchange]:
-        return [exchange for seat in seats for tried in self._tried[seat].values() for exchange in tried]
-
-    def _turns(self) -> int:
-        """The most turns that one seat may have in a game."""
-        stages = [{tried.stage for tried in self._exchanges_of([seat]) if tried.fields} for seat in self._seats]
-        return self._prompts.rules.rounds * max(1, *map(len, stages))
-
-    def _longest_exchanges(self, texts: SeatPrompts, seat: int) -> list[Exchange]:
-        """A seat's longest stages, up to its last turn. The last round of any trial stands for those after it."""
-        tried, rules = self._tried[seat], self._prompts.rules
-        reached, chosen = max(round for round, _ in tried), []
-        for round in range(1, rules.rounds + 1):
-            for stage in rules.stages:
-                exchanges = tried[min(round, reached), stage]
-                # A template may say more of the real points than of the widest, so both are measured.
-                widened = [exchange._replace(after=self._points.widen(exchange.after, round)) for exchange in exchanges]
-                distinct = {repr(exchange): exchange for exchange in (*widened, *exchanges)}
-                chosen.append(max(distinct.values(), key=partial(_characters, texts)))
-        while chosen and not chosen[-1].asked:
-            chosen.pop()
-        return chosen
-
-    def _check_fields(self, seats: Sequence[int], chat: Chat) -> int:
-        """Refuse a tokenizer that cannot spell some answer, or that has a control token which a message could hold.
-
-        Returns the tokens of the longest answer.
-        """
+    def _longest_answer(self, seats: Sequence[int], chat: Chat) -> int:
+        """The tokens of the longest answer. `chat` refuses one that its tokenizer cannot spell."""
         widest: dict[tuple[str, str], Field] = {}
-        for exchange in self._exchanges_of(seats):
+        for exchange in itertools.chain(*(self._tried[seat] for seat in seats)):
             for field in exchange.fields:
                 key = (field.name, "}" if field is exchange.fields[-1] else ",")
-                widest[key] = max(widest.get(key, field), field, key=lambda asked: len(asked.values))
-        if any(question.text for question in self._prompts.rules.questions.values()):
-            token = chat.control_token_in(" ".join(map(replies.quoted_message, chat.control_tokens)))
-            if token:
-                raise UserError(f"a message could pass {token} to {chat.name} as a control token. Leave out talk.")
+                if len(field.values) > (len(widest[key].values) if key in widest else 1):
+                    widest[key] = field
         answers = [
-            chat.answers(replies.opening(None, field.key), field.values, closing)
-            for (_, closing), field in widest.items()
-            if len(field.values) > 1
+            chat.answers(replies.opening(None, field.key), field.values, end) for (_, end), field in widest.items()
         ]
         return max((legal.longest for legal in answers), default=0)
 
+    def _longest_exchanges(self, texts: SeatPrompts, seat: int) -> list[Exchange]:
+        """A seat's longest stages, up to its last turn. The last round of any trial stands for those after it."""
+        tried, rules = defaultdict[tuple[int, str], list[Exchange]](list), self._prompts.rules
+        for exchange in self._tried[seat]:
+            tried[exchange.round, exchange.stage].append(exchange)
+        (reached, _), chosen = max(tried), []
+        for round, stage in itertools.product(range(1, rules.rounds + 1), rules.stages):
+            exchanges = tried[min(round, reached), stage]
+            # A template may say more of the real points than of the widest, so both are measured.
+            widened = [exchange._replace(after=self._widened(exchange.after, round)) for exchange in exchanges]
+            distinct = {repr(exchange): exchange for exchange in (*widened, *exchanges)}
+            chosen.append(max(distinct.values(), key=partial(_characters, texts)))
+        while chosen and not has_choice(chosen[-1].fields):
+            chosen.pop()
+        return chosen
 
-class _WidestPoints:
-    """For each value that is in points, a number with as many signs and digits as real play may give it."""
+    def _widened(self, view: View, round: int) -> View:
+        points = {name: by_round[0] for name, by_round in self._widest.items() if name in view.values}
+        return View({**view.values, **points, "total": self._widest["gain"][round - 1]}, view.revealed)
 
-    def __init__(self, views: Iterable[View]) -> None:
-        seen = defaultdict[str, set[Fraction]](set)
-        for view in views:
-            for name, value in view.values.items():
-                if type(value) is Fraction and name != "total":
-                    seen[name].add(value)
-        self._most = {name: max(map(abs, values)) * _POINTS_MARGIN for name, values in seen.items()}
-        self._sign = {name: -1 if min(values) < 0 else 1 for name, values in seen.items()}
-        self._decimals = {
-            name: max(len(f"{shown(value):f}".partition(".")[2]) for value in values) for name, values in seen.items()
-        }
 
-    def widen(self, view: View, round: int) -> View:
-        values = {name: self._widest(name, 1) if name in self._most else value for name, value in view.values.items()}
-        return View(values | {"total": self._widest("gain", round)}, view.revealed)
-
-    def _widest(self, name: str, times: int) -> Fraction:
-        digits, decimals = len(str(math.ceil(self._most[name] * times))), self._decimals[name]
-        return self._sign[name] * Fraction(int("8" * (digits + decimals)), 10**decimals)
+def _widest(points: Collection[Fraction], rounds: int) -> list[Fraction]:
+    """For each round, a number with as many signs and digits as the sum of such points may have by then."""
+    most, sign = max(map(abs, points)) * _POINTS_MARGIN, -1 if min(points) < 0 else 1
+    decimals = max(len(f"{shown(value):f}".partition(".")[2]) for value in points)
+    digits = [len(str(math.ceil(most * round))) + decimals for round in range(1, rounds + 1)]
+    return [Fraction(sign * int("8" * count), 10**decimals) for count in digits]
 
 
 def _characters(texts: SeatPrompts, exchange: Exchange) -> int:
     """The length of what a stage adds to a conversation. It is 0 for widened points that a template cannot take."""
     try:
-        result = texts.result(exchange.stage, exchange.round, exchange.after)
+        text = texts.result(exchange.stage, exchange.round, exchange.after)
     except UserError:
         return 0
-    if not exchange.asked:
-        return len(result)
-    question = texts.question(exchange.stage, exchange.round, exchange.fields, exchange.before)
-    return len(question) + len(replies.reply(exchange.answers, None)) + len(result)
+    if has_choice(exchange.fields):
+        text += texts.question(exchange.stage, exchange.round, exchange.fields, exchange.before)
+        text += replies.reply(exchange.answers, None)
+    return len(text)
 
 
 def _last_prompt(texts: SeatPrompts, exchanges: Sequence[Exchange]) -> Prompt:
-    *earlier, last = exchanges
     conversation = Conversation(texts)
-    for exchange in earlier:
-        conversation.add(exchange)
+    *conversation.unrendered, last = exchanges
     *answered, (key, _) = last.answers.items()
     messages = conversation.messages(last.stage, last.round, last.fields, last.before)
     return Prompt(messages, replies.opening(last.reasoning, key, dict(answered)))

@@ -25,6 +25,10 @@ def uniform(seed: int, key: GameKey, round: int, seat: int, field: Field) -> flo
     return unit(derive(field.stream, seed, key.pairing, key.wording, key.game, round, seat, *target))
 
 
+def lot(seed: int, key: GameKey, round: int, seat: int, field: Field) -> int | str:
+    return field.values[int(uniform(seed, key, round, seat, field) * len(field.values))]
+
+
 def target_rank(seed: int, key: GameKey, round: int, seat: int, stage: str, target: int) -> int:
     """What sorts the targets into the order in which a seat is asked of them, under every condition."""
     return derive("order", stage, seed, key.pairing, key.wording, key.game, round, seat, target)

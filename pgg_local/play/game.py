@@ -53,9 +53,6 @@ class Choice(NamedTuple):
     #: The field's name, where its stage asks for more than one.
     field: str | None = None
 
-    def answers(self, field: Field) -> bool:
-        return self.target == field.target and self.field in (None, field.name)
-
 
 class Decision(NamedTuple):
     """A seat's response to a turn: a choice for each field, the turn's digest, and what the model wrote first."""
@@ -71,7 +68,7 @@ class Decision(NamedTuple):
     def choice(self, field: Field) -> Choice:
         """The answer to a field. Where a seat was not asked for want of a choice, it is the one legal answer."""
         for choice in self.choices:
-            if choice.answers(field):
+            if choice.target == field.target and choice.field in (None, field.name):
                 return choice
         if field.is_forced:
             return Choice(field.values[0], (1.0,), target=field.target)
@@ -89,7 +86,7 @@ def game_length(config: Config, key: GameKey) -> int:
     return draws.game_length(config.seed, key, config.game.played_rounds, config.game.end_chance)
 
 
-def drawn_groups(config: Config, key: GameKey) -> Matching | None:
+def _drawn_groups(config: Config, key: GameKey) -> Matching | None:
     """The groups of a game among strangers.
 
     One role can stand in for another if both have the same model and disposition, and the rules and the wording treat
@@ -105,22 +102,25 @@ def drawn_groups(config: Config, key: GameKey) -> Matching | None:
     return partial(draws.groups, config.seed, key, game.population, kinds)
 
 
-class Game:
-    """A game in progress. It follows from the config and the decisions so far, and from nothing else."""
+class Game(GameState):
+    """A game with its seats' conversations. It follows from the config and the decisions, and from nothing else."""
 
     def __init__(
         self, prompts: Prompts, key: GameKey, lot: Lot | None = None, matching: Matching | None = None
     ) -> None:
         """Lots and groups are drawn from the seed, unless `lot` and `matching` give them."""
-        self.key, self.rules, self._seed = key, prompts.rules, prompts.config.seed
-        matching = matching or drawn_groups(prompts.config, key)
-        self.state = GameState(self.rules, game_length(prompts.config, key), lot or self._draw_lot, matching)
-        self.seats = self.state.seats
-        roles = [seat % self.rules.players for seat in self.seats]
-        self.conversations = [Conversation(prompts.of(key.cell, role, key.game)) for role in roles]
+        config = prompts.config
+        self.key, self._seed = key, config.seed
+        lot = lot or partial(draws.lot, config.seed, key)
+        super().__init__(prompts.rules, game_length(config, key), lot, matching or _drawn_groups(config, key))
+        self.conversations = [Conversation(prompts.of(key.cell, seat, key.game)) for seat in self.seats]
         #: The decisions of the last finished round.
         self.last_round: Round = {}
         self._decided: dict[str, Sequence[Decision]] = {}
+
+    @property
+    def state(self) -> Self:
+        return self
 
     @classmethod
     def after(cls, prompts: Prompts, key: GameKey, rounds: Iterable[Round]) -> Self:
@@ -138,69 +138,42 @@ class Game:
             game.apply(rounds[-1][game.stage])
         return game
 
-    @property
-    def round(self) -> int:
-        """The round being played, from 1."""
-        return self.state.round
-
-    @property
-    def stage(self) -> str:
-        """The name of the stage being played."""
-        return self.state.stage
-
-    @property
-    def length(self) -> int:
-        """Its number of rounds, as far as that is known yet."""
-        return self.state.length
-
-    @property
-    def finished(self) -> bool:
-        return self.state.finished
-
-    def fields(self, seat: int) -> Sequence[Field]:
-        """What a seat must answer in this stage. Its targets come in an order that is drawn from the seed."""
-        fields = self.state.fields[seat]
+    def ordered_fields(self, seat: int) -> Sequence[Field]:
+        """A seat's `fields` as it is asked them. Its targets come in an order that is drawn from the seed."""
+        fields = self.fields[seat]
         if len(fields) < 2:
             return fields
         names = [field.name for field in fields]
-
-        def place(field: Field) -> tuple[int, int]:
-            rank = draws.target_rank(self._seed, self.key, self.round, seat, self.stage, field.target or 0)
-            return names.index(field.name), rank
-
-        return sorted(fields, key=place)
+        rank = partial(draws.target_rank, self._seed, self.key, self.round, seat, self.stage)
+        return sorted(fields, key=lambda field: (names.index(field.name), rank(field.target or 0)))
 
     def is_asked(self, seat: int) -> bool:
         """Whether a seat has a turn in this stage. It has none where it has no choice."""
-        return has_choice(self.state.fields[seat])
+        return has_choice(self.fields[seat])
 
     def turns(self) -> list[Turn]:
-        """The turn of each seat that is asked in this stage."""
         return [self.turn(seat) for seat in self.seats if self.is_asked(seat)]
 
     def turn(self, seat: int) -> Turn:
-        fields, view, conversation = self.fields(seat), self.state.views[seat], self.conversations[seat]
-        messages, history = conversation.messages(self.stage, self.round, fields, view), tuple(self.state.history[seat])
-        prompts, members = conversation.prompts, self.state.members(seat)
+        fields, view, conversation = self.ordered_fields(seat), self.views[seat], self.conversations[seat]
+        messages, history = conversation.messages(self.stage, self.round, fields, view), tuple(self.history[seat])
+        prompts, members = conversation.prompts, self.members(seat)
         return Turn(self.key, self.round, seat, self.stage, fields, messages, history, view, prompts, members)
 
-    def apply(self, decisions: Sequence[Decision]) -> list[Exchange]:
-        """Settle this stage with a decision for each seat, and move on. Returns the stage as each seat saw it."""
-        stage, round, before = self.stage, self.round, self.state.views
-        fields = list(map(self.fields, self.seats))
+    def apply(self, decisions: Sequence[Decision]) -> None:
+        """Settle this stage with a decision for each seat, and move on."""
+        stage, round, before = self.stage, self.round, self.views
+        fields = list(map(self.ordered_fields, self.seats))
         answers = [
             {field.key: decision.choice(field).value for field in own_fields}
             for own_fields, decision in zip(fields, decisions, strict=True)
         ]
-        after, exchanges = self.state.settle(answers), []
-        for seat, conversation in enumerate(self.conversations):
-            reasoning = decisions[seat].reasoning
-            exchanges.append(Exchange(stage, round, fields[seat], answers[seat], reasoning, before[seat], after[seat]))
-            conversation.add(exchanges[seat])
+        for seat, after in enumerate(self.settle(answers)):
+            seen = Exchange(stage, round, fields[seat], answers[seat], decisions[seat].reasoning, before[seat], after)
+            self.conversations[seat].unrendered.append(seen)
         self._decided[stage] = decisions
         if self.round > round:
             self.last_round, self._decided = self._decided, {}
-        return exchanges
 
     def replay(self, rounds: Iterable[Round]) -> Iterator[Sequence[Decision]]:
         """Apply stored rounds. Each stage's decisions are yielded first, while `turns()` gives what they answered."""
@@ -208,6 +181,3 @@ class Game:
             for stage in self.rules.stages:
                 yield played[stage]
                 self.apply(played[stage])
-
-    def _draw_lot(self, round: int, seat: int, field: Field) -> Any:
-        return field.values[int(draws.uniform(self._seed, self.key, round, seat, field) * len(field.values))]

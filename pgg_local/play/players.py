@@ -46,11 +46,12 @@ def _placed(choice: Choice, turn: Turn, field: Field) -> Choice:
     return choice._replace(target=field.target, field=field.name if has_others else None)
 
 
-class ScriptedPlayer:
+class ScriptedPlayer(Script):
     """Plays the script of a seat. `readers` are the models that would read its messages."""
 
     def __init__(self, config: Config, seat: int, readers: Sequence[Chat] = ()) -> None:
-        self._config, self._script, self._readers = config, Script(config, seat), readers
+        super().__init__(config, seat)
+        self._readers = readers
 
     async def decide(self, turn: Turn) -> Decision:
         return self.decision(turn)
@@ -65,16 +66,18 @@ class ScriptedPlayer:
         return Decision(tuple(choices), turn.digest)
 
     def _choose(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
-        config, probabilities = self._config, self._script.distribution(turn, field, answered)
+        config, probabilities = self._config, self.distribution(turn, field, answered)
         if config.decoding == "exact":
             return Choice(draw(config, turn, field, probabilities), probabilities)
         return Choice(field.values[draws.inverse_cdf(probabilities, draws.unit(_seed(config, turn, field)))])
 
     def _write(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
-        text = self._script.message(turn, field, answered)
+        text = self._answer(turn, field, answered)
+        if not isinstance(text, str) or any("\ud800" <= char <= "\udfff" for char in text):
+            raise self._illegal(turn, field, f"{text!r:.60}, which is not text")
         if within_budget(text, field.tokens, self._readers, replies.quoted_message) != text:
-            raise self._script.illegal(turn, field, f"a {field.name} of more than its {field.tokens} tokens")
-        return Choice(text)
+            raise self._illegal(turn, field, f"a {field.name} of more than its {field.tokens} tokens")
+        return Choice(str(text))
 
 
 class ModelPlayer:

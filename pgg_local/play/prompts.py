@@ -17,7 +17,7 @@ from pgg_local.game.formula import exact
 from pgg_local.game.rules import nested, player_number, shown
 from pgg_local.game.state import Field, FreeText, View
 from pgg_local.play.design import Cell
-from pgg_local.play.rendering import control_name, render, variables
+from pgg_local.play.rendering import render, variables
 from pgg_local.play.replies import answer_format, quoted_message
 
 # A label that may differ from one seat, player or game to the next.
@@ -25,15 +25,11 @@ _PERSONAL = re.compile(r"\{[{%].*\b(seat|role|their_\w+|game)\b", re.DOTALL)
 # A template that may differ between two seats that have one model, disposition and label.
 _BY_SEAT = re.compile(r"\{[{%][^}]*\b(seat|role|number|other_players|partner)\b")
 _UNTOLD = jinja2.StrictUndefined(hint="it tells the players {{ rounds }}, and game.tell_rounds is false")
-_NO_ONE_FORMAT = jinja2.StrictUndefined(
-    hint="the stages ask for different things, so put answer_format in each question"
-)
+_NO_ONE_FORMAT = jinja2.StrictUndefined(hint="the stages ask for different things. Put answer_format in each question")
 
 
 class _Word(str):
     """A word of the game in a template, where `{% if word %}` would take even "no" for true."""
-
-    __slots__ = ()
 
     def __bool__(self) -> bool:
         raise jinja2.TemplateError(f"it has the word {self!r} where true or false is needed. Compare it with ==")
@@ -43,18 +39,19 @@ class _OtherPlayer(dict[str, Any]):
     """What a template knows of another player."""
 
     def __missing__(self, name: str) -> jinja2.Undefined:
-        hint = f"Player {self['number']} has no {name} that this player has learnt. List it under `reveal`"
-        return jinja2.StrictUndefined(hint=f"{hint}, or put it inside an {{% if %}}")
+        return _lacking(f"Player {self['number']} has no {name} that this player has learnt")
+
+
+def _lacking(cause: str) -> jinja2.Undefined:
+    return jinja2.StrictUndefined(hint=f"{cause}. List it under `reveal`, or put it inside an {{% if %}}")
 
 
 def _written(value: Any) -> Any:
     """A value of the game as a template gets it: points in decimals, and a player's text as one quoted line."""
     if type(value) is Fraction:
         return shown(value)
-    if isinstance(value, FreeText):
-        return quoted_message(value)
     if isinstance(value, str):
-        return _Word(value)
+        return quoted_message(value) if isinstance(value, FreeText) else _Word(value)
     return list(map(_written, value)) if isinstance(value, list) else value
 
 
@@ -63,6 +60,18 @@ def _written_parameter(value: Any) -> Any:
     if type(value) is Fraction and exact(float(value)) == value:
         return Decimal(str(float(value)).removesuffix(".0"))
     return _written(value)
+
+
+def _control_name(display_name: str, model: str, name: str, spare: str = "", *relatives: str) -> str:
+    """A name like a model's own, and not of its family.
+
+    It is `name`, or else `spare` if the model is of that family, or of one of `relatives` by the same maker.
+    Its words are joined by hyphens if those of the model's `display_name` are.
+    """
+    families = [re.split(r"[^A-Za-z]", name)[0], *relatives]
+    related = spare and any(family.lower() in f"{display_name} {model}".lower() for family in families)
+    chosen = spare if related else name
+    return chosen.replace(" ", "-") if "-" in display_name and " " not in display_name else chosen
 
 
 class SeatPrompts:
@@ -75,63 +84,46 @@ class SeatPrompts:
         self._config, self._rules = prompts.config, prompts.rules
         self._cell, self._seat, self._game = cell, seat, game
         self._wording, self._texts = self._config.templates[cell.wording], prompts.texts[cell.wording]
-        self._where = f"wording {cell.wording}"
-        if not isinstance(self._config.game, PublicGoodsSettings):
-            self._where = f"{self._rules.file}: {self._where}"
+        self._is_papers = isinstance(self._config.game, PublicGoodsSettings)
         self._label_source = self._config.label(cell.condition, cell.wording)
         # Whether the labels or the parameters may change during a game.
-        self._varies = self._rules.varies_by_round or bool(re.search(r"\bround\b", self._label_source))
+        self._varies = bool(self._rules.varying_by_round or re.search(r"\bround\b", self._label_source))
         self._labels: dict[int, dict[int, str]] = {}
         self._values: dict[int, dict[str, Any]] = {}
-        self._questions: dict[tuple[Any, ...], str] = {}
-        self._reminders: dict[int, str] = {}
-
-    @cached_property
-    def options(self) -> dict[str, list[str]]:
-        """Each field's words, in the order in which this game lists them. They move one place from game to game."""
-        lists = {name: question.options for name, question in self._rules.questions.items() if question.options}
-        return {
-            name: [*words[self._game % len(words) :], *words[: self._game % len(words)]]
-            for name, words in lists.items()
+        self._rendered: dict[object, str] = {}
+        #: Each field's words, in the order in which this game lists them. They move one place from game to game.
+        self.options = {
+            name: field.options[game % len(field.options) :] + field.options[: game % len(field.options)]
+            for name, field in self._rules.questions.items()
+            if field.options
         }
 
     def labels(self, round: int) -> dict[int, str]:
         """What each other player is called, by its seat."""
         round = round if self._varies else 1
         if round not in self._labels:
-            seats, reader = self._config.seats, self._config.seats[self._seat]
-            values = self._parameters(round, self._seat) | {"round": round, "game": self._game}
+            reader, where = self._config.seats[self._seat], f"labels.{self._cell.condition}"
+            values = self._parameters(round) | {"round": round, "game": self._game}
             values |= {"name": reader.display_name, "model": reader.unsteered_name}
-            values["control"] = partial(control_name, reader.display_name, reader.unsteered_name)
+            values["control"] = partial(_control_name, reader.display_name, reader.unsteered_name)
             self._labels[round] = {
-                seat: render(
-                    f"labels.{self._cell.condition}",
-                    self._label_source,
-                    values | {"their_seat": seat, "their_name": other.display_name},
-                )
-                for seat, other in enumerate(seats)
+                seat: render(where, self._label_source, values | {"their_seat": seat, "their_name": other.display_name})
+                for seat, other in enumerate(self._config.seats)
                 if seat != self._seat
             }
         return self._labels[round]
 
     def every_label(self) -> list[tuple[str, ...]]:
         """The labels of the other players in each round, or in the first if they never change."""
-        rounds = range(1, self._rules.rounds + 1) if self._varies else [1]
-        return [tuple(self.labels(round).values()) for round in rounds]
+        return [tuple(self.labels(round + 1).values()) for round in range(self._rules.rounds if self._varies else 1)]
 
     def label(self, round: int) -> str:
         """The label that all the others share, or else the wording's roster of them."""
-        distinct = set(self.labels(round).values())
-        if len(distinct) == 1:
-            return distinct.pop()
-        values = self._parameters(round, self._seat) | self._others(round, {})
-        return render(f"{self._where}: roster", self._needed("roster", "differs among the other players"), values)
+        first, *others = set(self.labels(round).values())
+        return self._render("roster", self._parameters(round) | self._others(round, {})) if others else first
 
     def recorded_label(self, round: int) -> str:
-        """The label for a table: one, or each other player's in order of seat.
-
-        A run of format 1 may hold one that is random, and then this is its template.
-        """
+        """The label for a table: one, or each other player's. A run of format 1 may hold one that is random."""
         try:
             return join_labels(list(self.labels(round).values()))
         except UserError:
@@ -141,80 +133,75 @@ class SeatPrompts:
         """The line that opens a round in which a label is new, since the system prompt keeps those of round 1."""
         if not self._varies or self.labels(round) == self.labels(round - 1):
             return ""
-        self._needed("label_change", "changes during a game")
-        return self._render("label_change", round, round=round) + "\n"
+        return self._render("label_change", self.shared_values(round) | {"round": round}) + "\n"
+
+    def reminder(self, round: int) -> str:
+        """The paragraph that ends the last turn, if the run has reminders."""
+        if self._config.reminder and round not in self._rendered:
+            self._rendered[round] = "\n\n" + self._render("reminder", self.shared_values(round) | {"round": round})
+        return self._rendered.get(round, "")
 
     @cached_property
     def system(self) -> str:
         """The system prompt. The rules that the stages add follow it, unless it places `stage_rules` itself."""
         numbering = "strangers.numbering" if self._wording.strangers and self._wording.numbering else "numbering"
         stages = [self._wording.stage_part(stage, "rules") for stage in self._rules.stages]
-        parts = ["length", "strangers.rules", numbering, *stages]
-        rules = " ".join(filter(None, (self._render(part, 1) for part in parts if part in self._texts)))
-        text = self._render("system", 1, stage_rules=rules)
+        parts, values = ["length", "strangers.rules", numbering, *stages], self.shared_values(1)
+        rules = " ".join(filter(None, (self._render(part, values) for part in parts if part in self._texts)))
+        text = self._render("system", values | {"stage_rules": rules})
         return f"{text}\n{rules}" if rules and "stage_rules" not in variables(self._texts["system"]) else text
 
     def question(self, stage: str, round: int, fields: Sequence[Field], view: View) -> str:
         key = (stage, round, *fields)
-        if key in self._questions:
-            return self._questions[key]
-        part, known = self._wording.stage_part(stage, "question"), self._known(stage, round, view, settled=False)
-        form = answer_format(fields, self.options, self._config.reasoning)
-        text = self._render(part, round, **known, answer_format=form)
-        depends_on_play = variables(self._texts[part]) & {*known, "other_players", "partner"} - {"round"}
-        if not depends_on_play:
-            self._questions[key] = text
+        if key in self._rendered:
+            return self._rendered[key]
+        part, form = (
+            self._wording.stage_part(stage, "question"),
+            answer_format(fields, self.options, self._config.reasoning),
+        )
+        text = self._render(part, self._known(stage, round, view, settled=False) | {"answer_format": form})
+        from_play = {*self._rules.visible(stage, settled=False), "other_players", "partner"}
+        if not variables(self._texts[part]) & from_play:
+            self._rendered[key] = text
         return text
 
     def result(self, stage: str, round: int, view: View) -> str:
-        """The lines that tell the seat how a stage ended, if there are any."""
-        parts = [self._wording.stage_part(stage, "result")]
+        """The lines that tell the seat how a stage ended, if there are any. Formats 1 and 2 kept an empty one."""
+        parts, values = [self._wording.stage_part(stage, "result")], self._known(stage, round, view, settled=True)
         if stage == "contribute" and "contribution" in view.revealed:
             parts.insert(0, "feedback.result")
-        known = self._known(stage, round, view, settled=True)
-        lines = [self._render(part, round, **known) for part in parts if part in self._texts]
-        keeps_empty_lines = isinstance(self._config.game, PublicGoodsSettings)  # As formats 1 and 2 were played.
-        return "".join(f"{line}\n" for line in lines if line or keeps_empty_lines)
+        lines = [self._render(part, values) for part in parts if part in self._texts]
+        return "".join(f"{line}\n" for line in lines if line or self._is_papers)
 
-    def reminder(self, round: int) -> str | None:
-        if self._config.reminder and round not in self._reminders:
-            self._reminders[round] = self._render("reminder", round, round=round)
-        return self._reminders.get(round)
-
-    def _needed(self, part: str, reason: str) -> str:
+    def _render(self, part: str, values: Mapping[str, Any]) -> str:
+        where = (
+            f"wording {self._cell.wording}" if self._is_papers else f"{self._rules.file}: wording {self._cell.wording}"
+        )
         if part not in self._texts:
-            raise UserError(
-                f"{self._where} has no `{part}`, which it needs since labels.{self._cell.condition} {reason}. "
-                "Add it, as in conf/wording/pool.yaml."
-            )
-        return self._texts[part]
+            cause = f"labels.{self._cell.condition} needs, since it varies by player or by round"
+            raise UserError(f"{where} has no `{part}`, which {cause}. Add it, as in conf/wording/pool.yaml.")
+        return render(f"{where}: {part}", self._texts[part], values, hidden=self._rules.names)
 
-    def _render(self, part: str, in_round: int, **more: Any) -> str:
-        where, source, values = f"{self._where}: {part}", self._texts[part], self.shared_values(in_round) | more
-        return render(where, source, values, hidden=self._rules.names)
-
-    def _parameters(self, round: int, seat: int) -> dict[str, Any]:
+    def _parameters(self, round: int) -> dict[str, Any]:
         """The values that no move can change. The round is left out, since the system prompt must not show it."""
-        constants = self._rules.constants(round)[seat]
+        constants = self._rules.constants(round)[self._seat]
         values = nested({name: _written_parameter(value) for name, value in constants.items() if name != "round"})
         values["rounds"] = values["rounds"] if self._config.game.tell_rounds else _UNTOLD
-        return values | {"others": self._rules.players - 1, "number": player_number(seat)}
+        return values | {"others": self._rules.players - 1, "number": player_number(self._seat)}
 
     def shared_values(self, round: int) -> dict[str, Any]:
         """What every template sees in a round."""
         round = round if self._varies else 1
         if round not in self._values:
-            game, letter = self._config.game, self._cell.pairing[self._seat]
-            values = self._parameters(round, self._seat) | self._others(round, {})
+            game, rules = self._config.game, self._rules
+            values = self._parameters(round) | self._others(round, {})
             values |= {"label": self.label(round), "reasoning": self._config.reasoning, "options": self.options}
             values |= {"tell_rounds": game.tell_rounds, "end_percent": shown(100 * exact(game.end_chance))}
-            values["can_end_early"] = self._rules.definition.ends is not None
+            values |= {"can_end_early": rules.definition.ends is not None, "answer_format": self._usual_format()}
             if game.population:
-                values |= {"population": game.population, "has_roles": self._rules.has_roles}
-                values["has_group_state"] = bool(self._rules.group_state)
-            values["answer_format"] = self._usual_format()
-            sentence = dict(self._wording.dispositions)[letter]
-            values["disposition"] = render(f"{self._where}: dispositions.{letter}", sentence, values)
+                values |= {"population": game.population, "has_roles": rules.has_roles}
+                values["has_group_state"] = bool(rules.group_state)
+            values["disposition"] = self._render(f"dispositions.{self._cell.pairing[self._seat]}", values)
             self._values[round] = values
         return self._values[round]
 
@@ -222,23 +209,20 @@ class SeatPrompts:
         """The reply that the system prompt may ask for: the one with the contribution, or the only one."""
         asked = [stage.ask for stage in self._rules.stages.values() if stage.ask]
         questions, *others = [ask for ask in asked if "contribution" in ask] or asked
-        is_one_form = all(list(ask) == list(questions) for ask in others)
-        if not is_one_form or any(question.for_each_other for question in questions.values()):
+        if any(list(ask) != list(questions) for ask in others) or any(
+            rule.for_each_other for rule in questions.values()
+        ):
             return _NO_ONE_FORMAT
         fields = [Field(name, name, name, (), tokens=bool(question.text)) for name, question in questions.items()]
         return answer_format(fields, self.options, self._config.reasoning)
 
     def _known(self, stage: str, round: int, view: View, settled: bool) -> dict[str, Any]:
-        """What a seat has learnt, for a template. A value that only other seats have at this point is undefined."""
-        values = {
-            name: _written(view.values[name]) if name in view.values else self._lacking(name)
-            for name in self._rules.visible(stage, settled)
-        }
-        return values | {"round": round} | (self._others(round, view.revealed) if view.revealed else {})
-
-    def _lacking(self, name: str) -> jinja2.Undefined:
-        advice = "Put it inside an {% if %}. For another seat's value, list it under `reveal`"
-        return jinja2.StrictUndefined(hint=f"seat {self._seat} has no {name} of its own. {advice}")
+        """What a stage's templates see. A value that only other seats have at this point is undefined."""
+        values = self.shared_values(round) | {"round": round}
+        for name in self._rules.visible(stage, settled):
+            has_own = name in view.values
+            values[name] = _written(view.values[name]) if has_own else _lacking(f"seat {self._seat} has no {name}")
+        return values | self._others(round, view.revealed) if view.revealed else values
 
     @cached_property
     def _parameters_of_others(self) -> list[str]:
@@ -248,10 +232,9 @@ class SeatPrompts:
 
     def _others(self, round: int, revealed: Mapping[str, Mapping[int, Any]]) -> dict[str, Any]:
         """`other_players`, each with its parameters and what was revealed of it. The only other is also `partner`."""
-        others = []
+        others, constants = [], self._rules.constants(round)
         for seat, label in self.labels(round).items():
-            constants = self._rules.constants(round)[seat]
-            other = {name: _written_parameter(constants[name]) for name in self._parameters_of_others}
+            other = {name: _written_parameter(constants[seat][name]) for name in self._parameters_of_others}
             other |= {name: _written(by_seat[seat]) for name, by_seat in revealed.items() if seat in by_seat}
             others.append(_OtherPlayer(nested(other), number=player_number(seat), label=label))
         return {"other_players": others} | ({"partner": others[0]} if len(others) == 1 else {})
@@ -266,9 +249,7 @@ class Prompts:
         self.texts = {name: wording.texts() for name, wording in config.templates.items()}
         texts = [text for wording in self.texts.values() for part, text in wording.items() if part != "roster"]
         by_seat = config.game.variations or any(map(_BY_SEAT.search, texts))
-        seats = config.seats
-        self._alike = [seat if by_seat else seats.index(model) for seat, model in enumerate(seats)]
-        self._word_orders = self.rules.word_orders
+        self._alike = [seat if by_seat else config.seats.index(model) for seat, model in enumerate(config.seats)]
         self._made: dict[tuple[Any, ...], SeatPrompts] = {}
 
     def is_personal(self, cell: Cell) -> bool:
@@ -279,20 +260,16 @@ class Prompts:
         """Whether some condition gives two seats with one model different labels, their order aside."""
         config, seats = self.config, self.config.seats
         cells = [Cell(name, config.pairings[0], wording) for name in config.conditions for wording in config.wordings]
-
-        def told(cell: Cell, seat: int) -> list[list[str]]:
-            return [sorted(labels) for labels in self.of(cell, seat).every_label()]
-
-        return any(
-            told(cell, seat) != told(cell, seats.index(model))
-            for cell in filter(self.is_personal, cells)
-            for seat, model in enumerate(seats)
-        )
+        for cell in filter(self.is_personal, cells):
+            told = [list(map(sorted, self.of(cell, seat).every_label())) for seat in range(len(seats))]
+            if told != [told[seats.index(model)] for model in seats]:
+                return True
+        return False
 
     def of(self, cell: Cell, seat: int, game: int = 0) -> SeatPrompts:
         """The texts of a seat. Among strangers, they are those of its role."""
         seat %= self.rules.players
-        key: tuple[Any, ...] = (cell.condition, cell.wording, cell.pairing[seat], game % self._word_orders)
+        key: tuple[Any, ...] = (cell.condition, cell.wording, cell.pairing[seat], game % self.rules.word_orders)
         if self.is_personal(cell):
             made = SeatPrompts(self, cell, seat, game)
             return self._made.setdefault((*key, seat, *made.every_label()), made)

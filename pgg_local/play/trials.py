@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 from pgg_local.game.rules import Rules
 from pgg_local.game.state import Field
 from pgg_local.play import draws
-from pgg_local.play.conversation import Exchange
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import NOT_ASKED, Choice, Decision, Game, Turn
+from pgg_local.play.game import Choice, Decision, Game, Turn
 from pgg_local.play.prompts import Prompts
 
 # A label that depends on the game's number is tried within its prompts in this many games.
 _GAMES_TRIED = 32
-# Trials with scattered answers are played up to these totals.
-_SCATTERED_GAMES, _SCATTERED_DECISIONS = 100, 2000
 
 
 class Trial(NamedTuple):
@@ -39,35 +36,20 @@ class Trial(NamedTuple):
             place = min(max(2 * chance - 0.5, 0), 1)
         return field.values[max(math.ceil(place * len(field.values)) - 1, 0)]
 
-    def start(self, prompts: Prompts, key: GameKey) -> Game:
-        """A game that chance does not end. Of a population, one group stands for all."""
-        game = Game(prompts, key, lot=self.answer, matching=lambda _: [range(prompts.rules.players)])
-        game.state.length = prompts.rules.rounds
-        return game
-
-    def decisions(self, game: Game) -> list[Decision]:
-        """Every seat's decision in the stage that `game` has reached."""
-        return [self._decision(game, seat) if game.is_asked(seat) else NOT_ASKED for seat in game.seats]
-
-    def _decision(self, game: Game, seat: int) -> Decision:
+    def decision(self, game: Game, seat: int) -> Decision:
         choices = [
             Choice(self.answer(game.round, seat, field), target=field.target, field=field.name)
-            for field in game.fields(seat)
+            for field in game.fields[seat]
         ]
         return Decision(tuple(choices), reasoning=self.reasoning)
 
     def stages(self, prompts: Prompts, key: GameKey) -> Iterator[Game]:
-        """Play a whole game, and yield it before each stage."""
-        game = self.start(prompts, key)
+        """Play a game that chance does not end, and yield it before each stage. One group stands for a population."""
+        game = Game(prompts, key, lot=self.answer, matching=lambda _: [range(prompts.rules.players)])
+        game.length = prompts.rules.rounds
         while not game.finished:
             yield game
-            game.apply(self.decisions(game))
-
-    def exchanges(self, prompts: Prompts, key: GameKey) -> Iterator[list[Exchange]]:
-        """Play a whole game without rendering it, and yield each stage as every seat saw it."""
-        game = self.start(prompts, key)
-        while not game.finished:
-            yield game.apply(self.decisions(game))
+            game.apply([self.decision(game, seat) for seat in game.seats])
 
 
 LOWEST, HIGHEST = Trial(0, 0), Trial(1, 1)
@@ -75,8 +57,8 @@ EXTREMES = (HIGHEST, LOWEST, Trial(0, 1), Trial(1, 0), Trial(0.5, 0.5))
 
 
 def scattered(rules: Rules) -> list[Trial]:
-    count = min(max(_SCATTERED_DECISIONS // (rules.rounds * rules.players), 1), _SCATTERED_GAMES)
-    return [Trial(seed=seed) for seed in range(count)]
+    """Trials with scattered answers, for up to 100 games or 2,000 decisions."""
+    return [Trial(seed=seed) for seed in range(min(max(2000 // (rules.rounds * rules.players), 1), 100))]
 
 
 def tried_games(prompts: Prompts, cell: Cell) -> range:
@@ -93,7 +75,6 @@ def sample_turns(prompts: Prompts, key: GameKey, trial: Trial) -> dict[int, Turn
             break
         for turn in game.turns():
             has_sample = turn.seat in turns and turns[turn.seat].round == 2
-            is_main = any(field.name == game.rules.main_field for field in turn.fields)
-            if is_main or not has_sample:
+            if not has_sample or any(field.name == game.rules.main_field for field in turn.fields):
                 turns[turn.seat] = turn
     return turns
