@@ -7,8 +7,8 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pgg_local.cluster import resources, scripts, slurm
 from pgg_local.cluster.resources import Node
@@ -18,14 +18,13 @@ from pgg_local.engines.pool import long_models
 from pgg_local.engines.vllm import connection
 from pgg_local.errors import UserError
 from pgg_local.store import manifest
-from pgg_local.workflows.doctor import diagnosis
-from pgg_local.workflows.doctor.diagnosis import Diagnosis, require, with_skips
+from pgg_local.workflows.doctor import checks, diagnosis
+from pgg_local.workflows.doctor.diagnosis import Diagnosis
 from pgg_local.workflows.plan import Plan
 from pgg_local.workflows.precision import unfinished_shards
 
 
-@dataclass(frozen=True)
-class JobScript:
+class JobScript(NamedTuple):
     """A job's script, not yet written or queued."""
 
     #: The folder whose `logs/` takes the script and its output.
@@ -40,8 +39,7 @@ class JobScript:
     throttle: int | None = None
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """A run to submit. Its plan is stored first, and is all that the jobs will read."""
 
     plan: Plan
@@ -49,76 +47,51 @@ class Run:
     name: str
     #: The shards that have games left.
     shards: Sequence[int]
-    nodes: Sequence[resources.Node]
+    nodes: Sequence[Node]
     #: Whether its job starts a server for each model.
     serve: bool
     report: JobScript
 
 
-def _name(folder: Path, *work: object) -> str:
+def job_name(folder: Path, *work: object) -> str:
     """A job's name, which is the same for the same work in the same folder."""
     mark = hashlib.sha256(os.fsencode(folder.resolve()) + ascii(work).encode()).hexdigest()[:6]
     return f"pgg-{re.sub(r'[^A-Za-z0-9.]+', '-', folder.name).strip('-')[:32]}-{mark}"
 
 
-def _check_engine(models: Sequence[Model], engine: str, serve: bool) -> None:
-    loaded = hardware.loaded(models)
-    for model in models:
-        if serve or model.url or model.gguf:
-            connection.settings(model)
-        if serve and model.gguf:
-            raise UserError(f"this job serves each model with vLLM, and {model.id} is GGUF. Play it on one node.")
-        if serve and model.steers:
-            hardware.require_steering(model, hardware.SERVER)
-    if serve and engine == hardware.SERVER and any(model.url for model in models):
-        raise UserError(f"engine=server needs the address of {loaded[0].id} too. Give its url, or leave engine out.")
-    if serve and any(model.url for model in models):
-        raise UserError(
-            "these models need several nodes, and such a job cannot also use a model that has a url. "
-            "Leave out the url, or serve more of the models yourself."
-        )
-    if hardware.allows_vllm(engine):
-        return
-    if serve:
-        raise UserError(f"these models need several nodes, and a vLLM server each. Leave out engine={engine}.")
-    if any(model.gpu_count > 1 for model in loaded):
-        raise UserError(f"engine={engine} cannot spread a model over several GPUs. Leave it out.")
-
-
 def draft_run(plan: Plan) -> Run:
-    config, models = plan.config, plan.seats
+    config, loaded = plan.config, hardware.loaded(plan.seats)
     if config.shard:
         raise UserError("submit plays every shard that has games left. Leave out shard=.")
-    precision = [config.precision] if config.precision else []
-    name = _name(plan.folder, sorted(plan.cells.items()), *precision)
-    nodes = resources.nodes(models, config.slurm)
-    serve = len(nodes) > 1 or (config.engine == hardware.SERVER and bool(hardware.loaded(models)))
-    _check_engine(models, config.engine, serve)
+    nodes = resources.nodes(plan.seats, config.slurm)
+    serve = len(nodes) > 1 or (config.engine == hardware.SERVER and bool(loaded))
+    if serve:
+        resources.require_servable(plan.seats)
+    for model in plan.seats:
+        if serve or model.url or model.gguf:
+            connection.settings(model)  # It refuses bad ones.
+    spreads = serve or any(model.gpu_count > 1 for model in loaded)
+    if spreads and config.engine not in (hardware.AUTO, *hardware.WITH_VLLM):
+        raise UserError(f"engine={config.engine} cannot use several nodes, or several GPUs for a model. Leave it out.")
+    name = job_name(plan.folder, sorted(plan.cells.items()), *([config.precision] if config.precision else []))
     # The games of `each_game` come to the same report job.
     folder = plan.report_folder
-    report_name = f"{_name(folder) if plan.parent else name}-report"
+    report_name = f"{job_name(folder) if plan.parent else name}-report"
     report = JobScript(folder, report_name, "report", scripts.report(report_name, folder, config.slurm))
     run = Run(plan, name, unfinished_shards(plan), nodes, serve, report)
     draft_play([run])  # For its checks, which must all pass before any job of a sweep is queued.
     return run
 
 
-def _lineup(run: Run) -> object:
-    """What runs must agree on to share a job. Those that load nothing are better played side by side."""
-    config = run.plan.config
-    models = hardware.loaded(config.seats)
-    if not models:
-        return run.name
-    return models, long_models(run.plan.specs.values()), run.nodes, config.engine, config.shards, config.slurm
-
-
 def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
     """The runs that load the same models, and so share a job. A run that a sweep lists twice is played once."""
-    unique = list({run.name: run for run in runs}.values())
-    lineups = list(map(_lineup, unique))
+    lineups: list[object] = []
     groups: dict[int, list[Run]] = {}
-    for run, lineup in zip(unique, lineups, strict=True):
-        groups.setdefault(lineups.index(lineup), []).append(run)
+    for run in {run.name: run for run in runs}.values():
+        config, models = run.plan.config, hardware.loaded(run.plan.seats)
+        lineup = (models, long_models(run.plan.specs.values()), run.nodes, config.engine, config.shards, config.slurm)
+        lineups.append(lineup if models else run.name)  # Runs that load nothing are better played side by side.
+        groups.setdefault(lineups.index(lineups[-1]), []).append(run)
     return list(groups.values())
 
 
@@ -126,67 +99,44 @@ def draft_play(runs: Sequence[Run]) -> JobScript:
     """The job that plays runs of one lineup in turn, with a task for each shard that has games left in any."""
     first, *later = runs
     plan, config, single = first.plan, first.plan.config, len(first.nodes) == 1
-    name = _name(plan.folder, [run.name for run in runs]) if later else first.name
+    name = job_name(plan.folder, [run.name for run in runs]) if later else first.name
     arguments = ["resume", str(plan.folder), "--request", manifest.request_name(config)]
     for run in later:
         arguments += ["--then", str(run.plan.folder), manifest.request_name(run.plan.config)]
     arguments += ["--no-report", *(["--serve"] if first.serve else []), f"shards={config.shards}"]
     shards = sorted({shard for run in runs for shard in run.shards})
     time = resources.time_limit([model for run in runs for model in run.plan.seats], config.slurm)
-    script = scripts.play(
-        name, plan.folder, arguments, config.slurm, first.nodes, time, array=shards if single else [], runs=len(runs)
-    )
+    # It has the requeues of all its runs, since its time limit is that of one.
+    settings = config.slurm.model_copy(update={"requeues": config.slurm.requeues * len(runs)})
+    script = scripts.play(name, plan.folder, arguments, settings, first.nodes, time, shards if single else [])
     calls = [[]] if single else [[f"shard={shard}"] for shard in shards]
     return JobScript(plan.folder, name, "play", script, calls, config.slurm.throttle)
 
 
-def draft_command(kind: str, folder: Path, words: Sequence[str], models: Sequence[Model], settings: Slurm) -> JobScript:
-    """`judge` or `probe` as one job. They resume by themselves, and rebuild the report."""
-    name, time = _name(folder, kind, *words), resources.time_limit(models, settings)
-    node = resources.node_for_each(models, settings)
-    script = scripts.play(name, folder, [kind, str(folder), *words], settings, [node], time, log=kind)
-    return JobScript(folder, name, kind, script)
-
-
-def _needs_vllm(models: Sequence[Model], engine: str, nodes: Sequence[Node]) -> bool:
-    asked = engine != hardware.AUTO and hardware.ENGINES[engine].uses_vllm
-    return asked or len(nodes) > 1 or any(map(hardware.vllm_only_settings, models))
-
-
-def _examine(
+def examine(
     seats: Sequence[Model], engine: str, settings: Slurm, nodes: Sequence[Node], download: str
 ) -> Iterator[Diagnosis]:
-    for what, can_fetch in diagnosis.missing_files(seats):
-        fix = f"First run: {download}" if can_fetch else "Copy the whole model there."
-        yield Diagnosis("weights", "failed", f"{what} are missing, and a compute node cannot fetch them. {fix}")
+    """What would stop a job after its wait in the queue. `download` is the command that fetches its models."""
+    yield from checks.downloads(seats, download, "a compute node cannot fetch them")
     models = hardware.loaded(seats)
     if not models:
         return
     for model in models:
         yield from diagnosis.split(model)
     on_gpu = any(node.gpus for node in nodes) and any(model.gpu_count and not model.gguf for model in models)
-    torch = diagnosis.torch("this job asks for a GPU" if on_gpu else None)
-    if on_gpu and torch.status == "failed" and not any(model.needs_gpu for model in models):
-        torch = torch._replace(text=f"{torch.text} To play on the CPU, add slurm.gpus=0.")
-    yield torch
-    if not settings.setup:  # Which may put it on the path.
-        yield from diagnosis.llama_server(models)
-    needs_vllm = _needs_vllm(models, engine, nodes)
-    if needs_vllm:
-        yield diagnosis.vllm()
-        yield diagnosis.glibc()
-    uses_vllm = needs_vllm or (hardware.allows_vllm(engine) and hardware.installed("vllm"))
-    # The nodes may have a compiler that this machine lacks, and the set-up may load one.
-    if uses_vllm and on_gpu and not settings.setup:
+    on_cpu = "" if any(model.needs_gpu for model in models) else " To play on the CPU, add slurm.gpus=0."
+    yield diagnosis.torch("this job asks for a GPU" if on_gpu else None, on_cpu)
+    needs_vllm = engine in hardware.WITH_VLLM or len(nodes) > 1 or any(map(hardware.vllm_only_settings, models))
+    if needs_vllm and not hardware.installed("vllm"):
+        yield from (Diagnosis("vllm", "failed", f"{hardware.NO_VLLM}, since this job needs it."), diagnosis.glibc())
+    if settings.setup:  # Which may put llama.cpp or a compiler on the path.
+        return
+    if any(model.gguf for model in models):
+        yield diagnosis.llama_server()
+    if on_gpu and (needs_vllm or (engine == hardware.AUTO and hardware.installed("vllm"))):
         compiler = diagnosis.compiler()
-        if compiler.status == "failed":
-            text = f"{compiler.text} If the nodes are like this machine, the job will stop."
-            yield Diagnosis(compiler.check, "warning", text)
-
-
-def require_ready(seats: Sequence[Model], engine: str, settings: Slurm, nodes: Sequence[Node], download: str) -> None:
-    """Refuse a job that would fail after its wait in the queue. `download` is the command that fetches its models."""
-    require(_examine(seats, engine, settings, nodes, download))
+        if compiler.status == "failed":  # The nodes may have one that this machine lacks.
+            yield Diagnosis("compiler", "warning", f"{compiler.text} If the nodes are alike, the job will stop.")
 
 
 def _partition(settings: Slurm, nodes: Sequence[Node]) -> Diagnosis:
@@ -197,12 +147,8 @@ def _partition(settings: Slurm, nodes: Sequence[Node]) -> Diagnosis:
         return Diagnosis("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
     for node in nodes:
         if not any(offer.gpus >= node.gpus and offer.memory_gb >= node.memory_gb for offer in offers):
-            return Diagnosis(
-                "slurm",
-                "warning",
-                f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB. "
-                "Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.",
-            )
+            text = f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB."
+            return Diagnosis("slurm", "warning", f"{text} Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.")
     return Diagnosis("slurm", "ok", f"{name} has nodes that are large enough")
 
 
@@ -214,7 +160,7 @@ def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
     try:
         nodes = resources.nodes(config.seats, config.slurm)
         yield _partition(config.slurm, nodes)
-        findings = with_skips(_examine(config.seats, config.engine, config.slurm, nodes, download))
+        findings = diagnosis.with_skips(examine(config.seats, config.engine, config.slurm, nodes, download))
         faults = [finding.text for finding in findings if finding.status == "failed"]
     except UserError as error:
         faults = [str(error)]

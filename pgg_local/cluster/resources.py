@@ -1,4 +1,4 @@
-"""What a lineup needs of a cluster: which models share a node, and that node's GPUs, cores and memory."""
+"""What a lineup needs of a cluster: which models share a node, that node's GPUs, cores and memory, and the time."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from pgg_local.errors import UserError
 
 # For playing alone, with scripted or served models.
 _PLAYER_GB = 4
-_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
 class Node(NamedTuple):
@@ -32,18 +31,14 @@ def by_node(models: Sequence[Model], slurm: Slurm) -> list[list[Model]]:
 
     The largest model is placed first, each on the first node that has room for it.
     """
-    loaded = hardware.loaded(models)
-    for model in loaded:
-        if _gpus([model]) > slurm.gpus_per_node:
-            raise UserError(
-                f"{model.id} needs {_gpus([model])} GPUs, and a node has {slurm.gpus_per_node}. "
-                "Change slurm.gpus_per_node or the model's gpus, or serve it yourself and give its url."
-            )
-    if slurm.gpus is not None and all(model.gpu_count <= 1 for model in loaded):
-        return [loaded]  # They share the GPUs that were asked for.
-    groups: list[list[Model]] = [[]]
+    loaded, groups = hardware.loaded(models), [list[Model]()]
+    # Where each fits one GPU, they share the GPUs that were asked for.
+    share = slurm.gpus is not None and all(model.gpu_count <= 1 for model in loaded)
     for model in sorted(loaded, key=lambda model: -_gpus([model])):
-        with_room = [group for group in groups if _gpus([*group, model]) <= slurm.gpus_per_node]
+        if _gpus([model]) > slurm.gpus_per_node:
+            fix = "Change slurm.gpus_per_node or the model's gpus, or serve it yourself and give its url."
+            raise UserError(f"{model.id} needs {_gpus([model])} GPUs, and a node has {slurm.gpus_per_node}. {fix}")
+        with_room = [group for group in groups if share or _gpus([*group, model]) <= slurm.gpus_per_node]
         if with_room:
             with_room[0].append(model)
         else:
@@ -63,10 +58,9 @@ def _node(models: Sequence[Model], slurm: Slurm) -> Node:
     """The node on which `models` are loaded together."""
     gpus = _gpus(models) if slurm.gpus is None else slurm.gpus
     for model in models:
-        fits_cpu = model.gpu_count <= 1 and not model.needs_gpu
-        if model.gpu_count > gpus and not fits_cpu:
+        if model.gpu_count > gpus and (model.gpu_count > 1 or model.needs_gpu):
             raise UserError(f"{model.id} needs {model.gpu_count} GPUs, and slurm.gpus is {gpus}. Change one of them.")
-    if 0 < gpus < _gpus(models) and any(model.gpu_count > 1 for model in models):
+    if gpus < _gpus(models) and any(model.gpu_count > 1 for model in models):
         raise UserError(f"these models cannot share GPUs, so they need {_gpus(models)}. Leave out slurm.gpus.")
     # vLLM keeps a core busy for each GPU and one for its scheduler. A model on the CPU can use more.
     cpus = max(2 * gpus + 2, 4) if models else 2
@@ -79,11 +73,22 @@ def node_for_each(models: Sequence[Model], slurm: Slurm) -> Node:
     return Node(*map(max, zip(*(nodes([model], slurm)[0] for model in models), strict=True)))
 
 
+def require_servable(models: Sequence[Model]) -> None:
+    """Refuse a lineup for which a job cannot start a vLLM server for every model."""
+    for model in models:
+        if model.steers:
+            hardware.require_steering(model, hardware.SERVER)
+        if model.url or model.gguf:
+            cause = "on several nodes, or with engine=server, a job starts a vLLM server for every model"
+            fault = "has one already. Leave out the url, or" if model.url else "is GGUF. You can only"
+            raise UserError(f"{cause}, and {model.id} {fault} play on one node, with another engine.")
+
+
 def seconds(time: str, key: str) -> float:
     """The length of a time limit in any of SLURM's forms."""
     if time.upper() in ("UNLIMITED", "INFINITE"):
         return float("inf")
-    match = _TIME.fullmatch(time)
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)
     if not match:
         raise UserError(f"{key}={time} is not a time limit. Write minutes, HH:MM:SS or D-HH:MM:SS.")
     days, *parts = match.groups()
@@ -94,7 +99,4 @@ def seconds(time: str, key: str) -> float:
 
 
 def time_limit(models: Sequence[Model], slurm: Slurm) -> str:
-    if slurm.time:
-        seconds(slurm.time, "slurm.time")
-        return slurm.time
-    return max((model.time for model in models), key=lambda time: seconds(time, "model.time"))
+    return slurm.time or max((model.time for model in models), key=lambda time: seconds(time, "model.time"))

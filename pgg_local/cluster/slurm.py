@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from pgg_local.errors import RunError, UserError
 
-# sbatch ranks its variables above a script's options. Most are named as their option is.
+# sbatch's variables are named as their options are, but for these.
 _VARIABLES = {"time": "timelimit", "mem": "mem-per-node"}
 # How to reach the cluster, as opposed to what an allocation was given.
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_ANSWER_SECONDS = 20
 
 
 class NodeOffer(NamedTuple):
@@ -26,31 +25,11 @@ class NodeOffer(NamedTuple):
     memory_gb: float
 
 
-def _call(
-    *command: str, without: Collection[str] = (), timeout: float | None = None
-) -> subprocess.CompletedProcess[str]:
+def _call(*words: str, without: Collection[str] = (), timeout: float | None = None) -> subprocess.CompletedProcess[str]:
     kept = {name: value for name, value in os.environ.items() if name not in without}
     return subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=kept,
-        timeout=timeout,
-        check=False,
+        words, input="", capture_output=True, encoding="utf-8", errors="replace", env=kept, timeout=timeout
     )
-
-
-def _overruling(script: Path) -> set[str]:
-    """The variables, such as a profile's SBATCH_ACCOUNT, that would silently replace an option of `script`."""
-    options = re.findall(r"^#SBATCH --([a-z-]+)", os.fsdecode(script.read_bytes()), re.MULTILINE)
-    return {f"SBATCH_{_VARIABLES.get(option, option).upper().replace('-', '_')}" for option in options}
-
-
-def _inherited() -> set[str]:
-    """The variables of an allocation that we are inside, as under `salloc`. The new job's `srun` would obey them."""
-    return {name for name in os.environ if name.startswith(("SLURM_", "SRUN_")) and name not in _CONNECTION}
 
 
 def installed() -> bool:
@@ -65,8 +44,12 @@ def require() -> None:
 def sbatch(script: Path, arguments: Sequence[str] = (), after: Sequence[str] = ()) -> str:
     """The new job's id. It starts when the jobs of `after` end, however they end: `afterok` could wait for ever."""
     dependency = [f"--dependency=afterany:{':'.join(after)}"] if after else []
-    without = _overruling(script) | _inherited()
-    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments, without=without)
+    # A variable, such as a profile's SBATCH_ACCOUNT, would silently replace an option of the script.
+    options = re.findall(r"^#SBATCH --([a-z-]+)", os.fsdecode(script.read_bytes()), re.MULTILINE)
+    overruling = {f"SBATCH_{_VARIABLES.get(option, option).upper().replace('-', '_')}" for option in options}
+    # The new job's `srun` would obey the variables of an allocation that we are inside, as under `salloc`.
+    inherited = {name for name in os.environ if name.startswith(("SLURM_", "SRUN_")) and name not in _CONNECTION}
+    done = _call("sbatch", "--parsable", *dependency, str(script), *arguments, without=overruling | inherited)
     # Some sites print a greeting first.
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", done.stdout, re.MULTILINE)
     if done.returncode or not ids:
@@ -86,7 +69,7 @@ def queued(name: str) -> list[str]:
 def offers(partition: str | None) -> list[NodeOffer] | None:
     """The nodes of the partitions named, or else of the default one. None if SLURM does not answer."""
     try:
-        done = _call("sinfo", "--noheader", "--all", "--Node", "--format=%P %m %G", timeout=_ANSWER_SECONDS)
+        done = _call("sinfo", "--noheader", "--all", "--Node", "--format=%P %m %G", timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return None
     rows = re.findall(r"^([^\s*]+)(\*?) (\d+)\+? (.*)$", done.stdout, re.MULTILINE)

@@ -10,19 +10,19 @@ import shlex
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import TypeGuard
 
-from pgg_local.cluster import jobs, resources, slurm
-from pgg_local.cluster.jobs import JobScript, Run, by_lineup, draft_play
+from pgg_local.cluster import jobs, resources, scripts, slurm
+from pgg_local.cluster.jobs import JobScript, Run
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
-from pgg_local.config.schema import Slurm
+from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware
 from pgg_local.errors import UserError
 from pgg_local.store import derived, files, manifest
-from pgg_local.store.folder import Folder, RunFolder, open_folder, open_human_games
+from pgg_local.store.folder import RunFolder, open_folder, open_human_games
 from pgg_local.store.load import open_together
 from pgg_local.workflows.describe import announce
+from pgg_local.workflows.doctor.diagnosis import require
 from pgg_local.workflows.download import check_files
 from pgg_local.workflows.plan import make_plan, make_plans, preview
 from pgg_local.workflows.run import register
@@ -35,6 +35,12 @@ def _is_for_slurm(key: str) -> bool:
     return key.lstrip("+~").startswith(("slurm=", "slurm."))
 
 
+def download_command(keys: Sequence[str], config_dir: Path | None = None, multirun: bool = False) -> str:
+    """The command that fetches the models of `keys`."""
+    options = [*(["-m"] if multirun else []), *(["--config-dir", str(config_dir)] if config_dir else [])]
+    return "python -m pgg_local " + shlex.join(["download", *options, *(key for key in keys if not _is_for_slurm(key))])
+
+
 def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dry_run: bool) -> list[Run]:
     """Each run of a sweep."""
     sweep, runs = compose_jobs(keys, config_dir, multirun), []
@@ -45,79 +51,70 @@ def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dr
         run = jobs.draft_run(plan)
         runs.append(run)
         if run.shards and not dry_run:
-            jobs.require_ready(plan.seats, plan.config.engine, plan.config.slurm, run.nodes, download)
+            require(jobs.examine(plan.seats, plan.config.engine, plan.config.slurm, run.nodes, download))
         announce(plan)
     return runs
 
 
-def download_command(keys: Sequence[str], config_dir: Path | None = None, multirun: bool = False) -> str:
-    """The command that fetches the models of `keys`."""
-    options = [*(["-m"] if multirun else []), *(["--config-dir", str(config_dir)] if config_dir else [])]
-    model_keys = [key for key in keys if not _is_for_slurm(key)]
-    return "python -m pgg_local " + shlex.join(["download", *options, *model_keys])
-
-
-def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> JobScript:
-    """The job that runs `judge`, `probe` or `trace` on a folder, with that command's keys and options."""
+def _configure(command: str, path: Path, keys: Sequence[str]) -> tuple[Config, Sequence[Model], list[str]]:
+    """The config of `judge`, `probe` or `trace`, the models that it loads, and the keys that name them, if any do."""
     # Imported here, since they load pandas.
     from pgg_local.workflows import judge, probe, trace
     from pgg_local.workflows.humans import seats
 
-    folder = open_folder(path)
-    command_keys = [key for key in keys if not _is_for_slurm(key)]
-    download = [key for key in command_keys if key.lstrip("+").startswith("model")]
+    model_keys = [key for key in keys if key.lstrip("+").startswith("model")]
     if command == "judge":
-        config = judge.configure(folder, command_keys)
-        models = config.seats[:1]
-    elif command == "trace":
-        config = trace.configure(RunFolder.open(path).config, command_keys)
-        models, download = [config.seats[trace.traced_seat(config)]], []
-    elif people := open_human_games(path):
-        config, *_ = seats.configure(people, command_keys).values()
-        models = config.seats[:1]
-    else:
-        config = probe.configure(RunFolder.open(path).config, command_keys)
-        models, download = config.seats, []
+        config = judge.configure(open_folder(path), keys)
+        return config, config.seats[:1], model_keys
+    if command == "trace":
+        config = trace.configure(RunFolder.open(path).config, keys)
+        return config, [config.seats[trace.traced_seat(config)]], []
+    people = open_human_games(path)
+    if people:
+        config, *_ = seats.configure(people, keys).values()
+        return config, config.seats[:1], model_keys
+    config = probe.configure(RunFolder.open(path).config, keys)
+    return config, config.seats, []
+
+
+def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> JobScript:
+    """The job that runs `judge`, `probe` or `trace` on a folder. These resume by themselves, and rebuild the report."""
+    folder, slurm_keys = open_folder(path), list(filter(_is_for_slurm, keys))
+    words = [key for key in keys if key not in slurm_keys]
+    config, models, model_keys = _configure(command, path, words)
     engine: str = config.engine
-    if engine == hardware.SERVER and any(not (model.url or model.scripted) for model in models):
+    if engine == hardware.SERVER and hardware.loaded(models):
         # The job that played started its own servers. One model at a time needs none.
         engine = hardware.VLLM
-        command_keys.append(f"engine={engine}")
-    settings = _settings(folder, list(filter(_is_for_slurm, keys)))
+        words.append(f"engine={engine}")
     # A whole block, as in slurm=FILE, leaves nothing of the folder's.
-    chosen = [key for key in keys if key.lstrip("+").startswith("slurm.")]
-    refuse_code_from(path, config, [*command_keys, *chosen], settings if _keeps_settings(folder, keys) else None)
-    draft = jobs.draft_command(command, path, [*command_keys, *options], models, settings)
+    if isinstance(folder, RunFolder) and not any(key.lstrip("+").startswith("slurm=") for key in keys):
+        # The run's own partition, account and set-up, but not the resources that were chosen for its games.
+        kept = folder.config.slurm.model_copy(update=dict.fromkeys(("gpus", "cpus", "memory_gb")))
+        settings = amend(compose([]).model_copy(update={"slurm": kept}), slurm_keys).slurm
+        refuse_code_from(path, config, [*words, *slurm_keys], settings)
+    else:
+        settings = compose(slurm_keys).slurm
+        refuse_code_from(path, config, words)
+    name, time = jobs.job_name(path, command, *words, *options), resources.time_limit(models, settings)
+    nodes = [resources.node_for_each(models, settings)]
+    script = scripts.play(name, path, [command, str(path), *words, *options], settings, nodes, time, log=command)
     if not dry_run:
-        node = resources.node_for_each(models, settings)
-        jobs.require_ready(models, engine, settings, [node], download_command(download or [str(path)]))
+        require(jobs.examine(models, engine, settings, nodes, download_command(model_keys or [str(path)])))
         for model in hardware.distinct(models):
             check_files(model)
-    return draft
-
-
-def _keeps_settings(folder: Folder, keys: Sequence[str]) -> TypeGuard[RunFolder]:
-    return isinstance(folder, RunFolder) and not any(key.lstrip("+").startswith("slurm=") for key in keys)
-
-
-def _settings(folder: Folder, keys: Sequence[str]) -> Slurm:
-    """The run's own partition, account and set-up, but not the resources that were chosen for its games."""
-    if not _keeps_settings(folder, keys):
-        return compose(keys).slurm
-    kept = folder.config.slurm.model_copy(update=dict.fromkeys(("gpus", "cpus", "memory_gb")))
-    return amend(compose([]).model_copy(update={"slurm": kept}), keys).slurm
+    return JobScript(path, name, command, script)
 
 
 def show_scripts(runs: Sequence[Run]) -> Iterator[str]:
     """The scripts that `queue_runs` would queue."""
-    yield from (_nothing_left(run) for run in runs if not run.shards)
-    groups = by_lineup([run for run in runs if run.shards])
+    yield from (f"Nothing is left to play in {run.plan.folder}." for run in runs if not run.shards)
+    groups = jobs.by_lineup([run for run in runs if run.shards])
     for place, group in enumerate(groups):
-        job = draft_play(group)
+        job = jobs.draft_play(group)
         yield from (job.script, *(report.script for report in _reports(group, groups[place + 1 :])))
-        calls = [" ".join(call) for call in job.calls if call]
-        if calls:
-            log.info("The first script is submitted once for each of: %s.", ", ".join(calls))
+        if any(job.calls):
+            log.info("The first script is submitted once for each of: %s.", ", ".join(map(" ".join, job.calls)))
 
 
 def queue_runs(runs: Sequence[Run]) -> Iterator[str]:
@@ -126,7 +123,9 @@ def queue_runs(runs: Sequence[Run]) -> Iterator[str]:
     # By the name of a report job, the jobs that it must wait for.
     playing: dict[str, list[str]] = defaultdict(list)
     for run in runs:
-        ids = _playing(run)
+        note = _shared_job_note(run)
+        shared = note.read_text(encoding="ascii", errors="replace").split()[:1] if note.exists() else []
+        ids = [job for name in (run.name, *shared) for job in slurm.queued(name)]
         playing[run.report.name] += ids
         if ids:
             yield _already_queued(ids, run.plan.folder)
@@ -135,29 +134,18 @@ def queue_runs(runs: Sequence[Run]) -> Iterator[str]:
         if run.shards:
             due.append(run)
         else:
-            yield _nothing_left(run)
-    groups = by_lineup(due)
+            yield f"Nothing is left to play in {run.plan.folder}."
+    groups = jobs.by_lineup(due)
     for report in _reports(runs, groups):
         # The cluster may have refused the report job of queued games the first time.
         is_in_hand = slurm.queued(report.name) if playing[report.name] else _is_reported(report.folder)
         if not is_in_hand:
             yield _submit_report(report, playing[report.name])
     for place, group in enumerate(groups):
-        job = draft_play(group)
-        if len(group) > 1:
-            yield f"{len(group)} runs load the same models, so they share a job. Its logs are in {job.folder / 'logs'}"
-            for run in group:
-                files.write_text(_shared_job_note(run), f"{job.name}\nIts logs are in {job.folder / 'logs'}\n")
-        ids = yield from _submit(job)
+        ids = yield from _submit_lineup(group)
         for run in group:
             playing[run.report.name] += ids
         yield from (_submit_report(report, playing[report.name]) for report in _reports(group, groups[place + 1 :]))
-
-
-def _reports(runs: Sequence[Run], later: Sequence[Sequence[Run]]) -> list[JobScript]:
-    """The report jobs of `runs`, each once, but for those that must also wait for a `later` group of runs."""
-    waiting = {run.report.name for group in later for run in group}
-    return list({run.report.name: run.report for run in runs if run.report.name not in waiting}.values())
 
 
 def queue_command(job: JobScript) -> Iterator[str]:
@@ -166,7 +154,14 @@ def queue_command(job: JobScript) -> Iterator[str]:
     if ids:
         yield _already_queued(ids, job.folder)
     else:
-        yield from _submit(job)
+        script = _write(job)
+        yield f"Submitted job {slurm.sbatch(script)}: {script}"
+
+
+def _reports(runs: Sequence[Run], later: Sequence[Sequence[Run]]) -> list[JobScript]:
+    """The report jobs of `runs`, each once, but for those that must also wait for a `later` group of runs."""
+    waiting = {run.report.name for group in later for run in group}
+    return list({run.report.name: run.report for run in runs if run.report.name not in waiting}.values())
 
 
 def _shared_job_note(run: Run) -> Path:
@@ -174,25 +169,21 @@ def _shared_job_note(run: Run) -> Path:
     return run.plan.folder / "logs" / f"{run.name}.shared"
 
 
-def _playing(run: Run) -> list[str]:
-    """The waiting or running jobs that play `run`, alone or among others."""
-    note = _shared_job_note(run)
-    shared = note.read_text(encoding="ascii", errors="replace").split()[:1] if note.exists() else []
-    return [job for name in (run.name, *shared) for job in slurm.queued(name)]
-
-
 def _write(job: JobScript) -> Path:
     # Named by its text, so that two submits at once cannot swap their scripts.
-    mark = hashlib.sha256(os.fsencode(job.script)).hexdigest()[:8]
-    path = job.folder / "logs" / f"{job.kind}-{mark}.sbatch"
+    path = job.folder / "logs" / f"{job.kind}-{hashlib.sha256(os.fsencode(job.script)).hexdigest()[:8]}.sbatch"
     files.write_text(path, job.script)
     return path
 
 
-def _submit(job: JobScript) -> Generator[str, None, list[str]]:
+def _submit_lineup(runs: Sequence[Run]) -> Generator[str, None, list[str]]:
     """Yield a sentence for each call of sbatch, and return the ids."""
-    script = _write(job)
-    ids: list[str] = []
+    job = jobs.draft_play(runs)
+    script, ids = _write(job), list[str]()
+    if len(runs) > 1:
+        yield f"{len(runs)} runs load the same models, so they share a job. Its logs are in {script.parent}"
+        for run in runs:
+            files.write_text(_shared_job_note(run), f"{job.name}\nIts logs are in {script.parent}\n")
     for arguments in job.calls:
         waits = [ids[-job.throttle]] if job.throttle and len(ids) >= job.throttle else []
         ids.append(slurm.sbatch(script, arguments, waits))
@@ -204,19 +195,13 @@ def _submit_report(report: JobScript, after: Sequence[str]) -> str:
     try:
         job = slurm.sbatch(_write(report), after=list(dict.fromkeys(after)))
     except UserError as error:
-        raise UserError(
-            f"{error} This run's games are not affected. Submit again with slurm.report_partition, "
-            "which adds only what is missing."
-        ) from None
+        fix = "Submit again with slurm.report_partition, which adds only what is missing."
+        raise UserError(f"{error} This run's games are not affected. {fix}") from None
     return f"Submitted job {job}, which then writes {report.folder / 'report.html'}"
 
 
 def _already_queued(ids: Sequence[str], folder: Path) -> str:
     return f"Job {', '.join(ids)} is already queued for {folder}. To replace it, scancel it first."
-
-
-def _nothing_left(run: Run) -> str:
-    return f"Nothing is left to play in {run.plan.folder}."
 
 
 def _is_reported(folder: Path) -> bool:

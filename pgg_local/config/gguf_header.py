@@ -38,23 +38,9 @@ class GgufHeader(NamedTuple):
         return max(value) if isinstance(value, list) else value
 
 
-class _Reader:
-    def __init__(self, content: mmap.mmap) -> None:
-        self._content = content
-
-    def numbers(self, format: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{format}", self._content.read(struct.calcsize(f"<{format}")))
-
-    def string(self) -> str:
-        return self._content.read(*self.numbers("Q")).decode(errors="replace")
-
-    def value(self, kind: int) -> Any:
-        if kind == _STRING:
-            return self.string()
-        if kind == _ARRAY:
-            kind, count = self.numbers("IQ")
-            return [self.value(kind) for _ in range(count)]
-        return self.numbers(_NUMBERS[kind])[0]
+def damaged(path: Path, fault: str) -> UserError:
+    """The error for any of a model's files that cannot be read."""
+    return UserError(f"{path} {fault}. It may be cut short, or a Git LFS pointer. Download or copy it again.")
 
 
 def is_gguf(path: Path) -> bool:
@@ -82,37 +68,43 @@ def read_header(path: Path) -> GgufHeader:
         status = path.stat()
         return _read(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     except (ValueError, LookupError, TypeError, ArithmeticError, struct.error):
-        raise UserError(
-            f"{path} is not a whole GGUF file. It may be cut short, or a Git LFS pointer. Download or copy it again."
-        ) from None
+        raise damaged(path, "is not a whole GGUF file") from None
+
+
+def _numbers(content: mmap.mmap, format: str) -> tuple[Any, ...]:
+    return struct.unpack(f"<{format}", content.read(struct.calcsize(f"<{format}")))
+
+
+def _value(content: mmap.mmap, kind: int) -> Any:
+    if kind == _STRING:
+        return content.read(*_numbers(content, "Q")).decode(errors="replace")
+    if kind == _ARRAY:
+        kind, count = _numbers(content, "IQ")
+        return [_value(content, kind) for _ in range(count)]
+    return _numbers(content, _NUMBERS[kind])[0]
 
 
 @lru_cache(maxsize=8)
-def _read(path: Path, version: object) -> GgufHeader:
-    """`version` only keeps a changed file out of the cache."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return _parse(content)
-
-
-def _parse(content: mmap.mmap) -> GgufHeader:
+def _read(path: Path, stamp: object) -> GgufHeader:
+    """`stamp` only keeps a changed file out of the cache."""
     import gguf
 
-    reader = _Reader(content)
-    magic, version, tensor_count, key_count = reader.numbers("4sIQQ")
-    if magic != _MAGIC or version not in (2, 3):
-        raise ValueError("not GGUF")
-    metadata = {reader.string(): reader.value(*reader.numbers("I")) for _ in range(key_count)}
-    tensors, end, total = {}, 0, 0
-    for _ in range(tensor_count):
-        name, (dimensions,) = reader.string(), reader.numbers("I")
-        *shape, kind, offset = reader.numbers(f"{dimensions}QIQ")
-        tensors[name] = math.prod(shape)
-        # Of a type that is newer than the package, only the start can be checked.
-        block_values, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
-        size = tensors[name] // block_values * block_bytes
-        end, total = max(end, offset + size), total + size
-    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if tensors and len(content) < math.ceil(content.tell() / alignment) * alignment + end:
-        raise ValueError("cut short")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        magic, version, tensor_count, key_count = _numbers(content, "4sIQQ")
+        if magic != _MAGIC or version not in (2, 3):
+            raise ValueError("not GGUF")
+        metadata = {_value(content, _STRING): _value(content, *_numbers(content, "I")) for _ in range(key_count)}
+        tensors, end, total = {}, 0, 0
+        for _ in range(tensor_count):
+            name, (dimensions,) = _value(content, _STRING), _numbers(content, "I")
+            *shape, kind, offset = _numbers(content, f"{dimensions}QIQ")
+            tensors[name] = math.prod(shape)
+            # Of a type that is newer than the package, only the start can be checked.
+            block_values, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
+            size = tensors[name] // block_values * block_bytes
+            end, total = max(end, offset + size), total + size
+        alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        if tensors and len(content) < math.ceil(content.tell() / alignment) * alignment + end:
+            raise ValueError("cut short")
     names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
     return GgufHeader(metadata, tensors, total, names.get(metadata.get("general.file_type", -1)) or "GGUF")

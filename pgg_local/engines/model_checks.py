@@ -13,7 +13,7 @@ import numpy as np
 from pgg_local.caveats import Caveat
 from pgg_local.engines.answers import Tokens, Values
 from pgg_local.engines.base import SamplingRequest
-from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.template import THINKING_MARKER, open_thinking
 from pgg_local.engines.thinking import closing_of
@@ -28,10 +28,6 @@ _BRACKETS = ("<", "[", "◁", "【", "\ufffd")
 _MARKER_TOKENS = 40
 # A model may copy these from the format that it is asked to reply in.
 _PLACEHOLDERS = ("<integer>", "<text>")
-# How a reply starts that is the answer itself.
-_ANSWERS = ("{", "`")
-# What the model is taken to have thought. It is short, so that it fits any budget.
-_THOUGHT = "Done."
 # The share of answers in which the constraint may overrule the model, after their first token, without a warning.
 # It is high because small models often waver there: SmolLM2-135M has 0.47 on the first prompt of Study 3.
 _MOST_OVERRULED = 0.8
@@ -41,28 +37,23 @@ _COMPANY = (17, 40, 75)
 
 def opening_caveats(model: LanguageModel, prompt: Prompt, values: Values, key: str) -> Iterator[Caveat]:
     """Where the model would reply to `prompt` otherwise than we make it. `key` is the config key of its seat."""
+    chat, opened = model.chat, model.model.thinking_open or ""
     if model.model.thinks:
-        yield from _before_thought(model, prompt.messages, key)
-        prompt = prompt._replace(thought=_THOUGHT)
-    if marker := _wanted_marker(model, prompt._replace(opening="")):
-        where = "its answer after a thought" if model.chat.template.close else "its reply"
+        marker = _wanted_marker(model, Prompt(prompt.messages, thought=None))
+        if marker and open_thinking(marker):
+            yield _missing(model, "its thought", marker, f"Set {_setting(f'{key}.thinking_open', opened + marker)}.")
+        unopened = chat.encode(chat.template.generation_prompt(prompt.messages))
+        if opened and _first_text(model, unopened).startswith(("{", "`")):  # Which is the answer itself.
+            text = f"{model.model.name} would answer at once, and thinks only because we open a thought for it."
+            fix = f"It may not be trained to. If so, leave out {key}.thinking and its markers."
+            yield Caveat("Forced thinking", f"{text} {fix}")
+        prompt = prompt._replace(thought="Done.")  # Short, so that it fits any budget.
+    marker = _wanted_marker(model, prompt._replace(opening=""))
+    if marker:
+        where = "its answer after a thought" if chat.template.close else "its reply"
         yield _missing(model, where, marker, _advice(model, marker, key))
     if isinstance(values, range):  # For words, `legal_mass` shows this.
         yield from _overruled(model, prompt, values)
-
-
-def _before_thought(model: LanguageModel, messages: tuple[Message, ...], key: str) -> Iterator[Caveat]:
-    """Where a model that is to think wants a marker before its thought, or would not think at all."""
-    chat, opened = model.chat, model.model.thinking_open or ""
-    marker = _wanted_marker(model, Prompt(messages, thought=None))
-    if marker and open_thinking(marker):
-        yield _missing(model, "its thought", marker, f"Set {_setting(f'{key}.thinking_open', opened + marker)}.")
-    if opened and _first_text(model, chat.encode(chat.template.generation_prompt(messages))).startswith(_ANSWERS):
-        yield Caveat(
-            "Forced thinking",
-            f"{model.model.name} would answer at once, and thinks only because we open a thought for it. It may not "
-            f"be trained to. If so, leave out {key}.thinking and its markers.",
-        )
 
 
 def _first_text(model: LanguageModel, tokens: Tokens) -> str:
@@ -86,11 +77,8 @@ def _wanted_marker(model: LanguageModel, prompt: Prompt) -> str | None:
 
 
 def _missing(model: LanguageModel, where: str, marker: str, advice: str) -> Caveat:
-    return Caveat(
-        "Missing marker",
-        f"{model.model.name} would open {where} with {marker.strip()}, which we do not write, so it answers where it "
-        f"was not trained to. {advice}",
-    )
+    text = f"{model.model.name} would open {where} with {marker.strip()}, which we do not write,"
+    return Caveat("Missing marker", f"{text} so it answers where it was not trained to. {advice}")
 
 
 def _advice(model: LanguageModel, marker: str, key: str) -> str:
@@ -138,8 +126,7 @@ def _overruled(model: LanguageModel, prompt: Prompt, values: range) -> Iterator[
 def batch_noise(model: LanguageModel, prompts: Sequence[Prompt], values: Values, temperature: float) -> float | None:
     """The widest spread of a prompt's expected answer: read alone, among the others, and after its cached start.
 
-    A word counts as its place among `values`.
-    No score is kept, and no keys that a game could meet. It is None from an engine that cannot read cold.
+    A word counts as its place among `values`. It is None from an engine that cannot read cold.
     """
     engine, answers = model.engine, model.chat.answers(prompts[0].opening, values, prompts[0].closing)
     sequences = [model.chat.tokens(prompt, answers) for prompt in prompts]

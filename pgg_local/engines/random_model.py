@@ -17,60 +17,39 @@ _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_VOCABULARY = 1024
+_SHAPES = {"vocab_size": 1024, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 # The heads have a size that every attention kernel takes, and split over up to 8 GPUs.
-_SHAPES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 16_384}
 # Weights so large that the answers follow the whole prompt, and so small that 16-bit rounding moves them little.
 _SPREAD = 0.1
-#: The first of the two, so that the second one's keys and values are steered too.
-STEERED_BLOCK = 0
-
-
-def _tokenizer(texts: Sequence[str]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=_VOCABULARY,
-        special_tokens=[_START, _END],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+# The first of the two, so that the second one's keys and values are steered too.
+_STEERED_BLOCK = 0
+_DIRECTION = torch.randn(_SHAPES["hidden_size"], generator=torch.Generator().manual_seed(0))
 
 
 def write_random_model(folder: Path, texts: Sequence[str]) -> None:
     """Write a Llama in bf16, as real models are stored, with a tokenizer that is trained on `texts`."""
+    backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_SHAPES["vocab_size"], special_tokens=[_START, _END], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=_tokenizer(texts), eos_token=_END, chat_template=_TEMPLATE
-    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_TEMPLATE)
     tokenizer.save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        **_SHAPES,
-        **_HEADS,
-        vocab_size=_VOCABULARY,
-        max_position_embeddings=16_384,
-        initializer_range=_SPREAD,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-    )
+    tokens = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.LlamaConfig(**_SHAPES, **_HEADS, **tokens, initializer_range=_SPREAD)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
 
-def _direction() -> torch.Tensor:
-    return torch.randn(_SHAPES["hidden_size"], generator=torch.Generator().manual_seed(0))
-
-
-def write_random_vector(path: Path) -> None:
-    """Write a steering vector for that model."""
-    safetensors.torch.save_file({f"direction.{STEERED_BLOCK}": _direction()}, path)
+def write_random_vector(path: Path) -> int:
+    """Write a steering vector for that model, and return the block that it is for."""
+    safetensors.torch.save_file({f"direction.{_STEERED_BLOCK}": _DIRECTION}, path)
+    return _STEERED_BLOCK
 
 
 def plain_distributions(folder: Path, prompts: Sequence[Prompt], steered: bool = False) -> Floats:
@@ -78,7 +57,7 @@ def plain_distributions(folder: Path, prompts: Sequence[Prompt], steered: bool =
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if steered:
-        model.model.layers[STEERED_BLOCK].register_forward_hook(lambda _, __, output: output + _direction())
+        model.model.layers[_STEERED_BLOCK].register_forward_hook(lambda _, __, output: output + _DIRECTION)
     digits, after_one = (tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in ("0123456789", "}0"))
     rows = []
     for messages, opening, *_ in prompts:

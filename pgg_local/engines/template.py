@@ -4,15 +4,12 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-import jinja2
 import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
 
 from pgg_local import sandbox
 from pgg_local.engines.messages import Message
@@ -27,15 +24,12 @@ PROBE = (
     Message("assistant", '{"answer": 5}'),
     Message("user", "Ask once more, 6 of 6?"),
 )
-#: What templates see unless `model.template_args` says otherwise. Some print today's date, which would change every
-#: prompt overnight. This date is Llama 3.1's own default.
-VARIABLES = {
-    "strftime_now": datetime(2024, 7, 26).strftime,
-    "date_string": "26 Jul 2024",
-    "enable_thinking": False,
-    # gpt-oss's template would otherwise tell the model that it is ChatGPT, under every condition.
-    "model_identity": "You are a large language model.",
-}
+# Some templates print today's date, which would change every prompt overnight. This is Llama 3.1's own default.
+_DATE = datetime(2024, 7, 26)
+# gpt-oss's template would otherwise tell the model that it is ChatGPT, under every condition.
+_IDENTITY = "You are a large language model."
+# What templates see unless `model.template_args` says otherwise.
+_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False, "model_identity": _IDENTITY}
 #: A marker that opens or ends thinking, such as <think>, [/THINK], <|begin_of_thought|> or Gemma's <|channel>thought.
 THINKING_MARKER = re.compile(
     r"[<\[◁][^\s<>\[\]]*(?:think|thought|reason)[^\s<>\[\]]*[>\]▷]|<\|channel>thought|<channel\|>", re.IGNORECASE
@@ -46,26 +40,29 @@ _FIX = "Choose an instruct model, or give a template with model.chat_template=FI
 E = TypeVar("E", bound=sandbox.Deterministic)
 
 
-class _Generation(jinja2.ext.Extension):
-    """The `{% generation %}` block, which marks text for training and changes none of it."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _refuse(message: object) -> NoReturn:
+    raise jinja2.TemplateError(str(message))
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *rest: Any, **options: Any) -> str:
+    named = dict(zip(("separators", "sort_keys"), rest, strict=False))
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **named | options)
 
 
 def _environment(kind: type[E], variables: Mapping[str, Any]) -> E:
     """An environment that renders as Transformers' does. It is our own, since Transformers would import torch."""
-    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _refuse, "tools": None, "documents": None, **variables}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
+    environment.globals |= {"tools": None, "documents": None, **variables}
     return environment
+
+
+def open_thinking(text: str) -> str | None:
+    """The marker of a thinking block that `text` leaves open."""
+    markers: list[str] = THINKING_MARKER.findall(text)
+    is_open = markers and not re.search(r"/|end|no_?think|<channel", markers[-1], re.IGNORECASE)
+    return markers[-1] if is_open else None
 
 
 class OpenThinkingError(UserError):
@@ -86,63 +83,34 @@ class ChatTemplate:
     close = stop = ""
     #: What the user has us write just before each answer.
     answer_open = ""
+    #: Whether the system prompt opens the first user turn, for want of a system role.
+    folds_system = False
+    _takes_parts = False
 
     def __init__(self, name: str, source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
-        self.name, self.source = name, source
-        self.variables = {**VARIABLES, **self._switches(), **arguments}
-        #: Whether the system prompt opens the first user turn, for want of a system role.
-        self.folds_system = False
-        self._takes_parts = False
-        try:
-            variables = {**special_tokens, **self.variables}
-            self._bounded = sandbox.compile_bounded(_environment(sandbox.Bounded, variables), source)
+        self.name, self.source, self.variables = name, source, {**_VARIABLES, **arguments}
+        variables = {**special_tokens, **self.variables}
+        # A `generation` block marks text for training, and changes none of it.
+        code = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+        code = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", code)
+        with self._rendering():
+            self._bounded = sandbox.compile_bounded(_environment(sandbox.Bounded, variables), code)
             self._find_message_form()
             self.start = self._find_start()
-            self._template = _environment(sandbox.Deterministic, variables).compile_template(source)
-        except UserError:
-            raise
-        except Exception as error:  # A template can raise whatever the methods of its values can.
-            raise self._unusable(error) from None
+            self._template = _environment(sandbox.Deterministic, variables).compile_template(code)
         unread = sorted(key for key in arguments if key not in source)
         if unread:
             raise UserError(f"the chat template of {name} never reads {unread[0]}. Check model.template_args.")
 
-    def _switches(self) -> dict[str, Any]:
-        return {}
-
-    def _find_start(self) -> ReplyStart:
-        starts = {self._reply_start(turn) for turn in (1, 3)}
-        if len(starts) > 1:
-            raise UserError(
-                f"the chat template of {self.name} starts the first reply otherwise than later ones. {_FIX}"
-            )
-        start = starts.pop()
-        self._refuse_open_thinking(self.after_turn(1, 2) + start.add)
-        return start
-
-    def _refuse_open_thinking(self, start: str) -> None:
-        opened = open_thinking(start)
-        if opened or self.variables["enable_thinking"]:
-            raise OpenThinkingError(
-                f"the chat template of {self.name} leaves {opened or 'thinking'} open, so no answer can start. "
-                "If a variable turns thinking off, set it with model.template_args.NAME=VALUE."
-            )
-
-    def check(self, messages: Sequence[Message]) -> None:
-        """Refuse a template that cuts, drops or loops on the messages of a real game, though it passed `PROBE`."""
+    @contextmanager
+    def _rendering(self) -> Iterator[None]:
         try:
-            values = {"messages": self.as_dicts(messages), "add_generation_prompt": True}
-            text = " ".join(sandbox.render_bounded(self._bounded, values, scale=len(messages) // 2).split())
-        except Exception as error:
-            raise self._unusable(error) from None
-        for content, count in Counter(" ".join(message.content.split()) for message in messages).items():
-            if text.count(content) < count:
-                raise self._unusable(f"it cuts or leaves out the message that starts {content[:30]!r}")
-
-    def _unusable(self, problem: object) -> UserError:
-        return UserError(
-            f"the chat template of {self.name} cannot hold a game: {str(problem).rstrip('.'):.200}. {_FIX}"
-        )
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # A template can raise whatever the methods of its values can.
+            problem = f"{str(error).rstrip('.'):.200}"
+            raise UserError(f"the chat template of {self.name} cannot hold a game: {problem}. {_FIX}") from None
 
     def _find_message_form(self) -> None:
         """Find how the template takes messages: with or without a system role, and as text or as a list of parts."""
@@ -151,23 +119,24 @@ class ChatTemplate:
             self._takes_parts, self.folds_system = takes_parts, folds_system
             try:
                 text = self.probe(len(PROBE))
+                if all(message.content in text for message in PROBE):
+                    return
+                problems.append("it leaves out some of the messages")
             except (jinja2.TemplateError, TypeError, AttributeError) as error:
                 problems.append(error)
-                continue
-            if all(message.content in text for message in PROBE):
-                return
-            problems.append("it leaves out some of the messages")
-        raise self._unusable(problems[1])
+        _refuse(problems[1])
 
-    def probe(self, count: int, **variables: Any) -> str:
-        """The first `count` messages of `PROBE`, with the template's own generation prompt if a reply is due."""
-        values = {"messages": self.as_dicts(PROBE[:count]), "add_generation_prompt": count % 2 == 0, **variables}
-        return sandbox.render_bounded(self._bounded, values)
+    def _find_start(self) -> ReplyStart:
+        start = self._reply_start(1)
+        if start != self._reply_start(3):
+            _refuse("it starts the first reply otherwise than later ones")
+        self._refuse_open_thinking(self.after_turn(1, 2) + start.add)
+        return start
 
-    def after_turn(self, turn: int, count: int) -> str:
-        """In `probe(count)`, the text between the user's message number `turn` and the reply to it."""
-        text = self.probe(count).partition(PROBE[turn + 1].content)[0]
-        return text.rpartition(PROBE[turn].content)[2].rpartition(PROBE[0].content)[2]
+    def _refuse_open_thinking(self, start: str) -> None:
+        if open_thinking(start) or self.variables["enable_thinking"]:
+            opened = open_thinking(start) or "thinking"
+            raise OpenThinkingError(f"the chat template of {self.name} leaves {opened} open, so no answer can start.")
 
     def _reply_start(self, turn: int) -> ReplyStart:
         """Compare the generation prompt after a user's turn with what precedes a finished reply to that turn."""
@@ -183,13 +152,33 @@ class ChatTemplate:
             return ReplyStart(add=past[len(live) :])
         if "".join(live.split()) == "".join(past.split()):  # They differ only in white space.
             return ReplyStart(drop=live, add=past)
-        if _closes_empty_thought(live, past):
+        closed = CLOSES_BLOCK.search(live)  # They differ by an empty thought, as a hybrid model's do.
+        if closed and (live.startswith(past.rstrip()) or past.rstrip().endswith(closed[1])):
             return ReplyStart()
         raise UserError(
             f"the chat template of {self.name} opens a reply with {live[-80:]!r}, and a finished one with "
             f"{past[-80:]!r}, so it is not known where an answer starts. If it opens a thought, give "
             "model.thinking_open and model.thinking_close. Otherwise give a template with model.chat_template=FILE."
         )
+
+    def probe(self, count: int, **variables: Any) -> str:
+        """The first `count` messages of `PROBE`, with the template's own generation prompt if a reply is due."""
+        values = {"messages": self.as_dicts(PROBE[:count]), "add_generation_prompt": count % 2 == 0, **variables}
+        return sandbox.render_bounded(self._bounded, values)
+
+    def after_turn(self, turn: int, count: int) -> str:
+        """In `probe(count)`, the text between the user's message number `turn` and the reply to it."""
+        text = self.probe(count).partition(PROBE[turn + 1].content)[0]
+        return text.rpartition(PROBE[turn].content)[2].rpartition(PROBE[0].content)[2]
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Refuse a template that cuts, drops or loops on the messages of a real game, though it passed `PROBE`."""
+        with self._rendering():
+            values = {"messages": self.as_dicts(messages), "add_generation_prompt": True}
+            text = " ".join(sandbox.render_bounded(self._bounded, values, scale=len(messages) // 2).split())
+            for content, count in Counter(" ".join(message.content.split()) for message in messages).items():
+                if text.count(content) < count:
+                    _refuse(f"it cuts or leaves out the message that starts {content[:30]!r}")
 
     def as_dicts(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """The messages in the form that the template takes."""
@@ -201,10 +190,18 @@ class ChatTemplate:
 
     def generation_prompt(self, messages: Sequence[Message], **variables: Any) -> str:
         """The conversation as Transformers' `apply_chat_template` ends it."""
-        try:
+        with self._rendering():
             return self._template.render(messages=self.as_dicts(messages), add_generation_prompt=True, **variables)
-        except Exception as error:
-            raise self._unusable(error) from None
+
+    def as_transformers_renders(self, reference: Any, messages: Sequence[Message]) -> str:
+        """The generation prompt from Transformers' tokenizer `reference`, with our variables and our fixed date."""
+        # Transformers gives a template today's date, and takes no function in its place. So a macro looks up ours.
+        dates: dict[str, str] = {}
+        self.generation_prompt(messages, strftime_now=lambda format: dates.setdefault(format, _DATE.strftime(format)))
+        source = "{% macro strftime_now(format) %}{{ _dates[format] }}{% endmacro %}{{ '' }}" + self.source
+        options = {"chat_template": source, "add_generation_prompt": True, "tokenize": False, "_dates": dates}
+        with self._rendering():
+            return str(reference.apply_chat_template(self.as_dicts(messages), **self.variables | options))
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the model's reply starts."""
@@ -217,21 +214,3 @@ class ChatTemplate:
         if not self.close:
             return self.answer_open
         return (thought.rstrip() if self.close[0].isspace() else thought) + self.close + self.answer_open
-
-
-def _closes_empty_thought(live: str, past: str) -> bool:
-    """Whether a generation prompt differs from a past reply's start by an empty thought, as a hybrid model's does."""
-    closed = CLOSES_BLOCK.search(live)
-    return bool(closed and (live.startswith(past.rstrip()) or past.rstrip().endswith(closed[1])))
-
-
-def open_thinking(text: str) -> str | None:
-    """The marker of a thinking block that `text` leaves open."""
-    markers: list[str] = THINKING_MARKER.findall(text)
-    is_open = markers and not re.search(r"/|end|no_?think|<channel", markers[-1], re.IGNORECASE)
-    return markers[-1] if is_open else None
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *rest: Any, **options: Any) -> str:
-    named = dict(zip(("separators", "sort_keys"), rest, strict=False))
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **named | options)

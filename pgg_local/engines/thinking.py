@@ -25,7 +25,6 @@ _FAMILIES = (
     Markers("[THINK]", "[/THINK]"),
     Markers("<think>\n", "\n</think>\n\n"),
 )
-_MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _THOUGHT = "A thought, 7 of 6."
 REASONING_NAME = re.compile(
     r"(?<!no)(?<!non)(?<!no[-_ ])(?<!non[-_ ])(think|reason)|\bR1\b|qwq|magistral|gpt-oss", re.IGNORECASE
@@ -35,52 +34,37 @@ REASONING_NAME = re.compile(
 class ThinkingTemplate(ChatTemplate):
     """A template with its thinking switched on. A reply starts inside the thought, which we open if it does not."""
 
-    def __init__(
-        self, model: Model, source: str, special_tokens: Mapping[str, str], vocabulary: Collection[str]
-    ) -> None:
-        self._model, self._vocabulary = model, vocabulary
-        super().__init__(model.id, source, special_tokens, model.template_args)
-
-    def _switches(self) -> dict[str, Any]:
-        if self._model.thinking is False:
-            return {}
-        switches: dict[str, Any] = {"enable_thinking": True}
-        if re.search(r"\bthinking is (not )?defined", self.source):  # DeepSeek V3.1
+    def __init__(self, model: Model, source: str, special: Mapping[str, str], vocabulary: Collection[str]) -> None:
+        self._opening, self.close = model.thinking_open or "", model.thinking_close or ""
+        self._vocabulary = vocabulary
+        switches: dict[str, Any] = {"enable_thinking": True} if "enable_thinking" in source else {}
+        if re.search(r"\bthinking is (not )?defined", source):  # DeepSeek V3.1
             switches["thinking"] = True
-        if "[THINK]" in self.source and "reasoning_effort" in self.source:  # Mistral Medium and Large
+        if "[THINK]" in source and "reasoning_effort" in source:  # Mistral Medium and Large
             switches["reasoning_effort"] = "high"
-        return switches
+        super().__init__(model.id, source, special, ({} if model.thinking is False else switches) | model.template_args)
 
     def _find_start(self) -> ReplyStart:
-        live = self.after_turn(1, 2)
-        opening, self.close = self._markers(live)
-        first_marker = _MARKER.search(self.close)
-        self.stop = first_marker[0] if first_marker else self.close.strip()
-        if CLOSES_BLOCK.search(live) and live.rstrip().endswith(self.stop):
-            return self._reopened(live)
-        return ReplyStart(add="" if live.rstrip().endswith(opening.strip()) else opening)
-
-    def _markers(self, live: str) -> Markers:
-        """The user's markers where they are given, and otherwise the template's."""
-        known = self._shown_markers(live) or self._family_markers() or Markers("", "")
-        opening = self._model.thinking_open or known.open
-        close = self._model.thinking_close or known.close or closing_of(opening)
-        if close:
-            return Markers(opening, close)
-        if opened := open_thinking(live + opening):
+        """This also finds the markers: the user's where they are given, and otherwise the template's."""
+        live, named = self.after_turn(1, 2), [family for family in _FAMILIES if family.open.strip() in self._opening]
+        family = named[0] if named else _family_of(self.source, self._vocabulary)
+        known = self._shown_markers(live) or (self._spaced(family) if family else Markers("", ""))
+        opening = self._opening or known.open
+        self.close = self.close or known.close or closing_of(opening)
+        if not self.close and open_thinking(live + opening):
             raise UserError(
-                f"the chat template of {self.name} leaves {opened} open, and does not show what closes it. Set "
-                "model.thinking_close, or turn thinking off with model.template_args.NAME=VALUE."
+                f"the chat template of {self.name} leaves {open_thinking(live + opening)} open, and does not show what "
+                "closes it. Set model.thinking_close, or turn thinking off with model.template_args.NAME=VALUE."
             )
-        raise UserError(
-            f"{self.name} shows no way to think. Leave out model.thinking, or if it has one, give its markers with "
-            "model.thinking_open and model.thinking_close."
-        )
-
-    def _reopened(self, live: str) -> ReplyStart:
-        """For a generation prompt that ends with an empty thought: the user's opening marker in place of that."""
-        opening = self._model.thinking_open
-        if not opening:
+        if not self.close:
+            fix = "Leave out model.thinking, or give its markers with model.thinking_open and model.thinking_close."
+            raise UserError(f"{self.name} shows no way to think. {fix}")
+        first_marker = re.search(r"<[^<>]+>|\[[^\[\]]+\]", self.close)
+        self.stop = first_marker[0] if first_marker else self.close.strip()
+        if not (CLOSES_BLOCK.search(live) and live.rstrip().endswith(self.stop)):
+            return ReplyStart(add="" if live.rstrip().endswith(opening.strip()) else opening)
+        # The generation prompt ends with an empty thought, and the user's opening marker takes its place.
+        if not self._opening:
             raise UserError(
                 f"the chat template of {self.name} closes the thought itself. Set the variable that turns thinking "
                 "on, with model.template_args.NAME=VALUE, or give the marker that opens one as model.thinking_open."
@@ -99,26 +83,17 @@ class ThinkingTemplate(ChatTemplate):
                 return Markers(before[len(live) :], close)
         return None
 
-    def _family_markers(self) -> Markers | None:
-        """The markers of a family that the user, the template or the vocabulary names."""
-        for family in _FAMILIES:
-            if family.open.strip() in (self._model.thinking_open or ""):
-                return self._spaced(family)
-        implied = _family_of(self.source, self._vocabulary)
-        return self._spaced(implied) if implied else None
-
     def _spaced(self, family: Markers) -> Markers:
         """A family's markers, with the white space of the empty thought in a past reply, or with thinking off."""
         opener, closer = family.open.strip(), family.close.strip()
         switched_off = self.probe(2, enable_thinking=False).rpartition(PROBE[1].content)[2]
         for text in (self.after_turn(1, 4), switched_off):
             before, closed, after = text.rpartition(closer)
-            if not closed:
-                continue
             _, opened, inside = before.rpartition(opener)
-            if opened and inside:
+            if closed and opened and inside:
                 return Markers(family.open, family.close.rstrip() + after)
-            return Markers(opener, closer + after)
+            if closed:
+                return Markers(opener, closer + after)
         return family
 
 
@@ -156,26 +131,6 @@ def _must_think(template: ChatTemplate, model: Model, vocabulary: Collection[str
     return not model.is_local and bool(REASONING_NAME.search(model.id) and _family_of(template.source, vocabulary))
 
 
-def _without_thought(
-    model: Model, source: str, special_tokens: Mapping[str, str], vocabulary: Collection[str]
-) -> ChatTemplate | None:
-    """The template of a model whose replies have no thought, not even an empty one. None for any other model."""
-    if model.thinks or model.thinking_open or model.thinking_close:
-        return None
-    try:
-        template = ChatTemplate(model.id, source, special_tokens, model.template_args)
-    except OpenThinkingError:
-        return None
-    if _must_think(template, model, vocabulary):
-        return None
-    unused = sorted(key for key in model.model_dump() if key.startswith("thinking_"))
-    if unused:
-        raise UserError(
-            f"{model.id} does not think unless asked, so model.{unused[0]} has no effect. Add model.thinking=true."
-        )
-    return template
-
-
 def open_template(
     model: Model, source: str, special_tokens: Mapping[str, str], vocabulary: Collection[str] = ()
 ) -> tuple[Model, ChatTemplate]:
@@ -183,14 +138,18 @@ def open_template(
 
     `vocabulary` holds its added tokens. A model that must think and has `thinking=false` gets an empty thought.
     """
-    template = _without_thought(model, source, special_tokens, vocabulary)
-    if not template:
+    template = None
+    if not (model.thinks or model.thinking_open or model.thinking_close):
+        with suppress(OpenThinkingError):
+            template = ChatTemplate(model.id, source, special_tokens, model.template_args)
+    if template and not _must_think(template, model, vocabulary):
+        unused = sorted(key for key in model.model_dump() if key.startswith("thinking_"))
+        if unused:
+            raise UserError(f"model.{unused[0]} has no effect, as {model.id} does not think. Add model.thinking=true.")
+    else:
         template = ThinkingTemplate(model, source, special_tokens, vocabulary)
-        resolved = {
-            "thinking": model.thinking is not False,
-            "thinking_open": template.start.add if template.start.add.strip() else None,
-            "thinking_close": template.close,
-        }
+        opening = template.start.add if template.start.add.strip() else None
+        resolved = {"thinking": model.thinking is not False, "thinking_open": opening, "thinking_close": template.close}
         model = model.model_copy(update=resolved)
     template.answer_open = model.answer_open or ""
     return model, template

@@ -33,24 +33,24 @@ class Setting(NamedTuple):
     model: str = ""
 
 
-def leaves(settings: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(settings: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
     """Nested settings as dotted keys with their values."""
     for name, value in settings.items():
         if isinstance(value, dict):
-            yield from leaves(value, f"{block}{name}.")
+            yield from _leaves(value, f"{block}{name}.")
         else:
             yield f"{block}{name}", value
 
 
-def risky_in_model(model: Model) -> list[Setting]:
+def _risky_in_model(model: Model) -> list[Setting]:
     """Its server, which is sent the API key, and each engine argument that allows code or could name some."""
     if model.scripted or not (model.url or model.engine_args):
         return []
-    of_presets = [pair for preset in choices.presets().values() for pair in leaves(preset)]
+    of_presets = [pair for preset in choices.presets().values() for pair in _leaves(preset)]
     source = model.revision if model.is_local and model.revision else f"{model.id}@{model.revision}"
     return [
         Setting(key, value, source)
-        for key, value in leaves(model.model_dump(include={"url", "engine_args"}))
+        for key, value in _leaves(model.model_dump(include={"url", "engine_args"}))
         if value and ("trust" in key or not (isinstance(value, int | float) or (key, value) in of_presets))
     ]
 
@@ -61,7 +61,7 @@ def risky_in_slurm(slurm: Slurm) -> list[Setting]:
 
 
 def risky(config: Config) -> list[Setting]:
-    of_models = [setting for model in config.distinct_seats.values() for setting in risky_in_model(model)]
+    of_models = [setting for model in config.distinct_seats.values() for setting in _risky_in_model(model)]
     return [*of_models, *risky_in_slurm(config.slurm)]
 
 
@@ -78,11 +78,8 @@ def note_as_own(folder: Path, settings: Iterable[Setting]) -> None:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
     except OSError as error:
-        log.warning(
-            "cannot note that this run is your own (%s), so a job or command that starts from its folder will ask "
-            "for some keys again. Set XDG_STATE_HOME to a folder that you can write to.",
-            error,
-        )
+        fix = "Set XDG_STATE_HOME to a folder that you can write to."
+        log.warning("cannot note that this run is your own (%s), so some keys will be asked for again. %s", error, fix)
 
 
 def is_own(folder: Path, setting: Setting) -> bool:
@@ -118,11 +115,11 @@ def refuse_code_from(folder: Path, config: Config, keys: Sequence[str], slurm: S
 
     `slurm` is given where a job is to be written.
     """
-    typed = dict(leaves(overrides.parse(keys)))
+    typed = dict(_leaves(overrides.parse(keys)))
     unconfirmed = [line for seat in config.distinct_seats for line in _unconfirmed_in_seat(folder, config, seat, typed)]
     for setting in risky_in_slurm(slurm or Slurm()):
         if setting.key not in typed and not is_own(folder, setting):
-            unconfirmed.append(_as_typed(setting.key, setting.value))
+            unconfirmed.append(_as_typed(setting.key, setting.value if len(setting.value) > 1 else setting.value[0]))
     if unconfirmed:
         # A control character could hide part of a line from the reader.
         lines = "".join(f"\n  {line if line.isprintable() else ascii(line)}" for line in unconfirmed)
@@ -139,21 +136,16 @@ def _unconfirmed_in_seat(folder: Path, config: Config, seat: int, typed: Mapping
         return
     # Whoever can write to the folder can change code that lies in it.
     inside = model.is_local and Path(model.id).resolve().is_relative_to(folder.resolve())
-    for setting in risky_in_model(model):
+    for setting in _risky_in_model(model):
         if any(typed.get(f"{block}.{setting.key}") == setting.value for block in (f"seats.{seat}", "seats.all", role)):
             continue
         key = f"{config.seat_key(seat)}.{setting.key}"
         if inside and "trust_remote_code" in setting.key:
-            raise UserError(
-                f"this would run the code in {model.id}, which is inside the run folder. "
-                f"If you trust it, add {key}=true."
-            )
+            raise UserError(f"this would run code in {model.id}, inside the run folder. To trust it, add {key}=true.")
         if not is_own(folder, setting):
             yield f"{_as_typed(key, setting.value)}  # {model.id}"
 
 
 def _as_typed(key: str, value: Any) -> str:
     """A key and its value as one word for a shell."""
-    if key.startswith("slurm.") and len(value) == 1:
-        value = value[0]
     return shlex.quote(f"{key}={value if isinstance(value, str) else element(value)}")

@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pgg_local.caveats import Caveat
-from pgg_local.config.gguf_header import read_header
-from pgg_local.config.schema import Model
+from pgg_local.config.gguf_header import FLOAT_TYPES
+from pgg_local.config.model import Model
 from pgg_local.engines import steering
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import adapters, gguf_model, hub, tokenizers, weights
-from pgg_local.engines.files.hub import read_json
-from pgg_local.engines.files.tokenizers import Vocabulary
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.thinking import open_template
-from pgg_local.errors import UserError, first_line
+from pgg_local.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,7 @@ class Checkpoint:
     caveats: tuple[Caveat, ...] = ()
 
     def weight_bytes(self) -> int:
-        """The size of the weights, from their files or else from their index. 0 where neither is at hand."""
-        folder = hub.description_folder(self.model)
-        return weights.stored_bytes(folder) if weights.are_present(folder) else weights.listed_bytes(folder)
+        return weights.total_bytes(hub.description_folder(self.model))
 
     def cache_bytes_per_token(self, bytes_per_value: int = 2) -> int | None:
         """The size of one token's keys and values, where the config gives the shapes."""
@@ -52,62 +48,63 @@ class Checkpoint:
         return int(2 * layers * (shapes.get("num_key_value_heads") or heads) * width * bytes_per_value)
 
 
-def _refuse_unsupported(model: Model, folder: Path, config: dict[str, Any]) -> None:
-    if (folder / "adapter_config.json").exists():
-        raise UserError(f"{model.id} is a LoRA adapter. Give its base model, and this as model.adapter.")
-    if not config:
-        raise UserError(
-            f"{model.id} has no config.json. Check the id or path. "
-            "A GGUF model is given as the path of its file, or as OWNER/REPO:QUANT."
-        )
-    if config.get("is_encoder_decoder"):
-        raise UserError(f"{model.id} is an encoder-decoder model. Choose a decoder-only chat model.")
-
-
 def open_checkpoint(model: Model, quick: bool = False) -> Checkpoint:
     """Read a model's files. A local folder's revision must have been set to its `hub.content_hash`.
 
-    With `quick`, neither Transformers nor any code of the model's is loaded. That will do to count tokens, but not to
-    play.
+    With `quick`, neither Transformers nor any of its code is loaded. That will do to count tokens, but not to play.
     """
     folder = hub.description_folder(model)
-    config = gguf_model.config(model, read_header(folder)) if model.gguf else read_json(folder / "config.json")
-    _refuse_unsupported(model, folder, config)
+    model = model.model_copy(update={"revision": model.revision if model.is_local else hub.commit_of(folder)})
     try:
-        return _open(model, folder, config, quick)
+        return _open(model, folder, quick)
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"a file in {folder} has a value of the wrong kind: {error!r:.200}. Copy it again.") from None
 
 
-def _open(model: Model, folder: Path, config: dict[str, Any], quick: bool) -> Checkpoint:
-    runs_own_code = _runs_own_code(model, folder, config)
-    architecture = hub.with_overrides(config, model)
-    model = model.model_copy(update={"revision": model.revision if model.is_local else hub.commit_of(folder)})
+def _open(model: Model, folder: Path, quick: bool) -> Checkpoint:
+    runs_own_code = not model.gguf and _runs_own_code(model, folder)
+    architecture = gguf_model.config(folder) if model.gguf else hub.read_config(folder, model)
     if model.steering:
         steering.check_fit(model.steering, model.id, architecture)
     model, caveats = adapters.with_adapter(model, folder, architecture, quick)
-    caveats += gguf_model.caveats(model)
+    if model.gguf and model.gguf not in FLOAT_TYPES:
+        text = (
+            f"{model.name} is another model than the one it was made from. Quantisation can move an effect by as much "
+            "as the effect itself, so these results hold for this file alone."
+        )
+        caveats.append(Caveat("Quantised weights", text))
     source = model.chat_template or (gguf_model if model.gguf else tokenizers).chat_template(folder)
     if not source:
-        raise UserError(
-            f"{model.id} has no chat template. Choose its instruct version, or give one with model.chat_template=FILE."
-        )
+        raise UserError(f"{model.id} has no chat template. Use its instruct version, or give model.chat_template=FILE.")
     model = model.model_copy(update={"chat_template": source})
     if model.gguf:
         vocabulary = gguf_model.vocabulary(folder, model.revision)
     else:
         vocabulary = tokenizers.load(folder, folder, model.id, model.revision, runs_own_code, quick)
-        ends = tokenizers.declared_ends(folder, architecture.get("eos_token_id"))
-        vocabulary = vocabulary._replace(declared_ends=ends)
+        vocabulary = vocabulary.ending_as(folder, architecture.get("eos_token_id"))
     model, vocabulary = adapters.with_tokenizer(model, folder, vocabulary, runs_own_code)
-    model, chat = _chat(model, source, vocabulary)
-    context = _usable_context(model, config, architecture)
-    return Checkpoint(model, chat, architecture, context, vocabulary.reference, runs_own_code, tuple(caveats))
+    if not vocabulary.eos:
+        raise UserError(f"{model.id} names no end-of-turn token. Set eos_token in its tokenizer_config.json.")
+    model, template = open_template(model, source, vocabulary.special, vocabulary.added)
+    chat = Chat(template, vocabulary.tokenizer, vocabulary.eos)
+    context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
+    chunk = hub.read_config(folder).get("attention_chunk_size")
+    if chunk and architecture["attention_chunk_size"] is None:  # Full attention is the same model only within a chunk.
+        context = min(context, chunk)
+    return Checkpoint(model, chat, architecture, int(context), vocabulary.reference, runs_own_code, tuple(caveats))
 
 
-def _runs_own_code(model: Model, folder: Path, config: dict[str, Any]) -> bool:
+def _runs_own_code(model: Model, folder: Path) -> bool:
+    """Whether code in the folder is to run, which the user must say. A folder that holds no decoder is refused."""
+    config = hub.read_json(folder / "config.json")
+    if (folder / hub.ADAPTER_CONFIG).exists():
+        raise UserError(f"{model.id} is a LoRA adapter. Give its base model, and this as model.adapter.")
+    if not config:
+        raise UserError(f"{model.id} has no config.json. Check the id or path. Give GGUF as FILE or OWNER/REPO:QUANT.")
+    if config.get("is_encoder_decoder"):
+        raise UserError(f"{model.id} is an encoder-decoder model. Choose a decoder-only chat model.")
     has_code = bool(config.get("auto_map") or tokenizers.settings(folder).get("auto_map"))
     if has_code and model.trusts_code is None and not model.url:
         raise UserError(
@@ -115,23 +112,6 @@ def _runs_own_code(model: Model, folder: Path, config: dict[str, Any]) -> bool:
             "model.engine_args.trust_remote_code=true to run it, or =false to play without it."
         )
     return has_code and bool(model.trusts_code)
-
-
-def _chat(model: Model, source: str, vocabulary: Vocabulary) -> tuple[Model, Chat]:
-    """The model with its thinking resolved, and its template and tokenizer."""
-    if not vocabulary.eos:
-        raise UserError(f"{model.id} names no end-of-turn token. Set eos_token in its tokenizer_config.json.")
-    model, template = open_template(model, source, vocabulary.special, vocabulary.added)
-    return model, Chat(template, vocabulary.tokenizer, vocabulary.eos)
-
-
-def _usable_context(model: Model, config: dict[str, Any], architecture: dict[str, Any]) -> int:
-    """The model's context, within the limits that its engine arguments set."""
-    context = min(_context(architecture), model.engine_args.get("max_model_len", 2**31))
-    chunk = (config.get("text_config") or config).get("attention_chunk_size")
-    if chunk and architecture["attention_chunk_size"] is None:  # Full attention is the same model only within a chunk.
-        return int(min(context, chunk))
-    return int(context)
 
 
 def _context(architecture: dict[str, Any]) -> int:
@@ -151,24 +131,16 @@ def check_tokens(checkpoint: Checkpoint, prompt: Prompt) -> None:
     """Refuse a model for which our text or token ids for `prompt` are not those of Transformers."""
     chat, reference, name = checkpoint.chat, checkpoint.reference, checkpoint.model.id
     template, ours = chat.template, chat.tokens(prompt)
-    try:
-        text = tokenizers.as_transformers_renders(reference, template, prompt.messages)
-    except Exception as error:  # A template can raise anything.
-        raise UserError(f"Transformers cannot render the chat template of {name}: {first_line(error)}.") from None
-    text = text.removesuffix(template.start.drop) + template.start.add
-    text += template.closed(prompt.thought) + prompt.opening
+    text = template.as_transformers_renders(reference, prompt.messages).removesuffix(template.start.drop)
+    text += template.start.add + template.closed(prompt.thought) + prompt.opening
     theirs = list(reference(text, add_special_tokens=False, verbose=False)["input_ids"])
     if ours != theirs:
         at = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)
-        raise UserError(
-            f"our tokens for {name} differ from Transformers' own, at {chat.decode(ours[at:][:8])!r}. "
-            "Check its tokenizer's files and its chat template."
-        )
+        fault = f"our tokens for {name} differ from Transformers' own, at {chat.decode(ours[at:][:8])!r}."
+        raise UserError(f"{fault} Check its tokenizer's files and its chat template.")
     if max(ours) >= checkpoint.architecture.get("vocab_size", 2**31):
-        raise UserError(
-            f"the tokenizer of {name} gives {chat.decode([max(ours)])!r} the id {max(ours)}, for which the model has "
-            "no embedding. Use the tokenizer that it was trained with."
-        )
+        fault = f"{name} has no embedding for the token {chat.decode([max(ours)])!r}, whose id is {max(ours)}."
+        raise UserError(f"{fault} Use the tokenizer that it was trained with.")
 
 
 def correction(checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> str | None:

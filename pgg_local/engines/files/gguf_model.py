@@ -8,11 +8,8 @@ from typing import Any
 
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
-from pgg_local.caveats import Caveat
-from pgg_local.config.gguf_header import FLOAT_TYPES, GgufHeader, read_header
-from pgg_local.config.schema import Model
-from pgg_local.engines.files import tokenizers
-from pgg_local.engines.files.tokenizers import Vocabulary
+from pgg_local.config.gguf_header import read_header
+from pgg_local.engines.files.tokenizers import Vocabulary, reading
 from pgg_local.errors import UserError
 
 # Transformers' name for each setting that we read.
@@ -31,34 +28,27 @@ _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2
 _ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>")
 
 
-def config(model: Model, header: GgufHeader) -> dict[str, Any]:
+def _tokenizer_facts(path: Path) -> dict[str, Any]:
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in read_header(path).metadata.items()}
+
+
+def config(path: Path) -> dict[str, Any]:
     """What `config.json` would say. A file that is no whole language model is refused."""
-    if not (header.metadata.get("tokenizer.ggml.tokens") and header.setting("block_count")):
-        raise UserError(
-            f"{model.id} holds no language model with its tokenizer. It may be an adapter, a control vector or the "
-            "part of a model that reads images. Give the model's own GGUF file."
-        )
+    header, tokens = read_header(path), _tokenizer_facts(path).get("tokens")
+    if not (tokens and header.setting("block_count")):
+        others = "It may be an adapter, a control vector or the part of a model that reads images."
+        raise UserError(f"{path} holds no language model with its tokenizer. {others} Give the model's own GGUF file.")
     settings = {name: header.setting(key) for name, key in _SETTINGS.items() if header.setting(key)}
     if "rope_factors_long.weight" in header.tensors:
         threshold = header.setting("rope.scaling.original_context_length")
         settings["rope_scaling"] = {"long_factor": [], "original_max_position_embeddings": threshold}
-    return settings | {"vocab_size": len(header.metadata["tokenizer.ggml.tokens"])}
-
-
-def caveats(model: Model) -> list[Caveat]:
-    if not model.gguf or model.gguf in FLOAT_TYPES:
-        return []
-    text = (
-        f"{model.name} is another model than the one it was made from. Quantisation can move an effect by as much as "
-        "the effect itself, so these results hold for this file alone."
-    )
-    return [Caveat("Quantised weights", text)]
+    return settings | {"vocab_size": len(tokens)}
 
 
 def chat_template(path: Path) -> str | None:
     """The file's template. Many leave the start token for llama.cpp to add, and we send only what a template writes."""
-    header = read_header(path)
-    source, facts = header.metadata.get("tokenizer.chat_template"), _tokenizer_facts(header)
+    facts = _tokenizer_facts(path)
+    source = facts.get("tokenizer.chat_template")
     by_default = facts.get("model") == "llama" or facts.get("pre") in _WHOLE_WORDS
     if not (source and "bos_token_id" in facts and facts.get("add_bos_token", by_default)):
         return source
@@ -66,31 +56,16 @@ def chat_template(path: Path) -> str | None:
     return str(source) if writes_it else "{{ bos_token }}" + source
 
 
-def _tokenizer_facts(header: GgufHeader) -> dict[str, Any]:
-    prefix = "tokenizer.ggml."
-    return {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
-
-
-def vocabulary(path: Path, revision: str | None) -> Vocabulary:
-    reference, facts = _from_transformers(path, revision), _tokenizer_facts(read_header(path))
-    ends = [facts.get(f"{end}_token_id") for end in ("eos", "eot", "eom")]
-    special = {role: token for role, token in reference.special_tokens_map.items() if token}
-    # A file names one end, which is often that of a document, and llama.cpp knows the end of a turn by its spelling.
-    ends += map(reference.backend_tokenizer.token_to_id, _ENDS_OF_TURN)
-    return Vocabulary(reference.backend_tokenizer, reference, special, ends)
-
-
 @lru_cache(maxsize=4)
-def _from_transformers(path: Path, revision: str | None) -> Any:
+def vocabulary(path: Path, revision: str | None) -> Vocabulary:
     """Transformers' tokenizer, with the rules of llama.cpp's that it lacks. `revision` keeps a changed file out."""
     import transformers
 
     # Read in an empty folder, since Transformers would also heed a tokenizer's files beside it.
-    with tokenizers.reading("tokenizer", path), tempfile.TemporaryDirectory() as folder:
+    with reading("tokenizer", path), tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.gguf").symlink_to(path)
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, gguf_file="model.gguf")
-    header, backend = read_header(path), tokenizer.backend_tokenizer
-    facts = _tokenizer_facts(header)
+        reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder, gguf_file="model.gguf")
+    facts, backend = _tokenizer_facts(path), reference.backend_tokenizer
     if facts.get("pre") in _SINGLE_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
@@ -100,8 +75,11 @@ def _from_transformers(path: Path, revision: str | None) -> Any:
         # Text starts with a space after every control token, and not only at the start of a prompt.
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None
-    if re.search("phi-?3", header.metadata.get("general.name", "").lower()):  # Its control tokens swallow white space.
+    if re.search("phi-?3", facts.get("general.name", "").lower()):  # Its control tokens swallow white space.
         added = backend.get_added_tokens_decoder().values()
         texts = {token.content for token in added} - {"<unk>", "<s>", "<|endoftext|>"}
         backend.add_special_tokens([AddedToken(text, rstrip=True, normalized=False) for text in sorted(texts)])
-    return tokenizer
+    # A file names one end, which is often that of a document, and llama.cpp knows the end of a turn by its spelling.
+    ends = [*(facts.get(f"{end}_token_id") for end in ("eos", "eot", "eom")), *map(backend.token_to_id, _ENDS_OF_TURN)]
+    special = {role: token for role, token in reference.special_tokens_map.items() if token}
+    return Vocabulary(backend, reference, special, ends)

@@ -6,26 +6,33 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pgg_local.config.gguf_header import damaged
 from pgg_local.engines.files import weights
 from pgg_local.engines.files.hub import ADAPTER_CONFIG, adapter_weights, read_json
 from pgg_local.errors import UserError
 
-MERGE_ADVICE = "Merge it into its base with PEFT's merge_and_unload, and give the merged folder as the model."
-# The settings that we apply, and those that only choose layers or steer training. Any other must be off, so that what
-# a later PEFT adds is refused too.
-_APPLIED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"}
-_HARMLESS = {
-    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+_MERGE_ADVICE = (
+    "Only plain LoRA on the blocks' linear layers is supported. "
+    "Merge it into its base with PEFT's merge_and_unload, and give the merged folder as the model."
+)
+# The settings that we apply, and those that only choose layers or steer training.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"),
     *("exclude_modules", "fan_in_fan_out", "layers_pattern", "layers_to_transform", "target_modules"),
     *("ensure_weight_tying", "eva_config", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
 }
-# Other ways to start training, such as PiSSA, also change the base's weights.
-_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
-_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-_LAYER = re.compile(r"(?:^|\.)((?:layers|h|blocks)\.(\d+)\..+)")
+# The values that others may have. Any that is not listed must be off, so that what a later PEFT adds is refused too.
+_ALLOWED = {
+    "peft_type": ["LORA"],
+    "task_type": [None, "CAUSAL_LM"],
+    # Other ways to start training, such as PiSSA, also change the base's weights.
+    "init_lora_weights": [True, False, "gaussian", "Gaussian", "eva", "orthogonal"],
+}
+_OFF = [None, False, "", "none", [], {}]
 # The linear layers whose input or output has the model's hidden size.
-_READS_HIDDEN = {"q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj"}
-_WRITES_HIDDEN = {"o_proj", "down_proj"}
+_READS_HIDDEN = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
+_WRITES_HIDDEN = ("o_proj", "down_proj")
 
 
 class Update(NamedTuple):
@@ -41,29 +48,17 @@ class Update(NamedTuple):
 
 def within_layers(module: str) -> str | None:
     """A module's name from its block on, such as layers.3.mlp.up_proj. What precedes that varies with the loader."""
-    match = _LAYER.search(module)
+    match = re.search(r"(?:^|\.)((?:layers|h|blocks)\.\d+\..+)", module)
     return match[1] if match and not weights.NOT_FOR_TEXT.search(module) else None
 
 
 def settings(folder: Path) -> dict[str, Any]:
     """An adapter's config, once it is shown to be plain LoRA."""
-    config = read_json(folder / ADAPTER_CONFIG)
-    key = _unsupported_key(config)
-    if key:
-        setting = f"{key}={config.get(key)}"
-        raise UserError(f"the adapter in {folder} has {setting:.100}, and only plain LoRA is supported. {MERGE_ADVICE}")
+    config: dict[str, Any] = {"peft_type": None} | read_json(folder / ADAPTER_CONFIG)
+    for key, value in config.items():
+        if key not in _UNDERSTOOD and value not in _ALLOWED.get(key, _OFF):
+            raise UserError(f"the adapter in {folder} has {key:.100}={value!s:.100}. {_MERGE_ADVICE}")
     return config
-
-
-def _unsupported_key(config: Mapping[str, Any]) -> str | None:
-    if config.get("peft_type") != "LORA":
-        return "peft_type"
-    if config.get("task_type") not in (None, "CAUSAL_LM"):
-        return "task_type"
-    if str(config.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
-        return "init_lora_weights"
-    unknown = sorted(config.keys() - _APPLIED - _HARMLESS)
-    return next((key for key in unknown if config[key] and config[key] != "none"), None)
 
 
 def tensors(folder: Path) -> dict[str, Any]:
@@ -79,35 +74,25 @@ def tensors(folder: Path) -> dict[str, Any]:
     except Exception:  # A damaged pickle can raise anything.
         stored = None
     if not isinstance(stored, dict) or not all(map(torch.is_tensor, stored.values())):
-        raise UserError(
-            f"{path} is not a whole file of plain tensors. It may hold code, which is never run, or be a Git LFS "
-            "pointer, or be cut short. Download or save it again."
-        )
+        raise damaged(path, "is not a whole file of plain tensors, and any code in it is never run")
     return {str(name): tensor for name, tensor in stored.items()}
 
 
-def _shapes(folder: Path) -> dict[str, list[int]]:
-    path = adapter_weights(folder)
-    if path.suffix == ".safetensors":
-        return {name: shape for name, (shape, _) in weights.shapes(path).items()}
-    return {name: list(tensor.shape) for name, tensor in tensors(folder).items()}
-
-
-def _for_module(config: Mapping[str, Any], key: str, patterns: str, module: str) -> Any:
-    """A setting for one module: that of the first pattern which matches it, or else the adapter's."""
-    for pattern, value in (config.get(patterns) or {}).items():
+def _for_module(patterns: Mapping[str, Any] | None, default: Any, module: str) -> Any:
+    """A setting for one module: that of the first pattern which matches it."""
+    for pattern, value in (patterns or {}).items():
         if re.match(rf"(.*\.)?({pattern})$", module):
             return value
-    return config[key]
+    return default
 
 
-def _update(module: str, shapes: Mapping[str, list[int]], config: Mapping[str, Any]) -> Update | None:
+def _update(module: str, stored: Mapping[str, Any], config: Mapping[str, Any]) -> Update | None:
     """A module's update, or None where its tensors and the config do not agree."""
     down, up = f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
     try:
-        (rank, inputs), (outputs, rank_of_up) = shapes[down], shapes[up]
-        scale = _for_module(config, "lora_alpha", "alpha_pattern", module) / rank
-        configured_rank = _for_module(config, "r", "rank_pattern", module)
+        (rank, inputs), (outputs, rank_of_up) = stored[down].shape, stored[up].shape
+        scale = _for_module(config.get("alpha_pattern"), config.get("lora_alpha"), module) / rank
+        configured_rank = _for_module(config.get("rank_pattern"), config.get("r"), module)
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, re.error):
         return None
     if not (rank == rank_of_up == configured_rank and math.isfinite(scale)):
@@ -117,39 +102,34 @@ def _update(module: str, shapes: Mapping[str, list[int]], config: Mapping[str, A
 
 def updates(folder: Path) -> dict[str, Update]:
     """An adapter's updates, by `within_layers`. It must hold nothing else that text passes through."""
-    config, shapes = settings(folder), _shapes(folder)
+    config, path = settings(folder), adapter_weights(folder)
+    stored = weights.in_file(path) if path.suffix == ".safetensors" else tensors(folder)
     by_layer = {}
-    for name in sorted(name for name in shapes if not weights.NOT_FOR_TEXT.search(name)):
-        module = _TENSOR.fullmatch(name)
+    for name in sorted(name for name in stored if not weights.NOT_FOR_TEXT.search(name)):
+        module = re.fullmatch(r"base_model\.model\.(.+)\.lora_[AB]\.weight", name)
         layer = within_layers(module[1]) if module else None
         if not module or not layer:
-            raise UserError(
-                f"the adapter in {folder} holds {name:.200}, and only LoRA on the blocks' linear layers is supported. "
-                f"{MERGE_ADVICE}"
-            )
-        update = _update(module[1], shapes, config)
+            raise UserError(f"the adapter in {folder} holds {name:.200}. {_MERGE_ADVICE}")
+        update = _update(module[1], stored, config)
         if update is None:
-            raise UserError(
-                f"{name:.200} in {folder} lacks its other half, or does not have the rank and alpha of "
-                f"{ADAPTER_CONFIG}. Download or copy the adapter again."
-            )
+            fault = f"lacks its other half, or does not have the rank and alpha of {ADAPTER_CONFIG}"
+            raise UserError(f"{name:.200} in {folder} {fault}. Download or copy the adapter again.")
         by_layer[layer] = update
     if not by_layer:
-        raise UserError(f"{adapter_weights(folder)} holds no weights for text. Save the adapter again.")
+        raise UserError(f"{path} holds no weights for text. Save the adapter again.")
     return by_layer
 
 
 def is_untrained(folder: Path) -> bool:
     """Whether every update is zero, as it is before training."""
-    checked = updates(folder).values()
-    stored = tensors(folder)
+    checked, stored = updates(folder).values(), tensors(folder)
     return not any(update.scale and all(stored[name].any() for name in update.tensors) for update in checked)
 
 
 def check_fit(folder: Path, base_id: str, base: Path, architecture: Mapping[str, Any]) -> None:
     """Refuse an adapter whose shapes are not the base's: by its config, and by its weights where they are at hand."""
-    stored = _base_tensors(base)
-    modules = {name.rpartition(".")[0] for name in stored}
+    stored = {within_layers(name) or "": tensor for name, tensor in weights.tensors(base).items()}
+    modules = {name.rpartition(".")[0] for name in stored if name}
     transposed = settings(folder).get("fan_in_fan_out")
     for layer, update in updates(folder).items():
         # Quantised weights are packed, so their shapes say nothing.
@@ -163,15 +143,6 @@ def check_fit(folder: Path, base_id: str, base: Path, architecture: Mapping[str,
         else:
             continue
         raise UserError(f"the adapter in {folder} is not for {base_id}: it {problem}. Choose its own base model.")
-
-
-def _base_tensors(base: Path) -> dict[str, tuple[list[int], str]]:
-    """The shape and dtype of each tensor in the base's blocks, where its weights are at hand."""
-    if not weights.are_present(base):
-        return {}
-    files = [path for path in weights.files(base) if path.suffix == ".safetensors"]
-    stored = {within_layers(name): tensor for path in files for name, tensor in weights.shapes(path).items()}
-    return {name: tensor for name, tensor in stored.items() if name}
 
 
 def _has_hidden_size(layer: str, update: Update, architecture: Mapping[str, Any]) -> bool:

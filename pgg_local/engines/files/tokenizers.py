@@ -4,20 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tokenizers import Tokenizer
 
 from pgg_local.config.files import read_text
 from pgg_local.engines.files.hub import read_json
-from pgg_local.engines.messages import Message
-from pgg_local.engines.template import ChatTemplate
 from pgg_local.errors import UserError, first_line
 
+#: Where a chat template may be saved, in the order in which they count.
+TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json", "processor_config.json")
 _SAMPLE = "they keep their points"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
-# Transformers gives a template today's date, and takes no function in its place.
-_FIXED_DATE = "{% macro strftime_now(format) %}{{ _dates[format] }}{% endmacro %}{{ '' }}"
 
 
 class Vocabulary(NamedTuple):
@@ -29,7 +27,7 @@ class Vocabulary(NamedTuple):
     #: The template's variables, such as `eos_token`.
     special: dict[str, Any]
     #: The ids that the generation config, or else the model's config, says end a turn.
-    declared_ends: list[int | None]
+    declared_ends: Sequence[int | None] = ()
 
     @property
     def eos(self) -> list[int]:
@@ -40,6 +38,11 @@ class Vocabulary(NamedTuple):
     @property
     def added(self) -> set[str]:
         return {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
+
+    def ending_as(self, folder: Path, default: Any) -> Self:
+        """With the ends of the generation config in `folder`, or else with `default`."""
+        ends = read_json(folder / "generation_config.json").get("eos_token_id", default)
+        return self._replace(declared_ends=ends if isinstance(ends, list) else [ends])
 
 
 def settings(folder: Path) -> dict[str, Any]:
@@ -52,10 +55,11 @@ def has_vocabulary(folder: Path) -> bool:
 
 def chat_template(folder: Path) -> str | None:
     """The folder's default chat template, in whichever file it was saved."""
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
-        template = read_json(folder / name).get("chat_template")
+    plain, *in_settings = (folder / name for name in TEMPLATE_FILES)
+    if plain.exists():
+        return read_text(plain)
+    for path in in_settings:
+        template = read_json(path).get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}
         if template:
@@ -75,21 +79,6 @@ def special_tokens(named: dict[str, Any]) -> dict[str, Any]:
     return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
 
 
-def declared_ends(folder: Path, default: Any) -> list[int | None]:
-    ends = read_json(folder / "generation_config.json").get("eos_token_id", default)
-    return ends if isinstance(ends, list) else [ends]
-
-
-def load(folder: Path, base: Path, name: str, revision: str | None, trusts_code: bool, quick: bool) -> Vocabulary:
-    """The tokenizer in `folder`, for the model whose config is in `base`. It has no `declared_ends` yet."""
-    if quick:
-        return Vocabulary(_from_file(folder, base, name, revision), None, special_tokens(settings(folder)), [])
-    reference = _from_transformers(folder, base, name, revision, trusts_code)
-    tokenizer = _backend_of(reference) or _from_file(folder, base, name, revision)
-    special = {role: token for role, token in reference.special_tokens_map.items() if token}
-    return Vocabulary(tokenizer, reference, special, [])
-
-
 @contextmanager
 def reading(what: str, folder: Path) -> Iterator[None]:
     try:
@@ -98,14 +87,33 @@ def reading(what: str, folder: Path) -> Iterator[None]:
         raise UserError(f"cannot read the {what} in {folder}: {first_line(error)}. Check the model's files.") from None
 
 
-@lru_cache(maxsize=4)
-def _from_transformers(folder: Path, base: Path, name: str, revision: str | None, trusts_code: bool) -> Any:
-    """Transformers' own tokenizer. It imports torch. `revision` only keeps a changed folder out of the cache."""
+@lru_cache(maxsize=8)
+def load(folder: Path, base: Path, name: str, revision: str | None, trusts_code: bool, quick: bool) -> Vocabulary:
+    """The tokenizer in `folder`, for the model whose config is in `base`. It has no `declared_ends` yet.
+
+    A `quick` one lacks what other files add to `tokenizer.json`. `revision` keeps a changed folder out of the cache.
+    """
+    path = folder / "tokenizer.json"
+    if quick and not path.exists():
+        converted = load(folder, base, name, revision, False, False)
+        return Vocabulary(converted.tokenizer, None, special_tokens(settings(folder)))
+    reference = None if quick else _from_transformers(folder, base, name, trusts_code)
+    backend = getattr(reference, "backend_tokenizer", None)
+    if not backend and not path.exists():
+        raise UserError(f"{name} has no tokenizer.json, and Transformers cannot convert its tokenizer to one.")
+    with reading("tokenizer", folder):
+        tokenizer = Tokenizer.from_str(backend.to_str() if backend else path.read_text(encoding="utf-8"))
+    if reference is None:
+        return Vocabulary(tokenizer, None, special_tokens(settings(folder)))
+    return Vocabulary(tokenizer, reference, {role: text for role, text in reference.special_tokens_map.items() if text})
+
+
+def _from_transformers(folder: Path, base: Path, name: str, trusts_code: bool) -> Any:
+    """Transformers' own tokenizer. It imports torch."""
     import transformers
 
-    with reading("tokenizer", folder):
-        if not has_vocabulary(folder):
-            raise FileNotFoundError("there is no tokenizer.json or tokenizer.model")
+    if not has_vocabulary(folder):
+        raise UserError(f"cannot read the tokenizer in {folder}, which has no tokenizer.json or tokenizer.model.")
     with reading("config.json", base):
         stored, _ = transformers.PreTrainedConfig.get_config_dict(base)
         # vLLM knows some kinds of model that Transformers does not.
@@ -126,31 +134,3 @@ def _from_transformers(folder: Path, base: Path, name: str, revision: str | None
         f"Transformers reads the tokenizer of {name} as a {type(tokenizer).__name__}, which garbles plain text. "
         'Set "tokenizer_class" to "PreTrainedTokenizerFast" in its tokenizer_config.json.'
     )
-
-
-@lru_cache(maxsize=4)
-def _from_file(folder: Path, base: Path, name: str, revision: str | None) -> Tokenizer:
-    """The tokenizer in `tokenizer.json`, which lacks whatever the model's other files add to it."""
-    with reading("tokenizer", folder):
-        if (folder / "tokenizer.json").exists():
-            return Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    backend = _backend_of(_from_transformers(folder, base, name, revision, False))
-    if backend:
-        return backend
-    raise UserError(f"{name} has no tokenizer.json, and Transformers cannot convert its tokenizer to one.")
-
-
-@lru_cache(maxsize=4)
-def _backend_of(tokenizer: Any) -> Tokenizer | None:
-    """A copy of the `tokenizers` object behind one of Transformers' tokenizers, if it has one."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    return Tokenizer.from_str(backend.to_str()) if backend else None
-
-
-def as_transformers_renders(reference: Any, template: ChatTemplate, messages: Sequence[Message]) -> str:
-    """The generation prompt from Transformers' tokenizer `reference`, with our variables and our fixed date."""
-    variables, dates = dict(template.variables), dict[str, str]()
-    strftime = variables.pop("strftime_now")
-    template.generation_prompt(messages, strftime_now=lambda format: dates.setdefault(format, strftime(format)))
-    options = {"chat_template": _FIXED_DATE + template.source, "add_generation_prompt": True, "tokenize": False}
-    return str(reference.apply_chat_template(template.as_dicts(messages), **variables | options, _dates=dates))

@@ -4,6 +4,7 @@ It imports nothing for tables or figures, so it runs on a bare PyTorch image.
 """
 
 import asyncio
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,6 @@ import numpy as np
 from pgg_local.config.compose import Job, compose
 from pgg_local.config.files import bundled
 from pgg_local.engines import hardware
-from pgg_local.engines.answers import Floats
 from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.pool import EnginePool
@@ -41,19 +41,28 @@ _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 
 def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
-    config = job.config
+    config, obstacle = job.config, "HF_HUB_OFFLINE is set" if checks.is_offline_mode() else None
     yield from checks.examine(config.seats, config.engine)
-    of_gguf = [model for model in config.seats if model.gguf]
-    if any(diagnosis.missing_files(of_gguf)):  # The other checks would fetch the whole model.
-        yield from checks.downloads(of_gguf, download)
+    missing = list(checks.downloads([model for model in config.seats if model.gguf], download, obstacle))
+    if missing:  # The other checks would fetch the whole model.
+        yield from missing
         return
     try:
         plan = make_plan(config, in_sweep=job.in_sweep)
-        yield from checks.downloads(plan.seats, download)
+        missing = list(checks.downloads(plan.seats, download, obstacle))
     except hub.UnavailableError as error:
         yield Diagnosis("files", "failed", str(error))
         return
-    yield diagnosis.run_folder(plan.folder)
+    yield from missing
+    if not missing and hardware.loaded(plan.seats):
+        yield Diagnosis("weights", "ok", "downloaded")
+    nearest = next(folder for folder in (plan.folder, *plan.folder.parents) if folder.exists())
+    free = checks.free_bytes(nearest)
+    if os.access(nearest, os.W_OK):
+        room = "" if free is None else f", with {checks.gigabytes(free)} free"
+        yield Diagnosis("folder", "ok", f"{nearest} is writable{room}")
+    else:
+        yield Diagnosis("folder", "failed", f"{nearest} is read-only. Choose another out=.")
     for url in dict.fromkeys(model.url for model in plan.seats if model.url):
         yield Diagnosis("server", "unknown", f"{url} is checked when play starts")
 
@@ -78,26 +87,22 @@ def trial(keys: Sequence[str]) -> Iterator[Diagnosis]:
     """
     for name in (key.lstrip("+").partition("=")[0] for key in keys):
         if not any(name == known or name.startswith(f"{known}.") for known in _KEYS):
-            raise UserError(
-                f"doctor --gpu plays a model of its own, and takes no {name}. It takes: {', '.join(_KEYS)}."
-            )
+            raise UserError(f"doctor --gpu plays its own model, and takes no {name}. It takes: {', '.join(_KEYS)}.")
+    asked = compose(keys)
+    gpus = asked.seats[0].gpu_count
     if not hardware.installed("torch"):
         yield diagnosis.torch(None)
         return
-    asked = compose(keys)
-    if asked.seats[0].gpu_count and not hardware.gpu_count():
+    if gpus and not hardware.gpu_count():
         yield diagnosis.torch("this needs a GPU")
-        yield Diagnosis(
-            "engine", "failed", "torch sees no GPU. Run this on a GPU node, or add model.gpus=0 for the CPU."
-        )
+        yield Diagnosis("engine", "failed", "torch sees no GPU. Use a GPU node, or add model.gpus=0 for the CPU.")
         return
-    has_vllm = hardware.installed("vllm")
-    engines = [hardware.TRANSFORMERS] if asked.seats[0].gpu_count <= 1 or not has_vllm else []
-    if has_vllm:
-        engines.append(hardware.VLLM)
-    with tempfile.TemporaryDirectory(prefix="pgg-doctor-") as scratch:
-        from pgg_local.engines.random_model import write_random_model
+    from pgg_local.engines.random_model import write_random_model
 
+    engines = [hardware.TRANSFORMERS]
+    if hardware.installed("vllm"):
+        engines = [hardware.VLLM] if gpus > 1 else [*engines, hardware.VLLM]
+    with tempfile.TemporaryDirectory(prefix="pgg-doctor-") as scratch:
         wordings = [path.read_text(encoding="utf-8") for path in sorted((bundled("conf") / "wording").glob("*.yaml"))]
         folder = Path(scratch, "random")
         write_random_model(folder, wordings)
@@ -107,7 +112,7 @@ def trial(keys: Sequence[str]) -> Iterator[Diagnosis]:
 
 
 def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
-    from pgg_local.engines.random_model import STEERED_BLOCK, write_random_vector
+    from pgg_local.engines.random_model import write_random_vector
 
     config = compose(keys)
     findings = with_skips(checks.examine(config.seats, config.engine))
@@ -115,8 +120,7 @@ def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
     if any(finding.status == "failed" for finding in findings):
         return
     vector = folder.with_name("vector.safetensors")
-    write_random_vector(vector)
-    steering = [f"seats.0.steering.vector={vector}", f"seats.0.steering.layer={STEERED_BLOCK}"]
+    steering = [f"seats.0.steering.vector={vector}", f"seats.0.steering.layer={write_random_vector(vector)}"]
     check: str = config.engine
     try:
         bare, steered = make_plan(config), make_plan(compose([*keys, *steering]))
@@ -132,6 +136,8 @@ def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
 
 
 def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
+    from pgg_local.engines.random_model import plain_distributions
+
     config, begun = plan.config, time.perf_counter()
     models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
     details, loaded = models[0].engine.details, time.perf_counter()
@@ -139,9 +145,12 @@ def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
     players = zip(seat_players(config, models), plan.seats, strict=True)
     run_async(_play_all(plan, [_Recorded(player, records[model.steers]) for player, model in players]))
     decisions = sum(plan.cells.values()) * config.game.rounds * config.game.players
-    rate = decisions / (time.perf_counter() - loaded)
-    gaps = np.concatenate([_gaps(record, folder, steered) for steered, record in records.items()])
-    gap, tolerance = gaps.max(), _TOLERANCES[details["dtype"]]
+    rate, gaps = decisions / (time.perf_counter() - loaded), []
+    for steered, record in records.items():  # Some prompts of each kind, from the first round to the last.
+        prompts = sorted(record, key=lambda prompt: (len(prompt.messages), prompt))
+        chosen = [prompts[at] for at in np.unique(np.linspace(0, len(prompts) - 1, _COMPARED).astype(int))]
+        gaps += list(np.abs(plain_distributions(folder, chosen, steered) - [record[prompt] for prompt in chosen]))
+    gap, tolerance = np.max(gaps), _TOLERANCES[details["dtype"]]
     played = (
         f"{decisions:,} decisions on {details['device']} in {details['dtype']}: {rate:,.0f} decisions/s, after a "
         f"start of {loaded - begun:.0f} s. Over {len(gaps)} prompts, the largest gap to a plain fp32 pass is {gap:.2g}"
@@ -155,13 +164,3 @@ async def _play_all(plan: Plan, players: Sequence[Player]) -> None:
     prompts = Prompts(plan.config)
     games = [Game(prompts, key) for key in design.games(plan.cells, 0, 1)]
     await asyncio.gather(*(play_game(game, players, lambda _: None) for game in games))
-
-
-def _gaps(record: _Record, folder: Path, steered: bool) -> Floats:
-    """The largest gap in any probability, for each of some prompts from the first round to the last."""
-    from pgg_local.engines.random_model import plain_distributions
-
-    prompts = sorted(record, key=lambda prompt: (len(prompt.messages), prompt))
-    chosen = [prompts[at] for at in np.unique(np.linspace(0, len(prompts) - 1, _COMPARED).astype(int))]
-    gaps: Floats = np.abs(plain_distributions(folder, chosen, steered) - [record[prompt] for prompt in chosen]).max(1)
-    return gaps
