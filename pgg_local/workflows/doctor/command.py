@@ -3,7 +3,6 @@
 It imports nothing for tables or figures, so it runs on a bare PyTorch image.
 """
 
-import asyncio
 import os
 import tempfile
 import time
@@ -22,7 +21,7 @@ from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError, first_line
 from pgg_local.play import design, replies
 from pgg_local.play.game import Decision, Game, Turn
-from pgg_local.play.loop import play_game
+from pgg_local.play.loop import play_games
 from pgg_local.play.players import Player, seat_players
 from pgg_local.play.prompts import Prompts
 from pgg_local.workflows.doctor import checks, diagnosis
@@ -142,13 +141,15 @@ def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
     models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
     details, loaded = models[0].engine.details, time.perf_counter()
     records: dict[bool, _Record] = {model.steers: {} for model in plan.seats}
-    players = zip(seat_players(config, models), plan.seats, strict=True)
-    run_async(_play_all(plan, [_Recorded(player, records[model.steers]) for player, model in players]))
-    decisions = sum(plan.cells.values()) * config.game.rounds * config.game.players
+    seated, prompts = zip(seat_players(config, models), plan.seats, strict=True), Prompts(config)
+    players = [_Recorded(player, records[model.steers]) for player, model in seated]
+    games = [Game(prompts, key) for key in design.games(plan.cells, 0, 1)]
+    run_async(play_games(iter(games), players, lambda _: None, len(games)))
+    decisions = len(games) * config.game.rounds * config.game.players
     rate, gaps = decisions / (time.perf_counter() - loaded), []
     for steered, record in records.items():  # Some prompts of each kind, from the first round to the last.
-        prompts = sorted(record, key=lambda prompt: (len(prompt.messages), prompt))
-        chosen = [prompts[at] for at in np.unique(np.linspace(0, len(prompts) - 1, _COMPARED).astype(int))]
+        asked = sorted(record, key=lambda prompt: (len(prompt.messages), prompt))
+        chosen = [asked[at] for at in np.unique(np.linspace(0, len(asked) - 1, _COMPARED).astype(int))]
         gaps += list(np.abs(plain_distributions(folder, chosen, steered) - [record[prompt] for prompt in chosen]))
     gap, tolerance = np.max(gaps), _TOLERANCES[details["dtype"]]
     played = (
@@ -158,9 +159,3 @@ def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
     if gap <= tolerance:
         return Diagnosis(check, "ok", f"{played}, within the {tolerance} allowed.")
     return Diagnosis(check, "failed", f"{played}, above the {tolerance} allowed. Do not trust this engine here.")
-
-
-async def _play_all(plan: Plan, players: Sequence[Player]) -> None:
-    prompts = Prompts(plan.config)
-    games = [Game(prompts, key) for key in design.games(plan.cells, 0, 1)]
-    await asyncio.gather(*(play_game(game, players, lambda _: None) for game in games))
