@@ -14,11 +14,11 @@ from safetensors.numpy import save_file
 
 from pgg_local.cluster import slurm
 from pgg_local.config.compose import compose, compose_jobs
-from pgg_local.engines import hardware, machine
+from pgg_local.engines import hardware
 from pgg_local.engines.files import hub
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
-from pgg_local.workflows.doctor import checks
+from pgg_local.workflows.doctor import checks, diagnosis
 from tests.fakes import write_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
@@ -34,7 +34,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Mock %d", device); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = setting("MOCK_BYTES"); return 0; }
 """
-CPU_TORCH = machine.TorchBuild("2.13.0+cpu", None, True)
+CPU_TORCH = diagnosis.TorchBuild("2.13.0+cpu", None, True)
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +50,11 @@ def healthy(monkeypatch, driver, tmp_path):
     settings = {"MOCK_CUDA": 13000, "MOCK_ERROR": 0, "MOCK_GPUS": 2, "MOCK_BYTES": 80 * 2**30}
     for name, value in (settings | {"TRITON_CACHE_DIR": tmp_path / "triton", "CC": "", "PGG_SKIP_CHECKS": ""}).items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(machine, "_DRIVER", driver)
+    monkeypatch.setattr(hardware, "DRIVER", driver)
     monkeypatch.setattr(hardware, "gpu_count", lambda: int(os.environ["MOCK_GPUS"]))
     monkeypatch.setattr(hardware, "installed", lambda package: True)
     monkeypatch.setattr(slurm, "installed", lambda: False)
-    monkeypatch.setattr(machine, "torch_build", lambda: machine.TorchBuild("2.14.0", (13, 0), False))
+    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.14.0", "13.0", False))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_scripted_and_served_models_need_nothing(monkeypatch, keys):
     ("source", "build"),
     [
         ("__version__ = '2.13.0+cpu'\ncuda: Optional[str] = None\nhip: Optional[str] = None", CPU_TORCH),
-        ("__version__ = '2.14.0'\ncuda: Optional[str] = '13.0'\nhip = None", ("2.14.0", (13, 0), False)),
+        ("__version__ = '2.14.0'\ncuda: Optional[str] = '13.0'\nhip = None", ("2.14.0", "13.0", False)),
         ("__version__ = '2.14.0+rocm'\ncuda = None\nhip: Optional[str] = '7.1'", ("2.14.0+rocm", None, False)),
         ("from elsewhere import *", None),
     ],
@@ -106,7 +106,7 @@ def test_torchs_build_is_read_from_its_source(monkeypatch, tmp_path, source, bui
     monkeypatch.undo()
     (tmp_path / "version.py").write_text(source, encoding="utf-8")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: ModuleSpec(name, None, origin=str(tmp_path / "a.py")))
-    assert machine.torch_build() == build
+    assert diagnosis.torch_build() == build
 
 
 @pytest.mark.slow
@@ -114,13 +114,13 @@ def test_the_real_torch_agrees(monkeypatch):
     import torch
 
     monkeypatch.undo()
-    build = machine.torch_build()
+    build = diagnosis.torch_build()
     assert build.version == torch.__version__
     assert bool(build.cuda) == bool(torch.version.cuda)
 
 
 def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, keys):
-    monkeypatch.setattr(machine, "torch_build", lambda: CPU_TORCH)
+    monkeypatch.setattr(diagnosis, "torch_build", lambda: CPU_TORCH)
     monkeypatch.setattr(hardware, "gpu_count", lambda: 0)
     assert examine(*keys)["torch"].status == "warning"
     assert examine(*keys, "model.gpus=0")["torch"].status == "ok"
@@ -134,11 +134,11 @@ def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, 
 
 @pytest.mark.parametrize(
     ("driver_cuda", "torch_cuda", "status"),
-    [(12080, (13, 0), "failed"), (13000, (13, 2), "ok"), (13000, (12, 8), "ok"), (12080, None, "unknown")],
+    [(12080, "13.0", "failed"), (13000, "13.2", "ok"), (13000, "12.8", "ok"), (12080, None, "unknown")],
 )
 def test_the_driver_must_have_torchs_major_version(monkeypatch, keys, driver_cuda, torch_cuda, status):
     monkeypatch.setenv("MOCK_CUDA", str(driver_cuda))
-    monkeypatch.setattr(machine, "torch_build", lambda: machine.TorchBuild("2.14.0", torch_cuda, False))
+    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.14.0", torch_cuda, False))
     assert examine(*keys)["driver"].status == status
     assert "driver" not in examine(*keys, "model.gpus=0")
 
@@ -169,7 +169,7 @@ def test_a_driver_that_does_not_answer_blocks_nothing(monkeypatch, keys, tmp_pat
     monkeypatch.setenv("MOCK_CUDA", "11000")
     monkeypatch.setenv("MOCK_ERROR", "34")
     if fault == "no library":
-        monkeypatch.setattr(machine, "_DRIVER", str(tmp_path / "absent.so"))
+        monkeypatch.setattr(hardware, "DRIVER", str(tmp_path / "absent.so"))
     assert examine(*keys)["driver"].status == examine(*keys)["memory"].status == "unknown"
     require(*keys)
 
@@ -276,9 +276,9 @@ def test_models_on_one_gpu_get_their_weights_and_equal_parts_of_the_rest(monkeyp
 )
 def test_each_model_on_a_shared_gpu_needs_room_for_a_cache(monkeypatch, sized, sizes, more, status):
     monkeypatch.setenv("MOCK_GPUS", "1")
-    diagnosis = examine(*sized(*sizes), *more)["memory"]
-    assert diagnosis.status == status
-    assert "for its cache" in diagnosis.text
+    finding = examine(*sized(*sizes), *more)["memory"]
+    assert finding.status == status
+    assert "for its cache" in finding.text
 
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -304,9 +304,9 @@ EXPERTS |= {"num_experts": 128, "moe_intermediate_size": 1536}
 )
 def test_a_model_must_split_evenly_over_its_gpus(monkeypatch, tmp_path, config, more, message):
     monkeypatch.setenv("MOCK_GPUS", "8")
-    diagnosis = examine(f"model={write_model(tmp_path, **config)}", "model.display_name=X", *more.split())["split"]
-    assert message in diagnosis.text
-    assert diagnosis.status == ("ok" if "allows" in message else "failed")
+    finding = examine(f"model={write_model(tmp_path, **config)}", "model.display_name=X", *more.split())["split"]
+    assert message in finding.text
+    assert finding.status == ("ok" if "allows" in message else "failed")
 
 
 @pytest.mark.parametrize("command", [[], ["plan"], ["submit"]])
@@ -332,7 +332,7 @@ def test_an_uneven_split_is_refused_before_anything_is_written(cli, monkeypatch,
 )
 def test_a_launcher_may_not_start_two_runs_on_one_gpu(keys, more, refused):
     jobs = compose_jobs([*keys, "seed=1,2", *more.split()], multirun=True)
-    assert [diagnosis.check for diagnosis in checks.examine_launch(jobs)] == (["launcher"] if refused else [])
+    assert [finding.check for finding in checks.examine_launch(jobs)] == (["launcher"] if refused else [])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.schema import Config
-from pgg_local.engines import hardware, machine
+from pgg_local.engines import hardware
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
@@ -19,7 +19,7 @@ FOUR = "smollm2,smollm2-360m,smollm2-1.7b,qwen3-8b"
 def place(monkeypatch):
     def on(gpus, keys, has_vllm=True):
         monkeypatch.setattr(hardware, "gpu_count", lambda: gpus)
-        monkeypatch.setattr(machine, "gpus", lambda: None)
+        monkeypatch.setattr(hardware, "cards", list)
         monkeypatch.setattr(hardware, "installed", lambda package: has_vllm)
         config = compose(keys.split())
         return hardware.place(hardware.distinct(config.seats), config.engine)

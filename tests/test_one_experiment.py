@@ -56,10 +56,10 @@ def test_journals_of_two_revisions_are_refused(cli, plant, monkeypatch, tmp_path
     plant()
     for shard, letter in enumerate("ab"):
         snapshot = write_model(tmp_path / "snapshots" / (letter * 40))
-        monkeypatch.setattr(hub, "_cached", lambda model, snapshot=snapshot: snapshot)
+        monkeypatch.setattr(hub, "folder_at_hand", lambda model, snapshot=snapshot: snapshot)
         assert cli(*GAME, f"shard={shard}", "shards=2", f"out={letter}").status == 0
     merge("b", "a")
-    monkeypatch.setattr(hub, "_cached", lambda model: tmp_path / "snapshots" / ("a" * 40))
+    monkeypatch.setattr(hub, "folder_at_hand", lambda model: tmp_path / "snapshots" / ("a" * 40))
     assert_every_reader_refuses(cli, "a", "a" * 40, "b" * 40)
 
 

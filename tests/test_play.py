@@ -212,7 +212,9 @@ def test_a_local_model_is_known_by_its_content(cli, plant, tmp_path):
 def test_a_resume_keeps_its_revision_when_the_hub_has_moved_on(cli, plant, monkeypatch, tmp_path):
     old, new = (write_model(tmp_path / "snapshots" / (letter * 40)) for letter in "ab")
     latest, started = [old], plant()
-    monkeypatch.setattr(hub, "_cached", lambda model: old.parent / model.revision if model.revision else latest[-1])
+    monkeypatch.setattr(
+        hub, "folder_at_hand", lambda model: old.parent / model.revision if model.revision else latest[-1]
+    )
     assert cli(*SMALL, "games=1", "out=run").status == 0
     latest.append(new)
     assert cli(*SMALL, "out=run").status == cli(*SMALL, "out=fresh").status == 0

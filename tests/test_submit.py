@@ -15,10 +15,10 @@ from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.overrides import read_block
 from pgg_local.config.schema import Slurm
-from pgg_local.engines import machine
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.play import design
 from pgg_local.store import manifest
+from pgg_local.workflows.doctor import diagnosis
 from pgg_local.workflows.plan import make_plan
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
@@ -255,7 +255,7 @@ def test_adapters_must_be_downloaded_and_share_their_bases_job(cli, queue, downl
     snapshot.mkdir(parents=True)
     settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["q_proj"]}
     (snapshot / "adapter_config.json").write_text(json.dumps(settings), encoding="utf-8")
-    monkeypatch.setattr(hub, "adapter_at_hand", lambda *_: snapshot)
+    monkeypatch.setattr(adapters.Adapter, "at_hand", lambda *_: snapshot)
     keys = ["-m", *downloaded, "seats.2.adapter=null,org/tuned"]
     result = cli("submit", *keys)
     assert result.status == 2
@@ -270,7 +270,7 @@ def test_adapters_must_be_downloaded_and_share_their_bases_job(cli, queue, downl
 
 def test_a_gpu_job_is_refused_on_a_torch_for_the_cpu(cli, queue, downloaded, monkeypatch):
     monkeypatch.delenv("PGG_SKIP_CHECKS")
-    monkeypatch.setattr(machine, "torch_build", lambda: machine.TorchBuild("2.13.0+cpu", None, True))
+    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.13.0+cpu", None, True))
     result = cli("submit", *downloaded)
     assert result.status == 2
     assert "PGG_INSTALL=gpu" in result.err
@@ -395,7 +395,8 @@ def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, small_model, tmp_pa
     monkeypatch.setattr(weights, "are_present", lambda folder: True)
     monkeypatch.setattr(servers, "Supervised", Supervised)
     monkeypatch.setattr(servers.Connection, "ask", lambda *_: steps.append("ready") or True)
-    with servers.served(make_plan(compose([*small_model, "opponent.dtype=float32", f"out={tmp_path}"]))):
+    monkeypatch.setattr(servers, "require_playable", lambda *_: None)
+    with servers.served_together([make_plan(compose([*small_model, "opponent.dtype=float32", f"out={tmp_path}"]))]):
         assert steps[:2] == ["start", second_step]
         assert steps.count("start") == 2
     assert steps[-2:] == ["close", "close"]

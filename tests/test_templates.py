@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from pgg_local.config.schema import Model
-from pgg_local.engines.files.tokenizers import as_transformers_renders
 from pgg_local.engines.template import PROBE, ChatTemplate
 from pgg_local.engines.template_checks import template_caveats, unrecorded_caveats
 from pgg_local.errors import UserError
@@ -175,7 +174,7 @@ def test_every_real_template_of_trl():
         found[name] = (template.start, [warning.kind for warning in warnings])
         added = next((text for pattern, text in ADDED.items() if re.fullmatch(pattern, name)), "")
         expected[name] = (("", added), [kind for kind, pattern in WARNED.items() if re.fullmatch(pattern, name)])
-        finished = as_transformers_renders(reference, template, PROBE)
+        finished = template.as_transformers_renders(reference, PROBE)
         assert template.generation_prompt(PROBE) == finished, name
         # A finished reply starts with our text, but for an empty thinking block.
         ours, theirs = (
