@@ -60,7 +60,8 @@ def job_name(folder: Path, *work: object) -> str:
 
 
 def draft_run(plan: Plan) -> Run:
-    config, loaded = plan.config, hardware.loaded(plan.seats)
+    config = plan.config
+    loaded = hardware.loaded(plan.seats)
     if config.shard:
         raise UserError("submit plays every shard that has games left. Leave out shard=.")
     nodes = resources.nodes(plan.seats, config.slurm)
@@ -88,7 +89,8 @@ def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
     lineups: list[object] = []
     groups: dict[int, list[Run]] = {}
     for run in {run.name: run for run in runs}.values():
-        config, models = run.plan.config, hardware.loaded(run.plan.seats)
+        config = run.plan.config
+        models = hardware.loaded(run.plan.seats)
         lineup = (models, long_models(run.plan.specs.values()), run.nodes, config.engine, config.shards, config.slurm)
         lineups.append(lineup if models else run.name)  # Runs that load nothing are better played side by side.
         groups.setdefault(lineups.index(lineups[-1]), []).append(run)

@@ -31,7 +31,8 @@ def by_node(models: Sequence[Model], slurm: Slurm) -> list[list[Model]]:
 
     The largest model is placed first, each on the first node that has room for it.
     """
-    loaded, groups = hardware.loaded(models), [list[Model]()]
+    loaded = hardware.loaded(models)
+    groups = [list[Model]()]
     # Where each fits one GPU, they share the GPUs that were asked for.
     share = slurm.gpus is not None and all(model.gpu_count <= 1 for model in loaded)
     for model in sorted(loaded, key=lambda model: -_gpus([model])):

@@ -99,8 +99,10 @@ def _wait(done: Callable[[], bool], name: str, servers: Sequence[_Server], deadl
 @contextmanager
 def served_together(plans: Sequence[Plan]) -> Iterator[list[Plan]]:
     """`plans`, with the address of a new server for each model. A server has every adapter and the longest context."""
-    first, specs = plans[0], [spec for plan in plans for spec in plan.specs.values()]
-    nodes, long = resources.by_node(first.seats, first.config.slurm), long_models(first.specs.values())
+    first = plans[0]
+    specs = [spec for plan in plans for spec in plan.specs.values()]
+    nodes = resources.by_node(first.seats, first.config.slurm)
+    long = long_models(first.specs.values())
     for plan in plans:
         resources.require_servable(plan.seats)
         if resources.by_node(plan.seats, plan.config.slurm) != nodes or long_models(plan.specs.values()) != long:
@@ -130,7 +132,8 @@ def served_together(plans: Sequence[Plan]) -> Iterator[list[Plan]]:
 
 
 def _with_urls(plan: Plan, servers: Sequence[_Server]) -> Plan:
-    served, specs = [hardware.same_weights(server.model) for server in servers], {}
+    served = [hardware.same_weights(server.model) for server in servers]
+    specs = {}
     for seat, (checkpoint, context) in plan.specs.items():
         url = servers[served.index(hardware.same_weights(checkpoint.model))].url
         specs[seat] = EngineSpec(replace(checkpoint, model=checkpoint.model.model_copy(update={"url": url})), context)

@@ -43,7 +43,8 @@ def download_command(keys: Sequence[str], config_dir: Path | None = None, multir
 
 def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dry_run: bool) -> list[Run]:
     """Each run of a sweep."""
-    sweep, runs = compose_jobs(keys, config_dir, multirun), []
+    sweep = compose_jobs(keys, config_dir, multirun)
+    runs = []
     if sweep[0].for_launcher:
         raise UserError("submit writes SLURM jobs of its own, and uses no launcher. Leave out one or the other.")
     download = download_command(keys, config_dir, multirun)
@@ -79,7 +80,8 @@ def _configure(command: str, path: Path, keys: Sequence[str]) -> tuple[Config, S
 
 def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[str], dry_run: bool) -> JobScript:
     """The job that runs `judge`, `probe` or `trace` on a folder. These resume by themselves, and rebuild the report."""
-    folder, slurm_keys = open_folder(path), list(filter(_is_for_slurm, keys))
+    folder = open_folder(path)
+    slurm_keys = list(filter(_is_for_slurm, keys))
     words = [key for key in keys if key not in slurm_keys]
     config, models, model_keys = _configure(command, path, words)
     engine: str = config.engine
@@ -96,7 +98,8 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
     else:
         settings = compose(slurm_keys).slurm
         refuse_code_from(path, config, words)
-    name, time = jobs.job_name(path, command, *words, *options), resources.time_limit(models, settings)
+    name = jobs.job_name(path, command, *words, *options)
+    time = resources.time_limit(models, settings)
     nodes = [resources.node_for_each(models, settings)]
     script = scripts.play(name, path, [command, str(path), *words, *options], settings, nodes, time, log=command)
     if not dry_run:
@@ -179,7 +182,8 @@ def _write(job: JobScript) -> Path:
 def _submit_lineup(runs: Sequence[Run]) -> Generator[str, None, list[str]]:
     """Yield a sentence for each call of sbatch, and return the ids."""
     job = jobs.draft_play(runs)
-    script, ids = _write(job), list[str]()
+    script = _write(job)
+    ids = list[str]()
     if len(runs) > 1:
         yield f"{len(runs)} runs load the same models, so they share a job. Its logs are in {script.parent}"
         for run in runs:

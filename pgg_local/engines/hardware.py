@@ -149,7 +149,8 @@ def same_weights(model: Model) -> Model:
 
 def distinct(models: Sequence[Model]) -> list[Model]:
     """The language models among `models`, one for each engine. Each asks for the most that any of its seats does."""
-    engines, shared = [], list(map(same_weights, models))
+    engines = []
+    shared = list(map(same_weights, models))
     for number, model in enumerate(shared):
         if not model.scripted and shared.index(model) == number:
             seats = [seat for seat, other in zip(models, shared, strict=True) if other == model]
@@ -244,7 +245,8 @@ def _shares(models: Sequence[Model], devices: Sequence[tuple[int, ...]]) -> list
         sharers = [number for number, gpus in enumerate(devices) if gpu in gpus]
         if len(sharers) == 1:
             continue
-        parts, known = [1.0] * len(sharers), cards()
+        parts = [1.0] * len(sharers)
+        known = cards()
         sizes = [_likely_weight_bytes(models[number]) / len(devices[number]) for number in sharers]
         if gpu < len(known) and all(sizes):
             spare = max(USABLE_MEMORY * known[gpu].memory - sum(sizes), 0)

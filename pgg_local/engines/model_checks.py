@@ -37,7 +37,8 @@ _COMPANY = (17, 40, 75)
 
 def opening_caveats(model: LanguageModel, prompt: Prompt, values: Values, key: str) -> Iterator[Caveat]:
     """Where the model would reply to `prompt` otherwise than we make it. `key` is the config key of its seat."""
-    chat, opened = model.chat, model.model.thinking_open or ""
+    chat = model.chat
+    opened = model.model.thinking_open or ""
     if model.model.thinks:
         marker = _wanted_marker(model, Prompt(prompt.messages, thought=None))
         if marker and open_thinking(marker):

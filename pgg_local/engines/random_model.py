@@ -29,7 +29,8 @@ _DIRECTION = torch.randn(_SHAPES["hidden_size"], generator=torch.Generator().man
 
 def write_random_model(folder: Path, texts: Sequence[str]) -> None:
     """Write a Llama in bf16, as real models are stored, with a tokenizer that is trained on `texts`."""
-    backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    backend = Tokenizer(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

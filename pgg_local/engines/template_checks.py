@@ -20,7 +20,8 @@ _ANY_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad", "u
 
 def template_caveats(template: ChatTemplate, model: Model) -> Iterator[Caveat]:
     """What can be told from a model's template and its name, without its weights."""
-    rendered, its_template = template.probe(len(PROBE)), f"the chat template of {model.name}"
+    rendered = template.probe(len(PROBE))
+    its_template = f"the chat template of {model.name}"
     naming = _naming(rendered, model)
     if naming:
         text = f"{its_template} adds “{naming}” to every prompt, so the model is told a name under no_name too."

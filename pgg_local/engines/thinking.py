@@ -46,7 +46,8 @@ class ThinkingTemplate(ChatTemplate):
 
     def _find_start(self) -> ReplyStart:
         """This also finds the markers: the user's where they are given, and otherwise the template's."""
-        live, named = self.after_turn(1, 2), [family for family in _FAMILIES if family.open.strip() in self._opening]
+        live = self.after_turn(1, 2)
+        named = [family for family in _FAMILIES if family.open.strip() in self._opening]
         family = named[0] if named else _family_of(self.source, self._vocabulary)
         known = self._shown_markers(live) or (self._spaced(family) if family else Markers("", ""))
         opening = self._opening or known.open

@@ -151,7 +151,8 @@ def _check_base(model: Model, base: Path, config: Mapping[str, Any]) -> Iterator
         fix = "If the two are the same, change base_model_name_or_path in a copy of its adapter_config.json."
         raise UserError(f"{trained}, not {model.id}. Choose that model. {fix}")
     if re.fullmatch("[0-9a-f]{40}", commit) and not model.is_local and commit != model.revision:
-        trained, same = f"{trained} at revision {commit}", None
+        trained = f"{trained} at revision {commit}"
+        same = None
     if same is None:
         doubt = "Whether these are the same could not be checked. If not, its results mean nothing."
         yield Caveat("Unchecked base", f"{trained}, and plays on {model.id}. {doubt}")
@@ -188,7 +189,8 @@ def with_tokenizer(model: Model, base: Path, of_base: Vocabulary, trusts_code: b
     folder = adapter.at_hand() if adapter else None
     if not folder:
         return model, of_base
-    quick, stored = of_base.reference is None, tokenizers.settings(folder)
+    quick = of_base.reference is None
+    stored = tokenizers.settings(folder)
     revision = hub.revision_of(folder / name for name in _TOKENIZER_FILES)
     # A tokenizer that has code of its own is taken from the base, whose code alone the user can have trusted.
     if tokenizers.has_vocabulary(folder) and not stored.get("auto_map"):
@@ -198,7 +200,8 @@ def with_tokenizer(model: Model, base: Path, of_base: Vocabulary, trusts_code: b
     vocabulary = saved._replace(special=of_base.special | saved.special).ending_as(folder, of_base.declared_ends)
     if quick:  # Only Transformers' reading of the two tells whether they differ.
         return model, vocabulary
-    template, padding = model.chat_template or "", vocabulary.special.get("pad_token")
+    template = model.chat_template or ""
+    padding = vocabulary.special.get("pad_token")
     # Trainers often add a token for padding, and we never pad. So it is ignored, unless it has another use.
     if not padding or padding in template or padding == vocabulary.special.get("eos_token"):
         padding = None

@@ -34,7 +34,8 @@ def _tokenizer_facts(path: Path) -> dict[str, Any]:
 
 def config(path: Path) -> dict[str, Any]:
     """What `config.json` would say. A file that is no whole language model is refused."""
-    header, tokens = read_header(path), _tokenizer_facts(path).get("tokens")
+    header = read_header(path)
+    tokens = _tokenizer_facts(path).get("tokens")
     if not (tokens and header.setting("block_count")):
         others = "It may be an adapter, a control vector or the part of a model that reads images."
         raise UserError(f"{path} holds no language model with its tokenizer. {others} Give the model's own GGUF file.")
@@ -65,7 +66,8 @@ def vocabulary(path: Path, revision: str | None) -> Vocabulary:
     with reading("tokenizer", path), tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.gguf").symlink_to(path)
         reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder, gguf_file="model.gguf")
-    facts, backend = _tokenizer_facts(path), reference.backend_tokenizer
+    facts = _tokenizer_facts(path)
+    backend = reference.backend_tokenizer
     if facts.get("pre") in _SINGLE_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])

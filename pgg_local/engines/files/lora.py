@@ -102,7 +102,8 @@ def _update(module: str, stored: Mapping[str, Any], config: Mapping[str, Any]) -
 
 def updates(folder: Path) -> dict[str, Update]:
     """An adapter's updates, by `within_layers`. It must hold nothing else that text passes through."""
-    config, path = settings(folder), adapter_weights(folder)
+    config = settings(folder)
+    path = adapter_weights(folder)
     stored = weights.in_file(path) if path.suffix == ".safetensors" else tensors(folder)
     by_layer = {}
     for name in sorted(name for name in stored if not weights.NOT_FOR_TEXT.search(name)):

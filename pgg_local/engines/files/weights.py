@@ -125,7 +125,8 @@ def check(folder: Path, architecture: Mapping[str, Any]) -> None:
 
 def _check_tensors(folder: Path, architecture: Mapping[str, Any]) -> None:
     is_quantised = architecture.get("quantization_config") or any(folder.glob("*quant*.json"))
-    rows, fix = architecture.get("vocab_size"), "Restore the config that belongs to these weights."
+    rows = architecture.get("vocab_size")
+    fix = "Restore the config that belongs to these weights."
     for name, (shape, dtype) in tensors(folder).items():
         if ".lora_" in name:
             raise UserError(f"{folder} holds LoRA weights, such as {name}, that would go unused. Merge them first.")

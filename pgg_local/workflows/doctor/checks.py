@@ -109,7 +109,8 @@ def _disk(models: Sequence[Model]) -> Iterator[Diagnosis]:
     missing = [folder for folder in set(map(hub.description_folder, models)) if not weights.are_present(folder)]
     if not missing:
         return
-    cache, needed = missing[0].parents[2], 0
+    cache = missing[0].parents[2]
+    needed = 0
     for snapshot in missing:
         with suppress(OSError):  # The blobs include those that are half fetched.
             fetched = sum(path.stat().st_size for path in snapshot.parents[1].glob("blobs/*"))
@@ -127,7 +128,9 @@ def _disk(models: Sequence[Model]) -> Iterator[Diagnosis]:
 
 def _gpu_memory(placed: Sequence[tuple[Model, Placement]]) -> Diagnosis:
     """Whether the weights fit their GPUs, and each model's part of a shared one. Only a start shows the rest."""
-    cards, load, cramped = hardware.cards(), Counter[int](), []
+    cards = hardware.cards()
+    load = Counter[int]()
+    cramped = []
     if any(gpu >= len(cards) or not cards[gpu].memory for _, placement in placed for gpu in placement.gpus):
         return Diagnosis("memory", "unknown", "the driver does not give the memory of the GPUs")
     for model, placement in placed:

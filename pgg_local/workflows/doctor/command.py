@@ -40,7 +40,8 @@ _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 
 def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
-    config, obstacle = job.config, "HF_HUB_OFFLINE is set" if checks.is_offline_mode() else None
+    config = job.config
+    obstacle = "HF_HUB_OFFLINE is set" if checks.is_offline_mode() else None
     yield from checks.examine(config.seats, config.engine)
     missing = list(checks.downloads([model for model in config.seats if model.gguf], download, obstacle))
     if missing:  # The other checks would fetch the whole model.
@@ -141,12 +142,14 @@ def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
     models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
     details, loaded = models[0].engine.details, time.perf_counter()
     records: dict[bool, _Record] = {model.steers: {} for model in plan.seats}
-    seated, prompts = zip(seat_players(config, models), plan.seats, strict=True), Prompts(config)
+    seated = zip(seat_players(config, models), plan.seats, strict=True)
+    prompts = Prompts(config)
     players = [_Recorded(player, records[model.steers]) for player, model in seated]
     games = [Game(prompts, key) for key in design.games(plan.cells, 0, 1)]
     run_async(play_games(iter(games), players, lambda _: None, len(games)))
     decisions = len(games) * config.game.rounds * config.game.players
-    rate, gaps = decisions / (time.perf_counter() - loaded), []
+    rate = decisions / (time.perf_counter() - loaded)
+    gaps = []
     for steered, record in records.items():  # Some prompts of each kind, from the first round to the last.
         asked = sorted(record, key=lambda prompt: (len(prompt.messages), prompt))
         chosen = [asked[at] for at in np.unique(np.linspace(0, len(asked) - 1, _COMPARED).astype(int))]

@@ -90,7 +90,9 @@ def torch(gpu_user: str | None, fix: str = "") -> Diagnosis:
 
 def driver() -> Diagnosis:
     """Whether the driver runs torch's CUDA. Within one major version, an older driver does."""
-    build, number, failed = torch_build(), ctypes.c_int(), True
+    build = torch_build()
+    number = ctypes.c_int()
+    failed = True
     with suppress(OSError, AttributeError):
         failed = ctypes.CDLL(hardware.DRIVER).cuDriverGetVersion(ctypes.byref(number))
     if failed or not (number.value and build and build.cuda):
@@ -129,7 +131,8 @@ def compiler() -> Diagnosis:
     fault = "finds no C compiler. Install gcc, load its module, or set CC"
     if program:  # It is asked for the headers, since a module may have added to its search path.
         scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's has no headers.
-        command, errors = [program, "-E", f"-I{sysconfig.get_paths(scheme)['include']}", "-x", "c", "-"], b""
+        command = [program, "-E", f"-I{sysconfig.get_paths(scheme)['include']}", "-x", "c", "-"]
+        errors = b""
         with suppress(OSError, subprocess.TimeoutExpired):
             done = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True, timeout=30)
             if not done.returncode:
