@@ -23,13 +23,13 @@ _UNDERSTOOD = {
     *("ensure_weight_tying", "eva_config", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
 }
 # The values that others may have. Any that is not listed must be off, so that what a later PEFT adds is refused too.
-_ALLOWED = {
+_ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": [None, "CAUSAL_LM"],
     # Other ways to start training, such as PiSSA, also change the base's weights.
     "init_lora_weights": [True, False, "gaussian", "Gaussian", "eva", "orthogonal"],
 }
-_OFF = [None, False, "", "none", [], {}]
+_OFF: list[Any] = [None, False, "", "none", [], {}]
 # The linear layers whose input or output has the model's hidden size.
 _READS_HIDDEN = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 _WRITES_HIDDEN = ("o_proj", "down_proj")

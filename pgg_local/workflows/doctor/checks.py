@@ -195,8 +195,10 @@ def require_launchable(jobs: Sequence[Job]) -> None:
     require(examine_launch(jobs))
 
 
-def downloads(seats: Sequence[Model], command: str, obstacle: str | None) -> Iterator[Diagnosis]:
+def downloads(seats: Sequence[Model], command: str, obstacle: str | None = None) -> Iterator[Diagnosis]:
     """The weights that are not here. `command` fetches them, and so does play, unless there is an `obstacle`."""
+    if is_offline_mode():
+        obstacle = obstacle or "HF_HUB_OFFLINE is set"
     missing = {}
     for model in seats:
         # A GGUF model's tokenizer is in the same file, so a served one needs that too.

@@ -41,15 +41,14 @@ _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
     config = job.config
-    obstacle = "HF_HUB_OFFLINE is set" if checks.is_offline_mode() else None
     yield from checks.examine(config.seats, config.engine)
-    missing = list(checks.downloads([model for model in config.seats if model.gguf], download, obstacle))
+    missing = list(checks.downloads([model for model in config.seats if model.gguf], download))
     if missing:  # The other checks would fetch the whole model.
         yield from missing
         return
     try:
         plan = make_plan(config, in_sweep=job.in_sweep)
-        missing = list(checks.downloads(plan.seats, download, obstacle))
+        missing = list(checks.downloads(plan.seats, download))
     except hub.UnavailableError as error:
         yield Diagnosis("files", "failed", str(error))
         return
