@@ -18,7 +18,7 @@ import pytest
 
 import pgg_local
 from pgg_local.cluster import vllm_serve
-from pgg_local.cluster.servers import served
+from pgg_local.cluster.servers import served_together
 from pgg_local.config.compose import compose
 from pgg_local.engines.hardware import Placement, installed
 from pgg_local.engines.pool import EnginePool
@@ -154,7 +154,7 @@ class TestAServerOfOurs:
     @staticmethod
     def url(tmp_path_factory):
         config = compose([*FLOAT32, "game.rounds=6", f"out={tmp_path_factory.mktemp('served')}"])
-        with served(make_plan(config)) as plan:
+        with served_together([make_plan(config)]) as (plan,):
             url = plan.specs[0].checkpoint.model.url
             yield url
         assert not listening(url)
