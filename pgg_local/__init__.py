@@ -97,14 +97,13 @@ def effects(
     return compute(frame, outcome, contrasts, estimator)
 
 
-def _play(overrides: Sequence[str] | str | Mapping[str, Any], multirun: bool) -> list[Path]:
-    from pgg_local.config.compose import compose_sweep
-    from pgg_local.config.overrides import from_python
+def _play(keys: Sequence[str] | str | Mapping[str, Any], multirun: bool) -> list[Path]:
+    from pgg_local.config import compose, overrides
     from pgg_local.terminal import showing_messages
     from pgg_local.workflows.run import run_sweep
 
     with showing_messages():
-        jobs = compose_sweep(from_python(overrides, multirun), None, multirun)
+        jobs = compose.compose_sweep(overrides.from_python(keys, multirun), None, multirun)
         return [plan.report_folder for plan in sorted(run_sweep(jobs), key=lambda plan: plan.number)]
 
 

@@ -1,12 +1,9 @@
 import gc
 import os
-import pickle
 import shutil
 from pathlib import Path
 
 import pytest
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository
 from hypothesis import settings
 
 from pgg_local.cli import main
@@ -61,38 +58,6 @@ def environment(tmp_path_factory):
             # A server's engine then holds the model itself, as on one GPU, and no third process has to import vLLM.
             patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
             patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def hydra_remembers():
-    """Hydra reads each built-in file, and composes each command, once. That is half the time of a small run.
-
-    The overrides settle the result, because a user's file stands in them by a hash of its content. The exceptions are
-    those that set Hydra's own keys, such as its search path.
-    """
-    load_file, compose = ConfigRepository.load_config, ConfigLoaderImpl.load_configuration
-    files, commands = {}, {}
-
-    def load_file_once(repository, config_path):
-        if config_path in files:
-            return pickle.loads(files[config_path])
-        result = load_file(repository, config_path)
-        if result and result.provider in ("hydra", "main"):
-            files[config_path] = pickle.dumps(result)
-        return result
-
-    def compose_once(loader, config_name, overrides, *arguments, **options):
-        if any("hydra" in override.partition("=")[0] for override in overrides):
-            return compose(loader, config_name, overrides, *arguments, **options)
-        command = (config_name, *overrides)
-        if command not in commands:
-            commands[command] = pickle.dumps(compose(loader, config_name, overrides, *arguments, **options))
-        return pickle.loads(commands[command])
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ConfigRepository, "load_config", load_file_once)
-        patch.setattr(ConfigLoaderImpl, "load_configuration", compose_once)
         yield
 
 

@@ -123,6 +123,11 @@ def test_another_model_keeps_nothing_of_the_stored_one(key):
     assert (model.display_name, model.revision, model.chat_template) == ("Other", None, None)
 
 
+def test_another_model_in_one_seat_leaves_the_others_as_they_were():
+    stored = compose(["model=phi4", "model.revision=abc", "model.chat_template={{ messages }}"])
+    assert amend(stored, ["seats.0.id=owner/Other"]).seats[1:] == stored.seats[1:]
+
+
 @pytest.mark.parametrize("seat", ["model", "seats.0"])
 @pytest.mark.parametrize("key", ["thinking=false", "thinking=auto", "chat_template={{ messages }}"])
 def test_another_way_to_think_keeps_no_stored_markers(seat, key):
@@ -271,7 +276,8 @@ def test_no_wording_puts_a_plural_after_one(keys, rounds):
 def test_a_released_folder_keeps_its_plurals_and_resumes(play, monkeypatch, wording):
     keys = [*SMALL, "game.rounds=1", f"wordings={wording}", "out=run"]
     with monkeypatch.context() as released:
-        released.setattr("pgg_local.config.complete.in_use", lambda *given: parts._in_plural(parts.in_use(*given)))
+        in_use = parts.in_use
+        released.setattr(parts, "in_use", lambda *given: parts._in_plural(in_use(*given)))
         play(*keys)
     play(*keys, "games=2")
     play("resume", "run", "games=3")

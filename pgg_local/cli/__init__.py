@@ -1,7 +1,6 @@
 """Choose the command, run it, and turn its errors into messages and exit statuses.
 
-A command is a function whose docstring is its help. It adds its arguments to a `Parser` and reads them. Only then does
-it import its workflow, so that `--help` answers at once. It may return an exit status.
+A command imports its workflow only when it runs, so that `--help` answers at once.
 """
 
 import atexit
@@ -12,18 +11,18 @@ import os
 import signal
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from pgg_local.cli import importing, playing, results
-from pgg_local.cli.arguments import Parser, is_key
+from pgg_local.cli import playing, results
+from pgg_local.cli.arguments import is_key
 from pgg_local.config.files import builtin_names
 from pgg_local.errors import NO_SPACE, RunError, Stopped, UserError, suggest
 from pgg_local.terminal import show_messages
 from pgg_local.version import __version__
 
-COMMANDS: dict[str, tuple[Callable[[Parser], int | None], str]] = {
+COMMANDS = {
     "plan": (playing.plan, "KEYS        what a run would take, and a sample prompt"),
     "doctor": (playing.doctor, "KEYS        whether this machine can play it, and what to mend"),
     "download": (playing.download, "KEYS|DIR    fetch the models, for use with no internet"),
@@ -38,18 +37,16 @@ COMMANDS: dict[str, tuple[Callable[[Parser], int | None], str]] = {
     "judge": (results.judge, "DIR KEYS    have a model score the reasoning"),
     "probe": (results.probe, "DIR         ask the stored games counterfactual questions"),
     "trace": (results.trace, "DIR         find where in the model its own name acts"),
-    "import-paper": (importing.import_paper, "SRC         read the paper's own logs"),
-    "import-humans": (importing.import_humans, "FILE        read games that people played"),
+    "import-paper": (results.import_paper, "SRC         read the paper's own logs"),
+    "import-humans": (results.import_humans, "FILE        read games that people played"),
 }
 _AGAIN = "Finished work is kept: run the same command to go on."
 
 
 def _help() -> str:
-    def listing(title: str, group: str, others: str) -> str:
-        names = ", ".join([*builtin_names(group), others])
-        return textwrap.fill(
-            names, 80, initial_indent=f"{title:10}", subsequent_indent=" " * 10, break_on_hyphens=False
-        )
+    def listing(group: str, others: str) -> str:
+        text = f"{group + '=':10}{', '.join([*builtin_names(group), others])}"
+        return textwrap.fill(text, 80, subsequent_indent=" " * 10, break_on_hyphens=False)
 
     commands = "\n".join(f"  {name:14}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"""\
@@ -62,9 +59,9 @@ usage: pgg-local [-m] [KEY=VALUE ...]    play an experiment, or resume it
   pgg-local -m +study=2,3 model=smollm2,phi4  a sweep
   pgg-local game=trust game.multiplier=2      another game, or your own file
 
-{listing("study=", "study", "or a file")}
-{listing("game=", "game", "or a file (docs/games.md)")}
-{listing("model=", "model", "a Hugging Face id, or a folder. So too opponent=")}
+{listing("study", "or a file")}
+{listing("game", "or a file (docs/games.md)")}
+{listing("model", "a Hugging Face id, or a folder. So too opponent=")}
 seats=    a model for each seat, as in seats=[smollm2,phi4,matcher,matcher]
 also      games, seed, conditions, game.rounds, out and more: docs/reference.md
 
@@ -77,24 +74,18 @@ def _dispatch(words: list[str]) -> int:
     if len(words) > 1 and words[0] in ("-m", "--multirun") and words[1] in COMMANDS:
         words[:2] = words[1], words[0]
     name = words.pop(0) if words and words[0] in COMMANDS else ""
-    if not name and {"-h", "--help"} & set(words):
-        print(_help())
+    if "--version" in words or (not name and {"-h", "--help"} & set(words)):
+        print(f"pgg-local {__version__}" if "--version" in words else _help())
         return 0
-    if "--version" in words:
-        print(f"pgg-local {__version__}")
-        return 0
-    if not name and words:
-        _refuse_unknown_command(words[0])
-    show_messages()
+    if not name and words and words[0] in ("run", "play"):
+        raise UserError(f"there is no command {words[0]}. To play, give only the settings, as in pgg-local study=3.")
+    if not name and words and not is_key(words[0]) and not words[0].startswith("-"):
+        raise UserError(f"unknown command {words[0]}. {suggest(words[0], COMMANDS)} Settings are written key=value.")
     command = COMMANDS[name][0] if name else playing.play
-    return command(Parser(name, command.__doc__ or "", words)) or 0
-
-
-def _refuse_unknown_command(word: str) -> None:
-    if word in ("run", "play"):
-        raise UserError(f"there is no command {word}. To play, give only the settings, as in pgg-local study=3.")
-    if not is_key(word) and not word.startswith("-"):
-        raise UserError(f"unknown command {word}. {suggest(word, COMMANDS)} Settings are written key=value.")
+    if name == "submit":
+        command, words = playing.as_job(words) or (command, words)
+    show_messages()
+    return command.run(command.read(name, words)) or 0
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
@@ -103,20 +94,20 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
     raise Stopped(number)
 
 
-def _fail(message: str, code: int) -> int:
-    print(message, file=sys.stderr)
-    return code
-
-
-def _fail_with_os_error(error: OSError) -> int:
-    if isinstance(error, BrokenPipeError):  # As with `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    where = f"{error.filename}: " if error.filename else ""
+def _failure(error: BaseException) -> tuple[str, int]:
+    """The message and the exit status."""
+    if isinstance(error, UserError):
+        return f"error: {error}", 2
+    if isinstance(error, KeyboardInterrupt):
+        return f"Interrupted. {_AGAIN}", 130
+    if isinstance(error, Stopped):
+        return f"Stopped by {signal.Signals(error.signal).name}. {_AGAIN}", 128 + error.signal
+    if not isinstance(error, OSError):
+        return f"error: {str(error).rstrip('.')}. {_AGAIN}", 1
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
     if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENAMETOOLONG):
-        return _fail(f"error: {where}{error.strerror}. Choose a folder that you can write to.", 2)
-    fix = " Free some space." if error.errno in NO_SPACE else ""
-    return _fail(f"error: {where}{error.strerror or error}.{fix} {_AGAIN}", 1)
+        return f"error: {cause}. Choose a folder that you can write to.", 2
+    return f"error: {cause}.{' Free some space.' if error.errno in NO_SPACE else ''} {_AGAIN}", 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -132,16 +123,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     before = {number: signal.signal(number, _stop) for number in stops}
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except UserError as error:
-        return _fail(f"error: {error}", 2)
-    except RunError as error:
-        return _fail(f"error: {str(error).rstrip('.')}. {_AGAIN}", 1)
-    except KeyboardInterrupt:
-        return _fail(f"Interrupted. {_AGAIN}", 130)
-    except Stopped as stop:
-        return _fail(f"Stopped by {signal.Signals(stop.signal).name}. {_AGAIN}", 128 + stop.signal)
-    except OSError as error:
-        return _fail_with_os_error(error)
+    except BrokenPipeError:  # As with `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, RunError, OSError, KeyboardInterrupt, Stopped) as error:
+        message, status = _failure(error)
+        print(message, file=sys.stderr)
+        return status
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

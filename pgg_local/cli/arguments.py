@@ -1,64 +1,17 @@
-"""The arguments that several commands share."""
+"""How a command declares its arguments, and reads them."""
 
 import argparse
 import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pgg_local.config.files import user_path
 from pgg_local.errors import UserError
 
 #: The most messages of one kind, such as mismatches, that a command prints.
 MESSAGES_SHOWN = 10
-
-
-class Parser(argparse.ArgumentParser):
-    """The parser of one command, with the `words` that follow the command's name. Its mistakes are `UserError`s."""
-
-    def __init__(self, command: str, docstring: str, words: list[str]) -> None:
-        super().__init__(
-            prog=f"pgg-local {command}".strip(),
-            description=inspect.cleandoc(docstring),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        self.words = words
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
-
-    def read(self) -> argparse.Namespace:
-        takes_keys = any(action.dest == "keys" for action in self._actions)
-        return self.parse_intermixed_args(self._with_flags_as_keys() if takes_keys else self.words)
-
-    def _with_flags_as_keys(self) -> list[str]:
-        """The words, with `--study 3` and `--study=3` written as `study=3`."""
-        words = []
-        rest = iter(self.words)
-        for word in rest:
-            flag, equals, value = word.partition("=")
-            if not flag.startswith("--") or flag in self._option_string_actions:
-                words.append(word)
-                continue
-            if not equals:
-                value = next(rest, "")
-                if value.startswith("--"):
-                    raise UserError(f"{flag} needs a value, and is followed by {value}. Write {flag[2:]}=VALUE.")
-            words.append(f"{flag[2:].replace('-', '_')}={value}")
-        return words
-
-    def add_folder(self, help: str = "a run folder") -> None:
-        self.add_argument("dir", type=user_path, metavar="DIR", help=help)
-
-    def add_keys(self, help: str = "settings, as in study=3 model=llama4") -> None:
-        self.add_argument("keys", nargs="*", metavar="KEY=VALUE", help=help)
-
-    def add_experiment(self) -> None:
-        self.add_keys()
-        self.add_argument("-m", "--multirun", action="store_true", help="sweep over values with commas between them")
-        self.add_argument(
-            "--config-dir", type=user_path, metavar="DIR", help="your own study/, game/, model/ and wording/ files"
-        )
+Args = argparse.Namespace
 
 
 def home_path(text: str) -> Path:
@@ -66,11 +19,75 @@ def home_path(text: str) -> Path:
     return user_path(text) if text.startswith("~") else Path(text)
 
 
-def positive(text: str) -> int:
-    """The type of an argument that is a count."""
+def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
     return int(text)
+
+
+_TYPES = {"DIR": user_path, "FILE": user_path, "N": _positive, "INDEX": int, "POINTS": float, "NUMBER": float}
+
+
+class Argument:
+    """An argument as its help shows it, such as `--out DIR`. The word in capitals gives its usual type."""
+
+    def __init__(self, usage: str, help: str, **options: Any) -> None:
+        *self.names, value = usage.split()
+        if value.startswith("-"):
+            self.names.append(value)
+            self.options = {"help": help, "action": "store_true", **options}
+        elif value.startswith("{"):
+            self.options = {"help": help, "choices": value.strip("{}").split(","), **options}
+        else:
+            self.options = {"help": help, "metavar": value, "type": _TYPES.get(value), **options}
+
+
+def keys(help: str) -> Argument:
+    return Argument("keys KEY=VALUE", help, nargs="*")
+
+
+RUN_FOLDER = Argument("dir DIR", "a run folder")
+EXPERIMENT = (
+    keys("settings, as in study=3 model=llama4"),
+    Argument("-m --multirun", "sweep over values with commas between them"),
+    Argument("--config-dir DIR", "your own study/, game/, model/ and wording/ files"),
+)
+
+
+class Subcommand(NamedTuple):
+    """A function of the parsed arguments, which may return an exit status."""
+
+    run: Callable[[Args], int | None]
+    help: str | None
+    arguments: tuple[Argument, ...]
+
+    def read(self, name: str, words: list[str]) -> Args:
+        """The arguments that `words` give. Where it takes keys, `--study 3` and `--study=3` mean `study=3`."""
+        parser = _Parser(f"pgg-local {name}".strip(), formatter_class=argparse.RawDescriptionHelpFormatter)
+        parser.description, parser.allow_abbrev = self.help, False
+        for argument in self.arguments:
+            parser.add_argument(*argument.names, **argument.options)
+        known = {"--help", *(name for argument in self.arguments for name in argument.names)}
+        spelled, rest = [], iter(words)
+        for word in rest:
+            flag, equals, value = word.partition("=")
+            if "keys" in known and flag.startswith("--") and flag not in known:
+                value = value if equals else next(rest, "")
+                if value.startswith("--") and not equals:
+                    raise UserError(f"{flag} needs a value, and is followed by {value}. Write {flag[2:]}=VALUE.")
+                word = f"{flag[2:].replace('-', '_')}={value}"
+            spelled.append(word)
+        return parser.parse_intermixed_args(spelled)
+
+
+def command(*arguments: Argument) -> Callable[[Callable[[Args], int | None]], Subcommand]:
+    """Make a command of a function, whose docstring is its help."""
+    return lambda run: Subcommand(run, inspect.getdoc(run), arguments)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
 
 
 def is_key(word: str) -> bool:
@@ -78,7 +95,7 @@ def is_key(word: str) -> bool:
     return "/" not in word.partition("=")[0] if word.startswith("~") else "=" in word
 
 
-def lone_folder(args: argparse.Namespace) -> Path | None:
+def lone_folder(args: Args) -> Path | None:
     """The DIR of a command that takes either KEYS or DIR."""
     folders = [user_path(word) for word in args.keys if not is_key(word) or (word[0] != "~" and Path(word).is_dir())]
     if folders and len(args.keys) > 1:

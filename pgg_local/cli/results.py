@@ -1,93 +1,73 @@
-"""The commands that read, check or question the games of a run folder."""
+"""The commands that read, check or question the games of a run folder, and those that import games into one."""
 
-import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from pgg_local.cli.arguments import MESSAGES_SHOWN, Parser, home_path, positive
-from pgg_local.config.files import user_path
+from pgg_local.cli.arguments import MESSAGES_SHOWN, RUN_FOLDER, Args, Argument, command, home_path, keys
 from pgg_local.errors import UserError
 from pgg_local.terminal import transcript_text
 
 if TYPE_CHECKING:
     from pgg_local.workflows.probe import ProbeOptions
 
+_FOLDERS = Argument("dirs DIR", "run folders", type=home_path, nargs="+")
+_NEW_FOLDER = Argument("--out DIR", "the run folder to write", type=home_path, required=True)
 _PROBE_GAMES, _PROBE_LEVELS, _PROBE_SAMPLE = 20, 11, 100
 
 
-def report(parser: Parser) -> None:
+@command(
+    _FOLDERS,
+    Argument("--out DIR", "where to write (default: the run's folder; for several, ./comparison)", type=home_path),
+    Argument("--drop-failed", "leave out imported games that hold a failed reply"),
+    Argument("--smallest-effect POINTS", "the smallest effect of interest, to test for no effect (default: the run's)"),
+    Argument("--keywords WORD", "what to count in the reasoning", nargs="+"),
+    Argument("--drop-all-zero", "leave out games in which nobody ever contributes"),
+    Argument("--estimator {adjusted,plain}", "(default: each run's own)"),
+    Argument("--baseline DIR", "test each run against this one", type=home_path),
+    Argument("--trend KEY", "draw the runs against a key such as game.multiplier, or `parameters`, and test the slope"),
+)
+def report(args: Args) -> None:
     """Rebuild the tables, figures and HTML page of one run, or compare several."""
-    parser.add_argument("dirs", metavar="DIR", type=home_path, nargs="+", help="run folders")
-    parser.add_argument(
-        "--out",
-        metavar="DIR",
-        type=home_path,
-        help="where to write (default: the run's folder; for several, ./comparison)",
-    )
-    parser.add_argument("--drop-failed", action="store_true", help="leave out imported games that hold a failed reply")
-    parser.add_argument(
-        "--smallest-effect",
-        metavar="POINTS",
-        type=float,
-        help="the smallest effect of interest, to test for no effect (default: the run's smallest_effect)",
-    )
-    parser.add_argument("--keywords", metavar="WORD", nargs="+", help="what to count in the reasoning")
-    parser.add_argument("--drop-all-zero", action="store_true", help="leave out games in which nobody ever contributes")
-    parser.add_argument("--estimator", choices=["adjusted", "plain"], help="(default: each run's own)")
-    parser.add_argument("--baseline", metavar="DIR", type=home_path, help="test each run against this one")
-    parser.add_argument(
-        "--trend",
-        metavar="KEY",
-        help="draw the runs against a key such as game.multiplier, or against `parameters`, and test the slope",
-    )
-    args = parser.read()
-
     from pgg_local.workflows.report import report_on
 
-    names = ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords", "trend")
-    page, findings = report_on(args.dirs, args.out, args.baseline, **{name: getattr(args, name) for name in names})
+    options = vars(args)
+    page, findings = report_on(options.pop("dirs"), options.pop("out"), options.pop("baseline"), **options)
     print(*findings, page, sep="\n")
 
 
-def export(parser: Parser) -> None:
+@command(_FOLDERS, Argument("--out FILE", "a .csv or .dta file", type=home_path, required=True))
+def export(args: Args) -> None:
     """Write the decisions of runs as one flat table, with ids for each game, pair and player.
 
     examples:
       pgg-local export runs/my-run --out decisions.csv
       pgg-local export runs/* --out decisions.dta
     """
-    parser.add_argument("dirs", metavar="DIR", type=home_path, nargs="+", help="run folders")
-    parser.add_argument("--out", metavar="FILE", type=home_path, required=True, help="a .csv or .dta file")
-    args = parser.read()
+    from pgg_local.workflows.export import export
 
-    from pgg_local.workflows.export import export as write_table
-
-    print(f"{write_table(args.dirs, args.out):,} decisions are in {args.out}")
+    print(f"{export(args.dirs, args.out):,} decisions are in {args.out}")
 
 
-def transcript(parser: Parser) -> None:
+@command(
+    RUN_FOLDER,
+    Argument("--study NAME", "needed where an import has several"),
+    Argument("--model NAME", "one that plays in the game, where an import's study has several lineups"),
+    *(Argument(f"--{part} NAME", "needed where the run has several") for part in ("condition", "pairing", "wording")),
+    Argument("--game INDEX", "from 0 (default: 0)", default=0),
+    Argument("--seat INDEX", "from 0 (default: 0)", default=0),
+    Argument("--round INDEX", "from 1 (default: the last played)"),
+    Argument("--stage NAME", "such as punish (default: the last of the round)"),
+    Argument("--json", "print a list of {role, content}, or of the moves"),
+)
+def transcript(args: Args) -> None:
     """Print the messages that one seat was sent for one round, or the moves of an imported game.
 
     example:
       pgg-local transcript runs/my-run --condition name --pairing NNNN --game 0 --seat 2 --round 5
       pgg-local transcript runs/paper --study 1 --model gpt-4o --condition name --pairing SC --game 3
     """
-    parser.add_folder()
-    parser.add_argument("--study", help="needed where an import has several")
-    parser.add_argument("--model", help="one that plays in the game, where an import's study has several lineups")
-    parser.add_argument("--condition", help="needed where the run has several")
-    parser.add_argument("--pairing", help="needed where the run has several")
-    parser.add_argument("--wording", help="needed where the run has several")
-    parser.add_argument("--game", type=int, default=0, help="from 0 (default: 0)")
-    parser.add_argument("--seat", type=int, default=0, help="from 0 (default: 0)")
-    parser.add_argument("--round", type=int, help="from 1 (default: the last played)")
-    parser.add_argument("--stage", help="such as punish (default: the last of the round)")
-    parser.add_argument("--json", action="store_true", help="print a list of {role, content}, or of the moves")
-    args = parser.read()
-
     from pgg_local.store.folder import ImportedFolder, open_folder
-    from pgg_local.workflows.transcript import choose_game, imported_moves
-    from pgg_local.workflows.transcript import transcript as messages_sent
+    from pgg_local.workflows.transcript import choose_game, imported_moves, transcript
 
     run = open_folder(args.dir)
     cell = {name: getattr(args, name) for name in ("condition", "pairing", "wording")}
@@ -100,7 +80,7 @@ def transcript(parser: Parser) -> None:
     if args.study or args.model:
         raise UserError("--study and --model choose among imported games, and this run was played. Leave them out.")
     key = choose_game(run, args.game, **cell)
-    messages = messages_sent(run, key, args.seat, args.round, args.stage)
+    messages = transcript(run, key, args.seat, args.round, args.stage)
     print(json.dumps([message._asdict() for message in messages], indent=2) if args.json else transcript_text(messages))
 
 
@@ -113,17 +93,12 @@ def _describe_move(move: dict[str, Any]) -> tuple[str, str]:
     return f"round {move['round']}", "\n".join(filter(None, [move.get("reasoning"), text]))
 
 
-def replay(parser: Parser) -> int:
-    """Derive every prompt, payoff and move again from the journal, with no model.
+@command(RUN_FOLDER)
+def replay(args: Args) -> int:
+    """Derive every prompt, payoff and move again from the journal, with no model. A mismatch gives exit status 1."""
+    from pgg_local.workflows.replay import replay
 
-    The exit status is 1 on a mismatch.
-    """
-    parser.add_folder()
-    args = parser.read()
-
-    from pgg_local.workflows.replay import replay as replay_run
-
-    checked = replay_run(args.dir)
+    checked = replay(args.dir)
     for note in checked.notes[:MESSAGES_SHOWN]:
         print(f"note: {note}")
     for mismatch in checked.mismatches[:MESSAGES_SHOWN]:
@@ -134,21 +109,17 @@ def replay(parser: Parser) -> int:
     return 1 if count else 0
 
 
-def rerun(parser: Parser) -> None:
+@command(RUN_FOLDER, Argument("--out DIR", "a new folder", required=True), keys("what to change, as in engine=vllm"))
+def rerun(args: Args) -> None:
     """Play a run's stored config again, at its stored revisions, and say how closely the two agree.
 
     examples:
       pgg-local rerun runs/my-run --out runs/again
       pgg-local rerun runs/my-run --out runs/on-vllm engine=vllm games=5
     """
-    parser.add_folder()
-    parser.add_argument("--out", type=user_path, metavar="DIR", required=True, help="the folder of the new run")
-    parser.add_keys("what to change, as in engine=vllm games=5")
-    args = parser.read()
+    from pgg_local.workflows.rerun import rerun
 
-    from pgg_local.workflows.rerun import rerun as play_again
-
-    agreement = play_again(args.dir, args.out, args.keys)
+    agreement = rerun(args.dir, args.out, args.keys)
     if not agreement.moves:
         print(f"The two runs have no round in common.\nThe new run is in {args.out}")
         return
@@ -177,62 +148,57 @@ def _share(same: int, of: int) -> str:
     return f"{same:,} of {of:,} ({1000 * same // of / 10:g}%)"
 
 
-def judge(parser: Parser) -> None:
+@command(
+    Argument("dir DIR", "a run with reasoning, or an import"),
+    keys("the judge, as in model=phi4 engine=vllm (default: the run's own model)"),
+    Argument("--games N", "only the first N games of each cell"),
+    Argument("--prompt FILE", "your own prompt, like conf/judge.yaml"),
+)
+def judge(args: Args) -> None:
     """Have a model score each reasoning text from 0 (defecting) to 1 (cooperative), with all names masked.
 
     Run it again to resume. The scores go to judgements.parquet, beside those of other judges, and into the report.
     """
-    add_judge_arguments(parser)
-    args = parser.read()
+    from pgg_local.workflows import judge, report
 
-    from pgg_local.workflows.judge import judge_run
-    from pgg_local.workflows.report import refresh_report
-
-    judge_run(args.dir, args.keys, args.games, args.prompt)
-    refresh_report(args.dir)
+    judge.judge_run(args.dir, args.keys, args.games, args.prompt)
+    report.refresh_report(args.dir)
     print(f"judgements.parquet and report.html are in {args.dir}")
 
 
-def add_judge_arguments(parser: Parser) -> None:
-    parser.add_folder("a run with reasoning, or an import")
-    parser.add_keys("the judge, as in model=phi4 engine=vllm (default: the run's own model)")
-    parser.add_argument("--games", metavar="N", type=positive, help="only the first N games of each cell")
-    parser.add_argument("--prompt", metavar="FILE", type=user_path, help="your own prompt, like conf/judge.yaml")
-
-
-def trace(parser: Parser) -> None:
+@command(
+    Argument("dir DIR", "a run with control names, such as a screen"),
+    keys("where and how the run's model runs, as in model.dtype=float32"),
+    Argument("--games N", "use round 1 of the first N games of each cell (default: one for each order of the words)"),
+    Argument("--save-activations", "keep every prompt's, under activations/"),
+)
+def trace(args: Args) -> None:
     """Find the blocks in which the model's own name acts, and test whether one direction carries its effect.
 
     It needs a run with other real names and two wordings or more, such as +study=screen. Run it again to resume.
     It writes trace.csv, direction.safetensors and steering.csv, and adds them to the report.
     """
-    add_trace_arguments(parser)
-    args = parser.read()
-
     from pgg_local.reporting.trace import TITLE
-    from pgg_local.workflows.report import refresh_report
-    from pgg_local.workflows.trace import trace_run
+    from pgg_local.workflows import report, trace
 
-    trace_run(args.dir, args.keys, args.games, args.save_activations)
-    for finding in refresh_report(args.dir):
+    trace.trace_run(args.dir, args.keys, args.games, args.save_activations)
+    for finding in report.refresh_report(args.dir):
         if finding.startswith(TITLE):
             print(finding)
     print(f"trace.csv, direction.safetensors, steering.csv and report.html are in {args.dir}")
 
 
-def add_trace_arguments(parser: Parser) -> None:
-    parser.add_folder("a run with control names, such as a screen")
-    parser.add_keys("where and how the run's model runs, as in model.dtype=float32")
-    parser.add_argument(
-        "--games",
-        metavar="N",
-        type=positive,
-        help="use round 1 of the first N games of each cell (default: one for each order of the words)",
-    )
-    parser.add_argument("--save-activations", action="store_true", help="keep every prompt's, under activations/")
-
-
-def probe(parser: Parser) -> None:
+@command(
+    Argument("dir DIR", "a played run, or imported human games"),
+    keys("where and how the run's models run, as in engine=vllm or model.url=URL"),
+    Argument("--games N", f"the first N games of each cell (default: {_PROBE_GAMES}) or kind of human game (all)"),
+    Argument("--levels N", "amounts on the response curve and to follow (default: %(default)s)", default=_PROBE_LEVELS),
+    Argument("--sample N", "each model's decisions for the format probe (default: %(default)s)", default=_PROBE_SAMPLE),
+    Argument("--only NAMES", "the probes to put, with commas (default: all; see --dry-run)"),
+    Argument("--ask FILE", "put your own questions instead, written like conf/questions.yaml"),
+    Argument("--dry-run", "print what each probe would cost, and ask nothing"),
+)
+def probe(args: Args) -> None:
     """Ask the stored games what no sampled log can answer, or put your own questions after their histories.
 
     Run it again to resume, or after the run has grown. The answers go to probes.parquet and into the report.
@@ -243,10 +209,6 @@ def probe(parser: Parser) -> None:
       pgg-local probe runs/my-run --only label_swap,follow
       pgg-local probe runs/my-run --ask questions.yaml
     """
-    add_probe_arguments(parser)
-    parser.add_argument("--dry-run", action="store_true", help="print what each probe would cost, and ask nothing")
-    args = parser.read()
-
     from pgg_local.store.folder import open_human_games
     from pgg_local.workflows.humans.seats import probe_humans
     from pgg_local.workflows.probe import Probing
@@ -267,7 +229,7 @@ def probe(parser: Parser) -> None:
     print(f"probes.parquet and report.html are in {args.dir}")
 
 
-def probe_options(args: argparse.Namespace) -> "ProbeOptions":
+def probe_options(args: Args) -> "ProbeOptions":
     """The flags of `probe`, once they and any file of questions are known to suit the folder."""
     from pgg_local.store.folder import RunFolder, open_human_games
     from pgg_local.workflows.probe import ProbeOptions
@@ -281,22 +243,55 @@ def probe_options(args: argparse.Namespace) -> "ProbeOptions":
     return options
 
 
-def add_probe_arguments(parser: Parser) -> None:
-    parser.add_folder("a played run, or imported human games")
-    parser.add_keys("where and how the run's models run, as in engine=vllm or model.url=URL")
-    parser.add_argument(
-        "--games",
-        metavar="N",
-        type=positive,
-        help=f"use the first N games of each cell (default: {_PROBE_GAMES}), "
-        "or N human games of each kind (default: all)",
-    )
-    for flag, default, meaning in (
-        ("--levels", _PROBE_LEVELS, "amounts on the response curve and in the follow probe"),
-        ("--sample", _PROBE_SAMPLE, "decisions of each model for the format probe"),
-    ):
-        parser.add_argument(flag, metavar="N", type=positive, default=default, help=f"{meaning} (default: {default})")
-    parser.add_argument("--only", metavar="NAMES", help="the probes to put, with commas (default: all; see --dry-run)")
-    parser.add_argument(
-        "--ask", metavar="FILE", type=user_path, help="put your own questions instead, written like conf/questions.yaml"
-    )
+@command(
+    Argument("src SRC", "a clone of github.com/long-olivia/collective-defective", type=home_path),
+    _NEW_FOLDER,
+    Argument("--skip-damaged", "name damaged files and import the rest"),
+)
+def import_paper(args: Args) -> None:
+    """Read a clone of the paper's repository into a run folder, and report on it."""
+    from pgg_local.workflows import paper, report
+
+    record = paper.import_paper(args.src, args.out, args.skip_damaged)
+    report.write_report([args.out], args.out)
+    print("Imported {games:,} games: {decisions:,} decisions, {failed:,} of them visibly failed.".format(**record))
+    print(args.out / "report.html")
+
+
+@command(
+    Argument("file FILE", "a table, as text, .xlsx or .dta", type=home_path),
+    _NEW_FOLDER,
+    Argument("--column ROLE=NAME", "a column's name, as in round=Runde, or `round=` to read none", action="append"),
+    Argument("--sheet NAME", "the sheet to read, where a workbook has games in several"),
+    Argument("--endowment N", "points a round (default: 20)"),
+    Argument("--multiplier NUMBER", "what the pool is multiplied by (default: 1.6)"),
+    Argument("--most N", "the most punishment points on one target (default: 10)", dest="punish.most"),
+    Argument("--cost POINTS", "what a point costs its sender (default: 1)", dest="punish.cost"),
+    Argument("--impact POINTS", "what a point takes from its target (default: 3)", dest="punish.impact"),
+    Argument("--uncapped", "punishment could take more than its target gained in the round"),
+    Argument("--feedback {individual,pool}", "what players saw in games without punishment (default: individual)"),
+)
+def import_humans(args: Args) -> None:
+    """Read games that people played into a run folder, and report on them.
+
+    FILE is HerrmannThoeniGaechterDATA.csv from doi:10.5061/dryad.87301, figae_beliefs&contributions.dta from
+    doi:10.1257/aer.100.1.541, oTree's per-app export, or a table of your own with the columns group, round, player and
+    contribution. Its groups may change between rounds. It may also have session, city, belief, target, punishment,
+    position, endowment, multiplier, mpcr and payoff. The options give the rules that the file does not.
+    """
+    from pgg_local.workflows.humans.importer import import_humans
+    from pgg_local.workflows.report import refresh_report
+
+    names = {}
+    for role, equals, name in (column.partition("=") for column in args.column or ()):
+        if not equals:
+            raise UserError(f"--column {role} is not of the form round=Period.")
+        names[role.strip().lower()] = name
+    given = vars(args) | {"punish.capped": False if args.uncapped else None}
+    rules = ("endowment", "multiplier", "punish.most", "punish.cost", "punish.impact", "punish.capped", "feedback")
+    stated = {key: given[key] for key in rules if given[key] is not None}
+    source = import_humans(args.file, args.out, stated, names, args.sheet)
+    print("\n".join(source["notes"]))
+    refresh_report(args.out)
+    kinds = " and ".join(f"{study['games']:,} {name.replace('_', ' ')}" for name, study in source["studies"].items())
+    print(f"Imported {source['decisions']:,} contributions. Games: {kinds}.\n{args.out / 'report.html'}")

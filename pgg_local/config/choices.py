@@ -1,88 +1,46 @@
-"""What `study=`, `game=`, `model=` and each of `wordings=` name: a built-in file, the user's own, or a Hub id."""
+"""What `study=`, `game=`, `model=` and other such keys name: a built-in file, the user's own, or a Hub id."""
 
 import re
+from collections.abc import Sequence
+from functools import cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pgg_local.config import gguf_header
-from pgg_local.config.files import builtin_names, bundled, own_files, read_yaml, user_path
-from pgg_local.config.model import file_revision
-from pgg_local.config.overrides import FOLDERS, read_block
-from pgg_local.config.schema import Slurm
+from pgg_local.config import gguf_header, hydra_config, overrides
+from pgg_local.config.files import builtin_names, bundled, naming, own_files, read_yaml, user_path
+from pgg_local.config.overrides import FOLDERS, GROUPS, LAUNCHER, Keys, Sweep, Tree
+from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS, Slurm
 from pgg_local.errors import UserError, suggest
 
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+HUB_GGUF = re.compile(rf"({HUB_ID.pattern}):([\w-]+)", re.ASCII)
 _YAML = (".yaml", ".yml")
 _WEIGHT_FILES = (".ggml", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".llamafile")
-HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
-_HUB_GGUF = re.compile(rf"({HUB_ID.pattern}):([\w-]+)", re.ASCII)
-# What follows a model's own name in that of its repository or file.
-_QUANTISATION = r"(UD-)?[IT]?Q\d\w*|B?F16|F32|FP16|MXFP4\w*"
-_NAME_ENDING = re.compile(r"(-(instruct|it|chat|hf|fp8|awq|gptq))+$", re.IGNORECASE)
-_GGUF_ENDING = re.compile(rf"((^|[-_. ])(instruct|it|chat|hf|gguf|i1|imat|qat|{_QUANTISATION}))+$", re.IGNORECASE)
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).lower()
-
-
-def match(name: str, known: list[str]) -> str | None:
+def match(name: str, known: Sequence[str]) -> str | None:
     """The one of `known` that `name` spells, give or take case, spaces, hyphens and underscores."""
-    if name in known:
-        return name
-    alike = [choice for choice in known if _bare(choice) == _bare(name)]
+    bare = re.sub(r"[\s_-]", "", name).lower()
+    alike = [name] if name in known else [choice for choice in known if re.sub(r"[\s_-]", "", choice).lower() == bare]
     return alike[0] if len(alike) == 1 else None
 
 
-def refuse_shadows(config_dir: Path | None) -> None:
-    """Refuse a user's file that is named like a built-in one, which Hydra would silently pass over."""
-    for group in sorted(set(FOLDERS.values())):
-        for name, path in own_files(group, config_dir).items():
-            if builtin := match(name, builtin_names(group)):
-                raise UserError(f"{path} is named like the built-in {group} {builtin}. Rename it.")
+def _builtin(group: str, name: str) -> Path | None:
+    stem = match(name, builtin_names(group))
+    return bundled("conf") / group / f"{stem}.yaml" if stem else None
 
 
-def refuse_clash(key: str, name: str, folder: Path, named_in: Path | None = None) -> None:
-    """Refuse a built-in's name where `folder` holds a different file of that name and kind, other than `named_in`."""
-    group = FOLDERS.get(key, key)
-    builtin = match(name, builtin_names(group))
-    if not builtin:
-        return
-    original = read_yaml(bundled("conf") / group / f"{builtin}.yaml")
-    for path in [folder / f"{stem}{suffix}" for stem in (name, builtin) for suffix in _YAML]:
-        if not path.is_file() or path == named_in:
-            continue
-        content = read_yaml(path)
-        if group_of(content) == group and content != original:
-            raise UserError(
-                f"{name} is both a built-in {group} and the file {path}. "
-                f"Write ./{path.name} for your file, or rename it to use the built-in one."
-            )
-
-
-def group_of(content: dict[str, Any]) -> str:
-    """The group that a file belongs to, judged by its keys."""
-    if content.keys() & {"outcomes", "parameters"} or (
-        isinstance(content.get("stages"), dict) and "defaults" in content
-    ):
-        return "game"
-    if "system" in content:
-        return "wording"
-    if "id" in content:
-        return "model"
-    return "slurm" if content.keys() <= Slurm.model_fields.keys() else "study"
+def is_builtin(path: Path) -> bool:
+    return path.parent.parent == bundled("conf")
 
 
 def find(group: str, name: str, config_dir: Path | None) -> Path | None:
     """The YAML file that `name` stands for, if it stands for one."""
-    if builtin := match(name, builtin_names(group)):
-        return bundled("conf") / group / f"{builtin}.yaml"
     files = own_files(group, config_dir)
-    if stem := match(name, list(files)):
-        return files[stem]
-    path = user_path(name)
-    if path.suffix.lower() in _YAML or path.is_file():
-        return path
-    return next((file for file in (Path(f"{path}{suffix}") for suffix in _YAML) if file.is_file()), None)
+    named = _builtin(group, name) or files.get(match(name, list(files)) or "")
+    if named or name.lower().endswith(_YAML):
+        return named or user_path(name)
+    return next(filter(Path.is_file, (user_path(name + suffix) for suffix in ("", *_YAML))), None)
 
 
 def require(group: str, name: str, config_dir: Path | None) -> Path:
@@ -93,62 +51,42 @@ def require(group: str, name: str, config_dir: Path | None) -> Path:
     raise UserError(f"unknown {group} {name}. {suggest(name, builtin_names(group))}")
 
 
-def is_builtin(path: Path) -> bool:
-    return path.parent.parent == bundled("conf")
+def refuse_hidden_files(sweep: Sweep, config_dir: Path | None) -> None:
+    """Refuse a user's file that is named like a built-in one, and would silently be passed over."""
+    if config_dir and not config_dir.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
+    for key, group in FOLDERS.items():
+        for name, path in own_files(group, config_dir).items():
+            if builtin := _builtin(group, name):
+                raise UserError(f"{path} is named like the built-in {group} {builtin.stem}. Rename it.")
+        for value in sweep.get(key, ()):
+            for name in value if isinstance(value, list) else [value]:
+                refuse_clash(key, str(name), Path.cwd())
 
 
-def presets() -> dict[str, dict[str, Any]]:
-    return {name: read_block(bundled("conf") / "model" / f"{name}.yaml", "model") for name in builtin_names("model")}
-
-
-def model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[str, Any]:
-    """A preset's name, or the settings of a model that has none."""
-    if _names_gguf_file(name):
-        return {"id": str(user_path(name))}
-    if _HUB_GGUF.fullmatch(name):
-        return {"id": name}
-    return _other_model_choice(role, name, config_dir)
-
-
-def _names_gguf_file(name: str) -> bool:
-    path = user_path(name)
-    return gguf_header.is_gguf(path) or (name.lower().endswith(".gguf") and not path.is_dir())
-
-
-def _other_model_choice(role: str, name: str, config_dir: Path | None) -> str | dict[str, Any]:
-    if name.lower().endswith(_WEIGHT_FILES) and not user_path(name).is_dir():
-        raise UserError(
-            f"{name} is a single file of weights, which is not supported. Give a Hugging Face id, a GGUF file, or a "
-            "folder in Transformers' format: config.json, a tokenizer and safetensors weights."
-        )
-    if path := find("model", name, config_dir):
-        if not is_builtin(path):
-            return beside(read_block(path, "model"), path.parent)
-        if user_path(f"{name}/config.json").is_file():
+def refuse_clash(key: str, name: str, folder: Path, named_in: Path | None = None) -> None:
+    """Refuse a built-in's name where `folder` holds a different file of that name and kind, other than `named_in`."""
+    group = FOLDERS.get(key, key)
+    builtin = _builtin(group, name)
+    if not builtin:
+        return
+    for path in [folder / f"{stem}{suffix}" for stem in (name, builtin.stem) for suffix in _YAML]:
+        if path.is_file() and path != named_in and _group_of(path) == group and read_yaml(path) != read_yaml(builtin):
             raise UserError(
-                f"{name} is both a preset and a model's folder here. Write {role}=./{name} for the folder, "
-                f"or {role}={read_yaml(path)['id']} for the preset."
+                f"{name} is both a built-in {group} and the file {path}. "
+                f"Write ./{path.name} for your file, or rename it to use the built-in one."
             )
-        return path.stem
-    if name.startswith("${"):
-        return {"id": name}
-    if user_path(name).is_dir() or name.startswith((".", "~", "/")):
-        return {"id": str(user_path(name))}
-    if HUB_ID.fullmatch(name.removesuffix("/")):
-        name = name.removesuffix("/")
-        return next((key for key, preset in presets().items() if preset["id"].lower() == name.lower()), {"id": name})
-    if "," in name:
-        raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent= or seats=.")
-    raise UserError(
-        f"unknown {role} {name}. {suggest(name, builtin_names('model'))} "
-        "A Hugging Face id (owner/name), an existing folder, a GGUF file or OWNER/REPO:QUANT works too."
-    )
 
 
-def model_settings(role: str, name: str, config_dir: Path | None) -> dict[str, Any]:
-    """The settings of the model that `role=name` chooses."""
-    choice = model_choice(role, name, config_dir)
-    return presets()[choice] if isinstance(choice, str) else choice
+def _group_of(path: Path) -> str:
+    """The group that a file belongs to, judged by its keys."""
+    content = read_yaml(path)
+    adds_stages = "defaults" in content and isinstance(content.get("stages"), dict)
+    if adds_stages or content.keys() & {"outcomes", "parameters"}:
+        return "game"
+    if content.keys() & {"system", "id"}:
+        return "wording" if "system" in content else "model"
+    return "slurm" if content.keys() <= Slurm.model_fields.keys() else "study"
 
 
 def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> Any:
@@ -162,95 +100,183 @@ def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> An
 def chosen_in(study: Path, key: str, name: Any) -> str:
     """What a study's file means by `key: name`. A file beside it may be named without its suffix."""
     refuse_clash(key, str(name), study.parent, study)
-    if name == "all" or match(str(name), builtin_names(FOLDERS.get(key, key))):
+    if name == "all" or _builtin(FOLDERS.get(key, key), str(name)):
         return str(name)
-    # In a config dir, the files beside a study are other studies.
-    return str(_relative_to(name, study.parent, () if study.parent.name == "study" else _YAML))
+    are_studies = study.parent.name == "study"  # In a config dir, the files beside a study are other studies.
+    return str(_relative_to(name, study.parent, () if are_studies and key != "study" else _YAML))
 
 
-def is_scripted(model: dict[str, Any]) -> bool:
+@cache
+def presets() -> dict[str, Tree]:
+    return {name: overrides.read_block(require("model", name, None), "model") for name in builtin_names("model")}
+
+
+def is_scripted(model: Tree) -> bool:
     return bool(model.get("strategy")) or model.get("rule") is not None or bool(model.get("rules"))
 
 
-def _complete_adapter(role: str, adapter: str) -> str:
-    if user_path(adapter).is_dir():
-        return str(user_path(adapter).resolve())
-    if not HUB_ID.fullmatch(adapter):
-        raise UserError(f"{role}.adapter is {adapter}, which is neither a folder nor a Hugging Face id. Check it.")
-    return adapter
+def names_gguf_file(name: str) -> bool:
+    path = user_path(name)
+    return gguf_header.is_gguf(path) or (name.lower().endswith(".gguf") and not path.is_dir())
 
 
-def _complete_steering(role: str, steering: Any) -> dict[str, Any] | None:
-    """The steering with its file's absolute path and hash. A vector that is set to null means no steering."""
-    if not isinstance(steering, dict) or "vector" not in steering:
-        raise UserError(f"{role}.steering has no vector. Give {role}.steering.vector=FILE and {role}.steering.layer=N.")
-    if steering["vector"] is None:
-        return None
-    path = user_path(str(steering["vector"]))
-    if steering.get("revision"):  # The file is checked against this when it is read.
-        return steering | {"vector": str(path)}
-    if not path.is_file():
-        raise UserError(f"{role}.steering.vector is {path}, which is not a file. Check the path.")
-    return steering | {"vector": str(path), "revision": file_revision(path)}
-
-
-def beside(model: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _beside(model: Tree, folder: Path) -> Tree:
     """A model's settings from a file in `folder`, with its paths taken from there."""
-    paths = () if is_scripted(model) else ("id", "chat_template", "adapter")
-    steering = model.get("steering")
-    if isinstance(steering, dict) and "vector" in steering:
-        model = model | {"steering": steering | {"vector": _relative_to(steering["vector"], folder)}}
-    return model | {key: _relative_to(model[key], folder) for key in paths if key in model}
+    paths = ("steering.vector",) if is_scripted(model) else ("id", "chat_template", "adapter", "steering.vector")
+    return dict(overrides.map_text(model, lambda key, text: _relative_to(text, folder) if key in paths else text))
 
 
-def complete_model(role: str, model: dict[str, Any]) -> dict[str, Any]:
-    """Make a local model's path absolute, and give a Hub model its default display name."""
-    if not model.get("id"):
-        raise UserError(f"the {role} has no id. Give it `id:` with a Hugging Face id or a folder.")
-    source = str(model["id"])
-    if model.get("steering") is not None:
-        model = model | {"steering": _complete_steering(role, model["steering"])}
-    if is_scripted(model):
-        return {"gpus": 0, "memory_gb": 2} | model | {"display_name": model.get("display_name") or source}
-    rules = [key for key in model if key.endswith("_rule") and model[key]]
-    if rules:
-        key = min(rules)
-        raise UserError(f"{key} is for a scripted player, and {source} has no rule. Add `rule:`, or remove {key}.")
-    if model.get("adapter"):
-        model = model | {"adapter": _complete_adapter(role, str(model["adapter"]))}
-    if _names_gguf_file(source) or _HUB_GGUF.fullmatch(source):
-        return model | _gguf_settings(role, source, model.get("display_name"))
-    model = model | {"gguf": None}
-    if user_path(source).is_dir():
-        if not model.get("display_name"):
-            raise UserError(
-                f"{source} is a local folder, so nothing says what the `name` condition should call it. "
-                f'Add {role}.display_name="NAME".'
-            )
-        return model | {"id": str(user_path(source).resolve())}
-    if not HUB_ID.fullmatch(source):
-        raise UserError(f"the {role}'s folder {source} does not exist. Check the path.")
-    default = _NAME_ENDING.sub("", source.partition("/")[2])
-    return model | {"display_name": model.get("display_name") or default.replace("-", " ")}
-
-
-def _gguf_settings(role: str, source: str, display_name: Any) -> dict[str, Any]:
-    """A GGUF model's id and file type, and its display name, which by default says nothing of its quantisation."""
-    on_hub = not _names_gguf_file(source) and _HUB_GGUF.fullmatch(source)
-    if on_hub:
-        repository, file_type = on_hub[1], on_hub[2].upper()
-        source, name = f"{repository}:{file_type}", repository.partition("/")[2]
-    else:
-        # The file itself may be a link, as in the Hub's cache, and its other parts are found by its name.
-        path = gguf_header.parts(user_path(source).parent.resolve() / user_path(source).name)[0]
-        header = gguf_header.read_header(path)
-        source, file_type, name = str(path), header.file_type, _GGUF_ENDING.sub("", gguf_header.PART.sub("", path.name))
-        # A header often has the name of a training run or a folder, so it counts only where the file's tells nothing.
-        if not name or path.suffix.lower() != ".gguf" or name.lower().startswith(("model", "ggml-model", "sha256")):
-            name = str(header.metadata.get("general.name", ""))
-    display_name = display_name or _GGUF_ENDING.sub("", name).replace("-", " ")
-    if not display_name:
+def model_choice(role: str, name: str, config_dir: Path | None) -> Path | Tree:
+    """The preset's file that `role=name` chooses, or the settings of a model that has none."""
+    if names_gguf_file(name):
+        return {"id": str(user_path(name))}
+    if name.lower().endswith(_WEIGHT_FILES) and not user_path(name).is_dir():
         raise UserError(
-            f'nothing in {source} says what the `name` condition should call it. Add {role}.display_name="NAME".'
+            f"{name} is a single file of weights, which is not supported. Give a Hugging Face id, a GGUF file, or a "
+            "folder in Transformers' format: config.json, a tokenizer and safetensors weights."
         )
-    return {"id": source, "gguf": file_type, "display_name": display_name}
+    if path := find("model", name, config_dir):
+        if is_builtin(path) and user_path(f"{name}/config.json").is_file():
+            raise UserError(
+                f"{name} is both a preset and a model's folder here. Write {role}=./{name} for the folder, "
+                f"or {role}={read_yaml(path)['id']} for the preset."
+            )
+        return path if is_builtin(path) else _beside(overrides.read_block(path, "model"), path.parent)
+    if user_path(name).is_dir() or name.startswith((".", "~", "/")):
+        return {"id": str(user_path(name))}
+    name = name.removesuffix("/")
+    if HUB_ID.fullmatch(name) or HUB_GGUF.fullmatch(name) or name.startswith("${"):
+        preset = next((stem for stem, model in presets().items() if model["id"].lower() == name.lower()), None)
+        return require("model", preset, None) if preset else {"id": name}
+    if "," in name:
+        raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent= or seats=.")
+    raise UserError(
+        f"unknown {role} {name}. {suggest(name, builtin_names('model'))} "
+        "A Hugging Face id (owner/name), an existing folder, a GGUF file or OWNER/REPO:QUANT works too."
+    )
+
+
+def model_settings(role: str, name: str, config_dir: Path | None) -> Tree:
+    choice = model_choice(role, name, config_dir)
+    return overrides.read_block(choice, "model") if isinstance(choice, Path) else choice
+
+
+class Option(NamedTuple):
+    """What one of `GROUPS` chooses."""
+
+    #: What Hydra's keys call it.
+    name: str
+    #: Its settings, escaped. Those of a study are laid over the ones that it builds on.
+    settings: Tree
+    #: The keys that each study of the user's own sets, from the first base on.
+    stated: Sequence[set[str]] = ()
+
+
+def choose(key: str, name: str, config_dir: Path | None) -> Option:
+    """The option of any group but `study`."""
+    if key == LAUNCHER:
+        return Option(name, {})
+    choice = model_choice(key, name, config_dir) if key in SEAT_KEYS else require(key, name, config_dir)
+    block = "" if key == "engine" else key
+    settings = hydra_config.escaped(choice if isinstance(choice, dict) else overrides.read_block(choice, block), block)
+    stem = Path(name).stem if isinstance(choice, dict) else choice.stem
+    name = stem if isinstance(choice, Path) and is_builtin(choice) else hydra_config.hashed_name(stem, settings)
+    return Option(name, {block: settings} if block else settings)
+
+
+def choose_study(path: Path, folder: Path | None, chosen: dict[str, Option], builders: Sequence[Path] = ()) -> Option:
+    """A study with its bases. What it chooses for a group not yet `chosen` is added. `folder` is the config dir."""
+    if path.resolve() in builders:
+        raise UserError(f"{path} builds on itself, through {builders[-1].name}. Remove one from `defaults`.")
+    if _group_of(path) == "game":
+        raise UserError(f"{path} is a game, and not a study. Write game={path.name}.")
+    keys = overrides.read_keys(path)
+    with naming(path):
+        base_names, groups = _pop_choices(path, keys)
+        study = _study_settings(path, keys, folder)
+        _refuse_borrowed_name(study, base_names)
+        base_paths = [require("study", chosen_in(path, "study", name), folder) for name in base_names]
+        for key in study.keys() & SEAT_KEYS:
+            if key in chosen and study[key].keys() & {"id", "display_name", "revision"}:
+                raise UserError(f"the {key} that is chosen elsewhere clashes with the `{key}:` block. Remove one.")
+            if "id" in study[key] and key in groups:  # As on the command line, another model's name is never kept.
+                study[key].setdefault("display_name", None)
+        # An id chooses a preset, as `model=ID` would.
+        groups |= {key: study[key]["id"] for key in SEAT_KEYS if "id" in study.get(key, ()) and key not in groups}
+        options = {key: choose(key, str(name), folder) for key, name in groups.items() if key not in chosen}
+    chosen |= options
+    # Of two bases that choose a model, the later wins.
+    bases = [choose_study(base, folder, chosen, (*builders, path.resolve())) for base in reversed(base_paths)][::-1]
+    study = hydra_config.escaped(study if is_builtin(path) else {"study": path.stem} | study)
+    settings = reduce(overrides.merged, [*(base.settings for base in bases), study])
+    if is_builtin(path):
+        return Option(path.stem, settings)
+    stated = {*keys, *study, *groups}
+    name = hydra_config.hashed_name(path.stem, _as_released(study, stated, bases, options))
+    return Option(name, settings, [*(keys for base in bases for keys in base.stated), stated])
+
+
+def _as_released(study: Tree, stated: set[str], bases: list[Option], options: dict[str, Option]) -> Tree:
+    """A study in the form whose hash is part of its name, and so of any folder that is named after the overrides."""
+    defaults = [{f"override /{hydra_config.group_name(key)}": option.name} for key, option in options.items()]
+    notes = {key: True for key in ("pairings", *ANALYSIS_KEYS, *SEAT_KEYS) if key in stated}
+    if "game.players" in stated:
+        notes["players"] = True
+    if stated & {"game.players", "seats"}:
+        notes.setdefault("pairings", False)
+    return {"defaults": [*(base.name for base in bases), *defaults, "_self_"], **study, "_stated": notes}
+
+
+def _pop_choices(path: Path, keys: Keys) -> tuple[list[str], dict[str, str]]:
+    """Take from a study's keys the studies that it builds on, and what it chooses for each group."""
+    named = [(key, keys.pop(key)) for key in (*GROUPS[1:], "game.name") if key in keys]
+    entries = keys.pop("defaults", None) or []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        names = entry if isinstance(entry, dict) else {"study": entry}
+        named += overrides.dotted({group.removeprefix("override").strip(" /"): name for group, name in names.items()})
+    groups: dict[str, str] = {}
+    for key, name in named:
+        if key not in (*GROUPS, "game.name"):
+            raise UserError(f"defaults names {key}. It may name: {', '.join(GROUPS)}, game.")
+        if isinstance(name, list):
+            raise UserError(f"it must name one {key.removesuffix('.name')}. Only each_game and seats list several.")
+        if key != "study" and name is not None:
+            choice = chosen_in(path, key, name)
+            if groups.setdefault(key, choice) != choice:
+                raise UserError(f"{key} is set twice, to {groups[key]} and to {name}. Remove one.")
+    if "game.name" in groups:
+        keys["game.name"] = groups.pop("game.name")
+    bases = [str(name) for key, name in named if key == "study" and name != "_self_"]
+    return [re.sub(r"^/?study/|^/(?=[^/]*$)", "", name) for name in bases], groups
+
+
+def _study_settings(path: Path, keys: Keys, config_dir: Path | None) -> Tree:
+    """A study's keys as nested settings, with the paths in them taken from its folder."""
+    for key, value in keys.items():
+        if not overrides.is_known(key):
+            raise UserError(overrides.unknown_key(key))
+        if key == "game.name":
+            require("game", value, config_dir)
+        if key in overrides.NAME_LISTS and isinstance(value, str):
+            keys[key] = overrides.name_list(value)
+    study = overrides.set_keys({}, keys)
+    for key, group in {"seats": "model", "wordings": "wording", "each_game": "game"}.items():
+        if isinstance(study.get(key), list):
+            study[key] = [
+                _beside(entry, path.parent) if isinstance(entry, dict) else chosen_in(path, group, entry)
+                for entry in study[key]
+            ]
+    return study | {key: _beside(study[key], path.parent) for key in SEAT_KEYS if key in study}
+
+
+def _refuse_borrowed_name(study: Tree, bases: list[str]) -> None:
+    """Refuse a file that takes a built-in study's name, as in `study: 2`, without that study's design."""
+    name = str(study.get("study"))
+    if name not in builtin_names("study") or name in bases:
+        return
+    missing = read_yaml(require("study", name, None)).keys() - study.keys() - {"defaults"}
+    if missing:
+        raise UserError(
+            f"`study: {name}` only names the study, and does not set its `{max(missing)}`. "
+            f'To build on it, write `defaults: ["{name}"]`. Otherwise choose another name.'
+        )

@@ -1,34 +1,31 @@
-"""Have Hydra compose `conf/`, the user's files and the command line into jobs, and start them with its launchers."""
+"""Merge `conf/`, the user's files and the command line into the jobs that a command asks for.
 
+The later of these wins: conf/config.yaml, the models, the engine, the cluster, the study, and the typed keys. What
+none of them sets of `game` comes from the game's file.
+"""
+
+import copy
+import itertools
 import logging
-import os
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import hydra
-from hydra._internal.callbacks import Callbacks
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.core.singleton import Singleton
-from hydra.errors import HydraException, MissingConfigException
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from pgg_local.config import choices, game_file, options, overrides
-from pgg_local.config.complete import complete, warn_of_unused_labels
-from pgg_local.config.files import bundled
+from pgg_local.config import choices, game_file, hydra_config, overrides
+from pgg_local.config.complete import complete, default_settings, idle_label
 from pgg_local.config.game import PUBLIC_GOODS
+from pgg_local.config.hydra_config import launch as launch
 from pgg_local.config.identity import differences, fingerprint
-from pgg_local.config.overrides import HYDRA_FOLDERS, Sweep
+from pgg_local.config.overrides import GROUPS, LAUNCHER, Keys, Sweep, Tree
 from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS, Config
-from pgg_local.errors import RunError, UserError, suggest
+from pgg_local.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +36,27 @@ class Job(NamedTuple):
     config: Config
     #: Whether `config.out` is the folder that holds the runs of a sweep, and not this run's own.
     in_sweep: bool
-    #: What Hydra composed, if a launcher is to start the job.
+    #: Its settings as Hydra holds them, if a launcher is to start the job.
     for_launcher: DictConfig | None
     #: Those of `ANALYSIS_KEYS` that the user set, if only to null. A folder keeps what it has for the others.
     stated: frozenset[str]
     #: If it is one game of `each_game`, a number that it shares with the others. `config.out` is then that of them all.
     group: int | None = None
+
+
+@dataclass
+class _Draft:
+    """The merged settings of a job, before they are resolved and checked."""
+
+    tree: Tree
+    typed: Keys
+    #: The keys that each study of the user's own sets, and last those that were typed.
+    layers: list[set[str]]
+    is_one_of_several: bool = False
+
+    @property
+    def stated(self) -> set[str]:
+        return set().union(*self.layers)
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -57,229 +69,191 @@ def compose_jobs(arguments: Sequence[str], config_dir: Path | None = None, multi
     return compose_sweep(overrides.from_arguments(arguments, config_dir, multirun), config_dir, multirun)
 
 
+@hydra_config.explaining_errors()
 def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list[Job]:
     """`compose_jobs`, from values that are already read."""
     jobs = []
-    with _using_hydra():
-        for composed, typed, stated in _compose_runs(sweep, config_dir):
-            out, in_sweep = _folder(composed, typed, multirun)
-            tree: Any = OmegaConf.to_container(_part(composed, "job"), resolve=True)
-            group = composed.hydra.job.num if tree.pop("each_game", None) else None
-            config = complete(tree | {"out": out}, config_dir, typed)
-            is_launched = multirun and composed.hydra.runtime.choices["hydra/launcher"] != "basic"
-            given = frozenset(key.removeprefix("~") for key in [*typed, *stated.keys])
-            if group is not None and "games" not in given and _is_wholly_exact(config):
-                config = config.model_copy(update={"games": config.exact_games})
-            for_launcher = composed if is_launched else None
-            jobs.append(Job(config, in_sweep, for_launcher, given.intersection(ANALYSIS_KEYS), group))
-    if "conditions" not in sweep:  # A file may hold more labels than the command line chooses from it.
-        warn_of_unused_labels(jobs[0].config)
-    unused = ("hydra.run",) if multirun else ("hydra.sweep", "hydra.launcher", "hydra/launcher")
+    for number, draft, settings in _runs(sweep, config_dir):
+        tree: Any = OmegaConf.to_container(settings, resolve=True)
+        tree["out"], in_sweep = _folder(tree.get("out"), tree.pop("hydra", {}), draft, multirun)
+        config = complete(tree, config_dir, draft.typed)
+        # More games may add nothing to any outcome. A study's `games` is then left to its other games.
+        is_exact = config.exact_games and all(outcome.opens_game for outcome in config.game.rules.outcomes.values())
+        if draft.is_one_of_several and is_exact and "games" not in draft.typed:
+            config = config.model_copy(update={"games": config.exact_games})
+        is_launched = multirun and "hydra" in settings and settings.hydra.runtime.choices[LAUNCHER] != "basic"
+        stated = frozenset(key.removeprefix("~") for key in draft.stated).intersection(ANALYSIS_KEYS)
+        group = number if draft.is_one_of_several else None
+        jobs.append(Job(config, in_sweep, settings if is_launched else None, stated, group))
+    first = jobs[0].config
+    for name, text in first.labels.items():
+        # A file may hold more labels than the command line chooses from it.
+        if (
+            "conditions" not in sweep
+            and name not in first.conditions
+            and text != default_settings()["labels"].get(name)
+        ):
+            log.warning("%s", idle_label(first, name))
     for key in sweep:
-        if key.startswith(unused):
+        if key.startswith("hydra.run" if multirun else ("hydra.sweep", "hydra.launcher", LAUNCHER)):
             log.warning("%s has no effect %s -m.", key, "with" if multirun else "without")
     _refuse_shared_games(jobs)
     return jobs
 
 
-def _is_wholly_exact(config: Config) -> bool:
-    """Whether more games add nothing to any outcome. A built-in study's `games` is then left to its other games."""
-    return bool(config.exact_games) and all(outcome.opens_game for outcome in config.game.rules.outcomes.values())
+@hydra_config.explaining_errors()
+def show(sweep: Sweep, config_dir: Path | None, part: str, package: str | None, resolve: bool) -> str:
+    """What `--cfg` prints: for each run, the `job`, `hydra` or `all` part of its settings, as a study file has them."""
+    nodes = []
+    for _, _, settings in _runs(sweep, config_dir, with_hydra=part != "job"):
+        tree: Any = OmegaConf.to_container(settings, resolve=resolve)
+        tree |= {f"seats.{seat}": keys for seat, keys in tree.pop(overrides.SEAT_SETTINGS, {}).items()}
+        shown = [key for key in tree if part in ("all", "hydra" if key == "hydra" else "job")]
+        node: Any = {key: tree[key] for key in shown if not (tree.get("seats") and key in SEAT_KEYS)}
+        for name in package.split(".") if package else ():
+            node = node.get(name) if isinstance(node, dict) else None
+        if node is None:
+            raise UserError(f"--cfg {part} has no {package}. Leave out --package to see what it has.")
+        nodes.append(yaml.safe_dump(node, allow_unicode=True, sort_keys=False).removesuffix("...\n"))
+    return "---\n".join(nodes)
 
 
-def show(
-    arguments: Sequence[str], config_dir: Path | None, multirun: bool, part: str, package: str | None, resolve: bool
-) -> str:
-    """What `--cfg` prints: for each run, the `job`, `hydra` or `all` part of what Hydra composed, as YAML."""
-    sweep = overrides.from_arguments(arguments, config_dir, multirun)
-    texts = []
-    with _using_hydra():
-        for composed, _, _ in _compose_runs(sweep, config_dir):
-            node = _part(composed, part)
-            _write_seats_as_typed(node)
-            if package:
-                node = OmegaConf.select(node, package)
-            if node is None:
-                raise UserError(f"--cfg {part} has no {package}. Leave out --package to see what it has.")
-            texts.append(OmegaConf.to_yaml(node, resolve=resolve) if OmegaConf.is_config(node) else f"{node}\n")
-    return "---\n".join(texts)
+def _runs(sweep: Sweep, config_dir: Path | None, with_hydra: bool = False) -> Iterator[tuple[int, _Draft, DictConfig]]:
+    """For each run: its number in the sweep, its draft, and the settings in which interpolations can be resolved."""
+    if not 0 < math.prod(map(len, sweep.values())) <= overrides.MAX_SWEEP:
+        raise UserError(f"a sweep must have 1 to {overrides.MAX_SWEEP} runs. Change its ranges.")
+    choices.refuse_hidden_files(sweep, config_dir)
+    # The name is the treatment, so another model's is never kept.
+    unnamed = {f"{key}.display_name": None for key in SEAT_KEYS if f"{key}.id" in sweep}
+    axes = [values if key in GROUPS else hydra_config.escaped(values, key) for key, values in sweep.items()]
+    options_for, settings = cache(partial(_options, config_dir)), OmegaConf.create()
+    for number, values in enumerate(itertools.product(*axes)):
+        as_typed = unnamed | dict(zip(sweep, values, strict=True))
+        typed = dict(overrides.dotted(as_typed))
+        options = options_for(**{key: typed[key] for key in GROUPS if typed.get(key)})
+        names = {key: option.name for key, option in options.items()}
+        merged = _Draft(_merge(options, typed), typed, [*options["study"].stated, set(typed)])
+        for draft in _each_game(merged, config_dir):
+            _fill_game(draft, names["study"], config_dir)
+            _fill_seats(draft)
+            previous, settings = settings, OmegaConf.create(draft.tree)
+            if (
+                with_hydra or LAUNCHER in names or "hydra" in str(draft.tree)
+            ):  # It takes a while, so only if it is used.
+                hydra_config.add_hydra_node(settings, as_typed, names, number, config_dir)
+            OmegaConf.copy_cache(previous, settings)  # So that ${now:...} is one time in all runs.
+            yield number, draft, settings
 
 
-def _write_seats_as_typed(node: DictConfig) -> None:
-    """Leave only keys that a study file may hold: `seats.N`, and no `model` or `opponent` beside a list of seats."""
-    with open_dict(node):
-        if "each_game" in node:  # Each of them is printed on its own.
-            node.each_game = None
-        if OmegaConf.is_list(node.get("seats")):
-            for key in SEAT_KEYS:
-                node.pop(key, None)
-        for seat, settings in node.pop(overrides.SEAT_SETTINGS, {}).items():
-            node[f"seats.{seat}"] = settings
+def _options(config_dir: Path | None, **names: str) -> dict[str, choices.Option]:
+    """The option of each group, in the order of merging: the one that is named, else the study's, else the default."""
+    entries = [entry for entry in default_settings()["defaults"] if isinstance(entry, dict)]
+    defaults = {key: name for entry in entries for key, name in entry.items() if key in GROUPS}
+    path = choices.require("study", names.pop("study", defaults.pop("study")), config_dir)
+    chosen = {key: choices.choose(key, name, config_dir) for key, name in names.items()}
+    study = choices.choose_study(path, config_dir, chosen)
+    chosen |= {key: choices.choose(key, name, config_dir) for key, name in defaults.items() if key not in chosen}
+    return {key: chosen[key] for key in GROUPS if key in chosen} | {"study": study}
 
 
-@cache
-def _loader() -> ConfigLoader:
-    """Hydra's loader over `conf/`. Hydra's global state is put back, since the caller may be a Hydra application."""
-    outer = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with hydra.initialize_config_dir(str(bundled("conf")), "pgg_local", version_base=None):
-            return GlobalHydra.instance().config_loader()
-    finally:
-        GlobalHydra.instance().hydra = outer
+def _merge(options: dict[str, choices.Option], typed: Keys) -> Tree:
+    tree = {key: copy.deepcopy(value) for key, value in default_settings().items() if key not in ("defaults", "hydra")}
+    tree["game"] = _without_nulls(tree["game"])
+    for option in options.values():
+        tree = overrides.merged(tree, option.settings)
+    overrides.set_keys(tree, {key: value for key, value in typed.items() if key not in GROUPS and key[0] != "~"})
+    for key in [key[1:] for key in typed if key[0] == "~"]:
+        *parents, leaf = overrides.key_parts(key)
+        block = tree
+        for parent in parents:
+            block = block[parent] if isinstance(block.get(parent), dict) else {}
+        removed = block.pop(leaf, None)
+        if removed is None or typed[f"~{key}"] not in (None, removed):
+            raise UserError(f"cannot remove {key}, which is {'not set' if removed is None else removed}.")
+    return tree
 
 
-@contextmanager
-def _using_hydra() -> Iterator[None]:
-    """Turn Hydra's errors into `UserError`s, and leave the caller's `HydraConfig` as it was."""
-    outer = HydraConfig.instance().cfg
-    try:
-        yield
-    except MissingConfigException as error:
-        name = str(error.missing_cfg_file)
-        raise UserError(f"there is no {name}. {suggest(Path(name).name, error.options or [])}") from None
-    except (HydraException, OmegaConfBaseException, TypeError) as error:
-        key = getattr(error, "full_key", "")
-        where = f" for {key}" if key else ""
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(f"the settings do not fit together{where}: {cause}. Compare them with conf/.") from None
-    finally:
-        HydraConfig.instance().cfg = outer
+def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
+    """A draft for each game of `each_game`, with only its own parameters. One that no game has stays, to be refused."""
+    names = list(map(str, draft.tree.pop("each_game", None) or ()))
+    if not names or "game.name" in draft.typed:
+        yield draft
+        return
+    games = [game_file.read_game(choices.require("game", name, config_dir), config_dir) for name in names]
+    parameters = {parameter for game in games for parameter in game.definition.parameters}
+    for name, game in zip(names, games, strict=True):
+        choices.refuse_clash("game", name, Path.cwd())
+        of_others = parameters - game.definition.parameters.keys()
+        block = {key: value for key, value in draft.tree["game"].items() if key not in of_others}
+        yield replace(draft, tree=draft.tree | {"game": block | {"name": name}}, is_one_of_several=True)
 
 
-def _compose_runs(sweep: Sweep, config_dir: Path | None) -> Iterator[tuple[DictConfig, dict[str, Any], options.Stated]]:
-    """For each run: what Hydra composes, the values that the command gives it, and what the user's studies set."""
-    if config_dir and not config_dir.is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
-    choices.refuse_shadows(config_dir)
-    first = None
-    for composed, typed in _load_runs(sweep, config_dir):
-        first = first or composed
-        OmegaConf.copy_cache(first, composed)  # So that ${now:...} is one time in all runs.
-        with open_dict(composed):
-            stated = options.pop_stated(composed)
-            _fill_opponent(composed)
-            is_other_game = _fill_game(composed, typed, stated, config_dir)
-            _count_seats(composed, typed, stated)
-            is_resized = typed.keys() & {"game", "game.players", "seats"} or stated.pairings_follow_players
-            if ((is_resized or is_other_game) and "pairings" not in typed) or composed.get("each_game"):
-                _resize_pairings(composed)
-        HydraConfig.instance().set_config(composed)
-        yield composed, typed, stated
-
-
-def _load_runs(sweep: Sweep, config_dir: Path | None) -> Iterator[tuple[DictConfig, dict[str, Any]]]:
-    """What Hydra composes for each run, with the values that the command gives it. `each_game` gives a run for each."""
-    loader = _loader()  # This registers Hydra's resolvers, which `expand` must know.
-    for number, (typed, hydra_overrides) in enumerate(options.expand(sweep, config_dir)):
-        composed = loader.load_configuration("config", hydra_overrides, RunMode.RUN)
-        runs = [(composed, typed)]
-        if "game.name" in typed or isinstance(typed.get("game"), str):
-            composed.each_game = None
-        elif composed.get("each_game"):
-            games = list(map(str, composed.each_game))
-            runs = [run for game in games for run in _load_runs(_with_game(typed, game), config_dir)]
-            for run, _ in runs:
-                run.each_game = games
-            _drop_parameters_of_others([run for run, _ in runs], config_dir)
-        for run, values in runs:
-            run.hydra.job.num = number
-            yield run, values
-
-
-def _with_game(typed: dict[str, Any], game: str) -> Sweep:
-    choices.refuse_clash("game", game, Path.cwd())
-    return {key: [value] for key, value in typed.items()} | {"game.name": [game]}
-
-
-def _drop_parameters_of_others(runs: Sequence[DictConfig], config_dir: Path | None) -> None:
-    """Leave each of several games only its own parameters. One that no game has stays, to be refused."""
-    paths = [choices.require("game", run.game.name, config_dir) for run in runs]
-    parameters = [game_file.read_game(path, config_dir).definition.parameters.keys() for path in paths]
-    for run, names in zip(runs, parameters, strict=True):
-        with open_dict(run):
-            for name in set().union(*parameters) - names:
-                run.game.pop(name, None)
-
-
-def _fill_opponent(composed: DictConfig) -> None:
-    """The opponent is the model with all its overrides, unless it has an id of its own."""
-    model, opponent = (OmegaConf.to_container(composed.get(key) or OmegaConf.create()) for key in SEAT_KEYS)
-    if isinstance(model, dict) and isinstance(opponent, dict) and "id" not in opponent:
-        composed.opponent = overrides.merged(model, opponent)
-
-
-def _fill_game(composed: DictConfig, typed: dict[str, Any], stated: options.Stated, config_dir: Path | None) -> bool:
-    """Give the keys of `game` that nobody has set their values from its file. Returns whether it is not the paper's."""
-    block = composed.get("game") or OmegaConf.create()
-    given: Any = OmegaConf.to_container(block)
-    name = str(block.get("name") or PUBLIC_GOODS)
+def _fill_game(draft: _Draft, study: str, config_dir: Path | None) -> None:
+    """Give the keys of `game` that nobody has set their values from its file."""
+    tree, stated, given = draft.tree, draft.stated, _without_nulls(draft.tree.get("game", {}))
+    name = str(_resolved(tree, given.get("name", PUBLIC_GOODS)))
     if choices.match(name, [PUBLIC_GOODS]):
-        composed.game = overrides.merged(game_file.public_goods_keys(), _without_nulls(given) | {"name": PUBLIC_GOODS})
-        return False
+        tree["game"] = overrides.merged(game_file.public_goods_keys(), given | {"name": PUBLIC_GOODS})
+        return
     game = game_file.read_game(choices.require("game", name, config_dir), config_dir)
     # The built-in studies and conf/config.yaml have the players and the wordings of the public goods game.
-    chosen = {*typed, *stated.keys, *(typed["game"] if isinstance(typed.get("game"), dict) else ())}
-    if not chosen & {"players", "game.players"}:
-        given["players"] = None
-    if "wordings" not in chosen and OmegaConf.is_list(composed.get("wordings")) and composed.wordings != ["all"]:
-        composed.wordings = list(game.wordings)[: 1 if len(composed.wordings) == 1 else None]
-    if composed.hydra.runtime.choices.study == "demo":
-        composed.study = "demo"  # It is no small Study 3.
-    if "pairings" not in chosen and not any(wording.reads("disposition") for wording in game.wordings.values()):
-        composed.pairings = ["N"]
-    composed.game = overrides.merged({"name": name} | game_file.keys_of(game.definition), _without_nulls(given))
-    return True
+    if "game.players" not in stated:
+        given.pop("players", None)
+    if "wordings" not in stated and "wordings" in tree:
+        tree["wordings"] = list(game.wordings)[: 1 if len(tree["wordings"]) == 1 else None]
+    if "pairings" not in stated and not any(wording.reads("disposition") for wording in game.wordings.values()):
+        tree["pairings"] = ["N"]
+    if study == "demo":
+        tree["study"] = "demo"  # It is no small Study 3.
+    tree["game"] = overrides.merged(game_file.keys_of(game.definition), given)
 
 
-def _without_nulls(block: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(block: Tree) -> Tree:
     inner = {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in block.items()}
     return {key: value for key, value in inner.items() if value not in (None, {})}
 
 
-def _count_seats(composed: DictConfig, typed: dict[str, Any], stated: options.Stated) -> None:
-    """Have `seats` set the number of players, and refuse the keys that would contradict it."""
-    seats = composed.get("seats")
-    if not OmegaConf.is_list(seats):
-        return
-    clashes = [key for key in [*typed, *stated.keys] if key.partition(".")[0] in SEAT_KEYS]
-    if clashes:
-        leaf = clashes[0].partition(".")[2]
-        fix = f"Write seats.all.{leaf}, or seats.0.{leaf} for one seat." if leaf else "Leave out one of them."
-        raise UserError(f"seats names every player, so it cannot be given with {clashes[0]}. {fix}")
-    players_are_given = "game.players" in typed or ("players" in stated.keys and "seats" not in typed)
-    if players_are_given and str(composed.game.players) != str(len(seats)):
-        raise UserError(f"seats lists {len(seats)} players, but game.players is {composed.game.players}. Remove one.")
-    composed.game.players = len(seats)
+def _resolved(tree: Tree, value: Any) -> Any:
+    """A value that is needed before the settings are whole."""
+    return OmegaConf.create(tree | {"value": value}).value if "${" in str(value) else value
 
 
-def _resize_pairings(composed: DictConfig) -> None:
-    """CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused."""
-    pairings, players = composed.get("pairings"), OmegaConf.select(composed, "game.players")
-    uniform = OmegaConf.is_list(pairings) and all(len(set(str(pairing).upper())) == 1 for pairing in pairings)
-    if uniform and re.fullmatch(r"\d{1,3}(\.0)?", str(players)):
-        composed.pairings = [str(pairing)[0] * int(float(players)) for pairing in pairings]
+def _fill_seats(draft: _Draft) -> None:
+    """Have the opponent follow the model, the number of players follow `seats`, and the pairings that number."""
+    tree, typed = draft.tree, draft.typed
+    if "id" not in tree.get("opponent", {}):
+        tree["opponent"] = overrides.merged(tree.get("model", {}), tree.get("opponent", {}))
+    players = _resolved(tree, tree["game"]["players"])
+    if isinstance(tree.get("seats"), list):
+        clashes = sorted(key for key in draft.stated if key.partition(".")[0] in SEAT_KEYS)
+        if clashes:
+            leaf = clashes[0].partition(".")[2]
+            fix = f"Write seats.all.{leaf}, or seats.0.{leaf} for one seat." if leaf else "Leave out one of them."
+            raise UserError(f"seats names every player, so it cannot be given with {clashes[0]}. {fix}")
+        if "game.players" in (typed if "seats" in typed else draft.stated) and str(players) != str(len(tree["seats"])):
+            raise UserError(f"seats lists {len(tree['seats'])} players, but game.players is {players}. Remove one.")
+        players = tree["game"]["players"] = len(tree["seats"])
+    # Pairings stay as they are if they are set with the players or after them, or for another game if they are typed.
+    sizing = [keys for keys in draft.layers if keys & {"pairings", "game.name", "game.players", "seats"}]
+    are_fixed = not sizing or "pairings" in (sizing[-1] if tree["game"]["name"] == PUBLIC_GOODS else typed)
+    # CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused.
+    pairings = tree.get("pairings")
+    are_uniform = isinstance(pairings, list) and all(len(set(str(pairing).upper())) == 1 for pairing in pairings)
+    if are_uniform and (draft.is_one_of_several or not are_fixed) and re.fullmatch(r"\d{1,3}(\.0)?", str(players)):
+        tree["pairings"] = [str(pairing)[0] * int(float(players)) for pairing in tree["pairings"]]
 
 
-def _part(composed: DictConfig, part: str) -> DictConfig:
-    job = [str(key) for key in composed if key != "hydra"]
-    keys = {"job": job, "hydra": ["hydra"], "all": ["hydra", *job]}
-    return OmegaConf.masked_copy(composed, keys[part])
-
-
-def _folder(composed: DictConfig, typed: dict[str, Any], multirun: bool) -> tuple[Any, bool]:
+def _folder(out: Any, hydra: Tree, draft: _Draft, multirun: bool) -> tuple[Any, bool]:
     """The value of `out` once Hydra's own keys have had their say, and whether it holds all runs of a sweep."""
-    key = "hydra.sweep.dir" if multirun else "hydra.run.dir"
-    subdir = composed.hydra.sweep.subdir if multirun else ""
-    out, hydra_dir = composed.get("out"), OmegaConf.select(composed, key)
-    if out and hydra_dir and out != hydra_dir and ("out" in typed) == (key in typed):
+    mode = "sweep" if multirun else "run"
+    key, hydra_dir, subdir = f"hydra.{mode}.dir", hydra.get(mode, {}).get("dir"), hydra.get(mode, {}).get("subdir")
+    if out and hydra_dir and out != hydra_dir and ("out" in draft.typed) == (key in draft.typed):
         raise UserError(f"out and {key} both name the folder. Leave out one of them.")
-    if hydra_dir and (key in typed or "out" not in typed):
-        return str(Path(hydra_dir, subdir or str(composed.hydra.job.num)) if multirun else hydra_dir), False
+    if hydra_dir and (key in draft.typed or "out" not in draft.typed):
+        return str(Path(hydra_dir, subdir or str(hydra["job"]["num"])) if multirun else hydra_dir), False
     if subdir:
         return str(Path(str(out or "runs"), subdir)), False
-    unresolved: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, "out"))
-    return out, multirun and not options.varies_by_run(unresolved.get("out"))
+    return out, multirun and not hydra_config.varies_by_run(draft.tree.get("out"))
 
 
 def _refuse_shared_games(jobs: Sequence[Job]) -> None:
@@ -298,40 +272,3 @@ def _refuse_shared_games(jobs: Sequence[Job]) -> None:
                 f"this sweep varies {changed[0] if changed else 'wordings'} in a way that gives two runs one folder, "
                 "where only the first would be played. Start each on its own, with its own out=."
             )
-
-
-def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[int], None]) -> list[Exception | None]:
-    """Call `task` with the number of each job, wherever the launcher runs it. Returns what each raised, if anything."""
-    parent = os.path.commonpath([folder.parent for folder in folders])  # Where the launcher keeps its own logs.
-    # The folders are already worked out, and may refer to a job's number, which the launcher's config lacks.
-    for_hydra = [text for text in _overrides_of(jobs[0], "hydra") if not text.lstrip("+").startswith(HYDRA_FOLDERS)]
-    shared = [
-        *for_hydra,
-        *_overrides_of(jobs[0], "task"),
-        f"hydra.sweep.dir={options.element(options.literal(parent))}",
-    ]
-    runs = [
-        [*_overrides_of(job, "task"), f"hydra.sweep.subdir={options.element(options.literal(str(folder)))}"]
-        for job, folder in zip(jobs, folders, strict=True)
-    ]
-    with _using_hydra():
-        config = _loader().load_configuration("config", shared, RunMode.RUN)
-        HydraConfig.instance().set_config(config)
-        context = HydraContext(_loader(), Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(context, lambda _: task(HydraConfig.get().job.num), config)
-    name = config.hydra.runtime.choices["hydra/launcher"]
-    log.info("The sweep goes to the %s launcher. Any logs of its own will be under %s.", name, parent)
-    singletons = Singleton._instances
-    try:
-        returned = launcher.launch(runs, initial_job_idx=0)
-    except RuntimeError as error:
-        raise RunError(f"the launcher failed: {str(error).strip()}") from error
-    finally:
-        # A job that runs in this process swaps in a copy of Hydra's state, whose config store our loader cannot see.
-        Singleton._instances = singletons
-    return [job._return_value for job in returned]
-
-
-def _overrides_of(job: DictConfig, kind: str) -> list[str]:
-    """A job's overrides as they were given. To read them one by one would resolve their interpolations."""
-    return [str(text) for text in OmegaConf.to_container(job.hydra.overrides[kind], resolve=False) or ()]

@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,15 @@ def user_path(text: str) -> Path:
         raise UserError(f"{text} starts with ~ but names no user's home. Write the path in full.") from None
 
 
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Say in which file any bad input was found."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+
+
 def _refuse_cut_text(node: yaml.Node) -> None:
     """Refuse text such as `question: Round #{{ round }}`, in which YAML takes all from the # for a comment."""
     if isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str"):
@@ -66,7 +77,8 @@ class _Loader(yaml.SafeLoader):
                 values += len(child.value)
                 waiting += itertools.chain(*child.value) if isinstance(child, yaml.MappingNode) else child.value
             if values > _MAX_VALUES or characters > MAX_FILE_BYTES:
-                raise _TooLargeError
+                problem = f"it holds over {_MAX_VALUES:,} values or 1 MB once its aliases (*name) are written out"
+                raise yaml.MarkedYAMLError(problem=problem, note="Check that no alias is inside what it names.")
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -88,10 +100,6 @@ class _Loader(yaml.SafeLoader):
 
 for _kind in ("str", "int", "float", "bool", "null", "timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.as_written)
-
-
-class _TooLargeError(Exception):
-    """A file that holds, or whose aliases stand for, more than any config needs."""
 
 
 def _decode(path: Path) -> str:
@@ -152,12 +160,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             content = yaml.load(_with_spaces(text), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}. {_advice(text)}") from None
-    except _TooLargeError:
-        raise UserError(
-            f"{path} holds over {_MAX_VALUES:,} values or 1 MB once its aliases (*name) are written out. "
-            "Check that no alias is inside what it names."
-        ) from None
+        raise UserError(f"{path}, line {line}: {error.problem}. {error.note or _advice(text)}") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         raise UserError(f"{path} is not a YAML text file. Save it as plain text in UTF-8.") from None
     if not isinstance(content, dict):

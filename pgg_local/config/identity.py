@@ -82,17 +82,13 @@ def model_identity(model: Model) -> dict[str, Any]:
 def seat_names(config: Config) -> list[str]:
     """The `model` column, by seat. Two versions of one model get two names, or their seats would be averaged."""
     seats = [(model.name, model_identity(model)) for model in config.seats]
-    names = [name for name, _ in seats]
-
-    def unique(seat: int) -> str:
-        name = names[seat]
-        first_seat = seats.index(seats[seat])
-        if first_seat == names.index(name):
-            return name
-        has_one_opponent = all(other == seats[1] for other in seats[2:])
-        return f"{name} (opponent)" if has_one_opponent else f"{name} (seat {first_seat})"
-
-    return [unique(seat) for seat in range(len(seats))]
+    names = []
+    for name, settings in seats:
+        first = seats.index((name, settings))
+        if any(other == name for other, _ in seats[:first]):
+            name += " (opponent)" if all(seat == seats[1] for seat in seats[2:]) else f" (seat {first})"
+        names.append(name)
+    return names
 
 
 class _QualifiedModel(Model):
@@ -235,40 +231,27 @@ def conflicts(there: Mapping[str, Any], here: Mapping[str, Any], ignoring: tuple
     """A phrase for each way in which two treatments cannot be parts of one experiment."""
     keys = [key for key in {**there, **here} if not is_named_text(key) and not key.endswith(ignoring)]
     changed = [key for key in keys if there.get(key) != here.get(key)]
-    # A change is named once: not again for the opponent, and not for each setting of another model.
+    # A change is named once: not again for the opponent, and not for each setting of another model or game.
     changed = [key for key in changed if not (_repeats_model(key, there) and _repeats_model(key, here))]
     changed = [key for key in changed if key.endswith(".id") or f"{_role(key)}.id" not in changed]
-    if "game.name" in changed:
+    if "game.name" in changed:  # Or only one of two public goods games stores its rules, and with them its name.
         there, here = ({"game.name": PUBLIC_GOODS, **side} for side in (there, here))
-        changed = [key for key in changed if not key.startswith("game.")] + _game_conflicts(changed, there, here)
+        of_game = [key for key in changed if key.startswith("game.") and there.get(key) != here.get(key)]
+        named = ["game.name"] if "game.name" in of_game else [key for key in of_game if key in there and key in here]
+        changed = [key for key in changed if not key.startswith("game.")] + (named or of_game)
     changed += [key for key in there if is_named_text(key) and here.get(key, there[key]) != there[key]]
-    return [_conflict(key, there.get(key), here.get(key)) + _adapter_hint(key, there) for key in changed]
-
-
-def _game_conflicts(changed: list[str], there: Mapping[str, Any], here: Mapping[str, Any]) -> list[str]:
-    """The keys to name where the games differ, or where only one of two public goods games stores its rules."""
-    if there["game.name"] != here["game.name"]:
-        return ["game.name"]
-    keys = [key for key in changed if key.startswith("game.") and key != "game.name"]
-    return [key for key in keys if key in there and key in here] or keys
+    return [_conflict(key, there, here) for key in changed]
 
 
 def _role(key: str) -> str:
     return ".".join(key.split(".")[: 2 if key.startswith("seats.") else 1])
 
 
-def _adapter_hint(key: str, there: Mapping[str, Any]) -> str:
-    """Why the same command may come to another template or tokenizer than it did."""
-    if key.endswith(("chat_template", "tokenizer_revision")) and there.get(f"{_role(key)}.adapter"):
-        return " (the files beside the adapter count, which an earlier release did not read)"
-    return ""
-
-
-def _conflict(key: str, there: Any, here: Any) -> str:
-    if key.startswith("game.rules."):
-        return f"the game's {key.removeprefix('game.rules.')} is {there!r} there and {here!r} here"
-    if key.startswith("labels."):
-        return f"{key} is {there!r} there and {here!r} here"
+def _conflict(key: str, there: Mapping[str, Any], here: Mapping[str, Any]) -> str:
+    shown = repr if key.startswith(("game.rules.", "labels.")) else str
+    change = f"is {shown(there.get(key))} there and {shown(here.get(key))} here"
     if key.startswith("wording ") or key.endswith("chat_template"):
-        return f"{key} has other text"
-    return f"{key} is {there} there and {here} here"
+        change = "has other text"
+    if key.endswith(("chat_template", "tokenizer_revision")) and there.get(f"{_role(key)}.adapter"):
+        change += " (the files beside the adapter count, which an earlier release did not read)"
+    return key.replace("game.rules.", "the game's ") + f" {change}"

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pgg_local.config.fields import Real, Settings, Text, Whole, optional
 from pgg_local.config.gguf_header import FLOAT_TYPES
@@ -17,12 +17,9 @@ from pgg_local.game.strategies import STRATEGIES
 RULE_KEYS = {"talk": "talk_rule", "contribute": "rule", "punish": "punish_rule", "reward": "reward_rule"}
 # vLLM arguments that decide what is asked, or of which model. Each has a key of its own or one right value.
 _RESERVED_ARGS = {
+    **{name: f"use model.{name}" for name in ("revision", "dtype", "quantization", "chat_template")},
     "model": "use model=",
     "tokenizer": "the model's own tokenizer is used",
-    "revision": "use model.revision",
-    "dtype": "use model.dtype",
-    "quantization": "use model.quantization",
-    "chat_template": "use model.chat_template",
     "tensor_parallel_size": "use model.gpus",
     "device_ids": "use model.gpus=[0,1]",
     "logprobs_mode": "exact scoring needs raw log-probabilities",
@@ -33,14 +30,10 @@ _RESERVED_ARGS = {
     "hf_token": "keys are never stored, so set HF_TOKEN in the environment",
     "api_key": "keys are never stored, so set VLLM_API_KEY in the environment",
 }
-# The arguments that this package reads too, with their types.
-_READ_BY_US: dict[str, Any] = {
-    "cache_gb": (int, float),
-    "max_model_len": int,
-    "pipeline_parallel_size": int,
-    "hf_overrides": dict,
-}
+# The numbers among them that this package reads too, with their types.
+_SIZES: dict[str, Any] = {"cache_gb": int | float, "max_model_len": int, "pipeline_parallel_size": int}
 _GGUF_ARGS = {"cache_gb", "concurrency", "max_model_len", "retries", "timeout"}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
 def is_path(text: str) -> bool:
@@ -51,6 +44,51 @@ def is_path(text: str) -> bool:
 def file_revision(path: Path) -> str:
     with path.open("rb") as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _long_dtype(dtype: Any) -> Any:
+    return _SHORT_DTYPES.get(dtype.lower(), dtype.lower()) if isinstance(dtype, str) else dtype
+
+
+def _known_strategy(name: str | None) -> str | None:
+    if name is not None and name not in STRATEGIES:
+        raise ValueError(f"no such strategy. {suggest(name, STRATEGIES)}")
+    return name
+
+
+def _count_or_devices(gpus: int | list[int]) -> int | list[int]:
+    numbers = [gpus] if isinstance(gpus, int) else gpus
+    if min(numbers, default=-1) < 0 or len(set(numbers)) < len(numbers):
+        raise ValueError("must be a count, such as 4, or a list of different devices, such as [0,1]")
+    return gpus
+
+
+def _engine_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name, value in arguments.items():
+        if name in _RESERVED_ARGS:
+            raise ValueError(f"{name} cannot be set here: {_RESERVED_ARGS[name]}")
+        if name in _SIZES and not (isinstance(value, _SIZES[name]) and 0 < value < math.inf):
+            raise ValueError(f"{name} must be a number above 0")
+    if not isinstance(arguments.get("hf_overrides", {}), dict):
+        raise ValueError("hf_overrides must be a block of settings")
+    if not isinstance(arguments.get("trust_remote_code"), int | None):
+        raise ValueError("trust_remote_code must be true or false")
+    return arguments
+
+
+def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.keys() & {"add_generation_prompt", "messages"}:
+        raise ValueError("add_generation_prompt and messages cannot be set here, since the game sets them")
+    return arguments
+
+
+def _plain_url(url: str | None) -> str | None:
+    parts = urlsplit(url or "")
+    if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+        raise ValueError("must look like http://HOST:PORT")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("must hold no key, since it is stored. Set VLLM_API_KEY in the environment")
+    return url
 
 
 class Steering(Settings):
@@ -83,14 +121,14 @@ class Model(Settings):
 
     id: Text
     display_name: Text
-    strategy: str | None = None
+    strategy: Annotated[str | None, AfterValidator(_known_strategy)] = None
     revision: Text | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_long_dtype)] = "auto"
     quantization: Text | None = None
     #: For a GGUF model, how its weights are stored, such as Q4_K_M. It is filled in from the file or the id.
     gguf: Text | None = optional()
     chat_template: Text | None = None
-    template_args: dict[str, Any] = optional({})
+    template_args: Annotated[dict[str, Any], AfterValidator(_template_arguments)] = optional({})
     adapter: Text | None = optional()
     #: A commit of the Hub, or for a folder the hash of its content.
     adapter_revision: Text | None = optional()
@@ -112,9 +150,9 @@ class Model(Settings):
     talk_rule: Text | None = optional()
     #: A scripted player's rule for each field of any game, by the field's name.
     rules: dict[str, Text] = optional({})
-    engine_args: dict[str, Any] = Field(default={})
-    url: str | None = None
-    gpus: Whole | list[Whole] = 1
+    engine_args: Annotated[dict[str, Any], AfterValidator(_engine_arguments)] = Field(default={})
+    url: Annotated[str | None, AfterValidator(_plain_url)] = None
+    gpus: Annotated[Whole | list[Whole], AfterValidator(_count_or_devices)] = 1
     needs_gpu: bool = False
     gated: bool = False
     hardware: str | None = None
@@ -166,13 +204,10 @@ class Model(Settings):
     def _consistent(self) -> Self:
         if self.strategy and self.rule:
             raise ValueError(f"{self.id} has both a strategy and a rule. Start from a model file of your own")
-        for key in RULE_KEYS.values():
-            if getattr(self, key) and not self.scripted:
-                raise ValueError(f"{key} is for a scripted player, and {self.id} has no rule. Add one, or remove it")
-        if self.scripted and (self.adapter or self.thinks or self.thinking_tokens):
-            raise ValueError(f"{self.id} is scripted, so it takes no adapter and cannot think")
-        if self.scripted and self.steering:
-            raise ValueError(f"{self.id} is scripted, so it cannot be steered")
+        if not self.scripted and any(getattr(self, key) for key in RULE_KEYS.values()):
+            raise ValueError(f"a stage's rule is for a scripted player, and {self.id} has no rule. Add `rule:`")
+        if self.scripted and (self.adapter or self.steering or self.thinks or self.thinking_tokens):
+            raise ValueError(f"{self.id} is scripted, so it takes no adapter or steering, and cannot think")
         if self.steers and self.url:
             raise ValueError(f"{self.id} has a url, and a server cannot steer. Leave out the url")
         if self.adapter_revision and not self.adapter:
@@ -181,77 +216,14 @@ class Model(Settings):
             raise ValueError("thinking_tokens has no effect with thinking=false")
         if 0 < self.thinking_temperature < 0.01:
             raise ValueError("thinking_temperature is too near 0 to sample at. Use 0, or 0.01 or more")
+        if self.gguf and (keys := self._beyond_gguf(self.gguf)):
+            raise ValueError(f"{self.id} is a GGUF model, which takes no {keys[0]}. Leave it out, or use safetensors")
         return self
 
-    @model_validator(mode="after")
-    def _possible_for_gguf(self) -> Self:
-        if not self.gguf:
-            return self
-        is_set = {
-            "adapter": bool(self.adapter),
-            "steering": bool(self.steering),
-            "quantization": bool(self.quantization),
-            f"dtype={self.dtype}": self.dtype not in ("auto", FLOAT_TYPES.get(self.gguf)),
-            f"gpus={self.gpus}": self.gpu_count > 1,
-        }
-        refused = [key for key in is_set if is_set[key]]
-        refused += [f"engine_args.{name}" for name in sorted(self.engine_args.keys() - _GGUF_ARGS)]
-        if refused:
-            raise ValueError(
-                f"{self.id} is a GGUF model, which takes no {refused[0]}. Leave it out, or use safetensors weights"
-            )
-        return self
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _long_dtype(cls, value: Any) -> Any:
-        short = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
-        return short.get(value.lower(), value.lower()) if isinstance(value, str) else value
-
-    @field_validator("strategy")
-    @classmethod
-    def _known_strategy(cls, value: str | None) -> str | None:
-        if value is not None and value not in STRATEGIES:
-            raise ValueError(f"no such strategy. {suggest(value, STRATEGIES)}")
-        return value
-
-    @field_validator("gpus")
-    @classmethod
-    def _gpus(cls, value: int | list[int]) -> int | list[int]:
-        numbers = [value] if isinstance(value, int) else value
-        if min(numbers, default=-1) < 0 or len(set(numbers)) < len(numbers):
-            raise ValueError("must be a count, such as 4, or a list of different devices, such as [0,1]")
-        return value
-
-    @field_validator("engine_args")
-    @classmethod
-    def _not_reserved(cls, value: dict[str, Any]) -> dict[str, Any]:
-        for name in sorted(value):
-            if name in _RESERVED_ARGS:
-                raise ValueError(f"{name} cannot be set here: {_RESERVED_ARGS[name]}")
-        for name in sorted(value.keys() & _READ_BY_US.keys()):
-            kind, setting = _READ_BY_US[name], value[name]
-            if not isinstance(setting, kind) or not (isinstance(setting, dict) or 0 < setting < math.inf):
-                raise ValueError(f"{name} must be {'a block of settings' if kind is dict else 'a number above 0'}")
-        if not isinstance(value.get("trust_remote_code", False), int | None):
-            raise ValueError("trust_remote_code must be true or false")
-        return value
-
-    @field_validator("template_args")
-    @classmethod
-    def _not_the_conversation(cls, value: dict[str, Any]) -> dict[str, Any]:
-        for name in ("add_generation_prompt", "messages"):
-            if name in value:
-                raise ValueError(f"{name} cannot be set here, since the game sets it")
-        return value
-
-    @field_validator("url")
-    @classmethod
-    def _plain_url(cls, value: str | None) -> str | None:
-        if value is not None:
-            parts = urlsplit(value)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("must look like http://HOST:PORT")
-            if "@" in parts.netloc or parts.query:
-                raise ValueError("must hold no key, since it is stored. Set VLLM_API_KEY in the environment")
-        return value
+    def _beyond_gguf(self, file_type: str) -> list[str]:
+        keys = [key for key in ("adapter", "steering", "quantization") if getattr(self, key)]
+        if self.dtype not in ("auto", FLOAT_TYPES.get(file_type)):
+            keys.append(f"dtype={self.dtype}")
+        if self.gpu_count > 1:
+            keys.append(f"gpus={self.gpus}")
+        return keys + [f"engine_args.{name}" for name in sorted(self.engine_args.keys() - _GGUF_ARGS)]

@@ -4,54 +4,52 @@ Hydra's grammar reads numbers, lists, dicts and sweeps. Text is taken as typed, 
 rewrites paths and names with spaces, accents, `~`, `%` or `$` unless they are quoted.
 """
 
+import copy
+import difflib
 import itertools
 import os
 import re
 import shlex
-import types
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from pgg_local.config.fields import THOUSANDS, Settings, Text
-from pgg_local.config.files import Unquoted, builtin_names, own_files, read_yaml
+from pgg_local.config.files import Unquoted, builtin_names, naming, own_files, read_yaml
 from pgg_local.config.game import PublicGoodsSettings
 from pgg_local.config.model import Steering
 from pgg_local.config.schema import SEAT_KEYS, Config, Model
-from pgg_local.errors import UserError, suggest
+from pgg_local.errors import UserError
 
 #: Nested settings.
 Tree = dict[str, Any]
-#: Dotted keys, each with the values to sweep over. In a single run each has one. A key to be removed starts with `~`.
+#: Dotted keys with their values. A key that is to be removed starts with `~`.
+Keys = dict[str, Any]
+#: Dotted keys, each with the values to sweep over. In a single run each has one.
 Sweep = dict[str, list[Any]]
 
-#: The keys that choose a file as one of Hydra's groups.
-GROUPS = ("study", "model", "opponent", "engine", "slurm")
+LAUNCHER = "hydra/launcher"
+#: The keys that choose a file of settings, which Hydra calls config groups.
+GROUPS = ("study", "model", "opponent", "engine", "slurm", LAUNCHER)
 #: Every key that names files, with their folder in conf/.
-FOLDERS = {group: group for group in (*GROUPS, "game")}
-FOLDERS |= {"opponent": "model", "wordings": "wording", "each_game": "game"}
+FOLDERS = {key: key for key in ("study", "model", "engine", "slurm", "game")}
+FOLDERS |= {"opponent": "model", "wordings": "wording", "each_game": "game", "game.name": "game"}
 NAME_LISTS = ("conditions", "pairings", "wordings", "seats", "game.stages", "each_game")
 #: The block that holds the keys `seats.N.KEY`, since `seats` itself is a list.
 SEAT_SETTINGS = "seat_settings"
-#: The starts of the keys whose last part the user chooses.
-OPEN_ENDED = (
-    "labels.",
-    "game.",
-    *(f"{seat}.{block}." for seat in SEAT_KEYS for block in ("engine_args", "template_args", "rules")),
-)
-#: Hydra's keys that name folders, and the starts of its other keys that have an effect here.
 HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
-HYDRA_SETTINGS = ("hydra/launcher", "hydra.launcher.", "hydra.job.name", "hydra.job.config.override_dirname.")
 MAX_SWEEP = 1000
-_OF_A_SEAT = re.compile(r"^seats\.(\d+|all)(?=\.|$)")
-_STORED_ONLY = re.compile(r"game\.(definition|file|untold_rules)(\.|$)")
-_MARKERS = ("thinking_open", "thinking_close", "answer_open")
 YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
+# The starts of the keys whose last part the user chooses.
+_OPEN_ENDED = ["labels.", "game.", "hydra.launcher.", "hydra.job.config.override_dirname."]
+_OPEN_ENDED += [f"{seat}.{block}." for seat in SEAT_KEYS for block in ("engine_args", "template_args", "rules")]
+_OF_ANY_GAME = re.compile(
+    r"game\.(name|rounds|stop_after|players|population|stages|end_chance|tell_rounds|variant_wording)"
+)
+_NO_KEY = re.compile(r"game\.(definition|file|untold_rules)(\..*)?|seats\.(\d+|all)")
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
 
 
@@ -70,11 +68,33 @@ for _name, _field in Config.model_fields.items():
     if _name not in ("templates", "wording_files", "sampler"):
         KEYS |= _key_types(_name, _field.annotation)
 KEYS |= _key_types("game", PublicGoodsSettings) | {"game.name": str, "each_game": list[str]}
+_TEXT_KEYS = {*GROUPS, *HYDRA_FOLDERS} | {key for key in KEYS if KEYS[key] in (str, str | None, Text | None)}
 
 
 def as_model_key(key: str) -> str:
     """`model.dtype` for `seats.2.dtype`, and any other key as it is."""
-    return _OF_A_SEAT.sub("model", key)
+    return re.sub(r"^seats\.(\d+|all)(?=\.|$)", "model", key)
+
+
+def is_known(key: str) -> bool:
+    if _NO_KEY.fullmatch(key):
+        return False
+    key = as_model_key(key)
+    return key in KEYS or key in _TEXT_KEYS or key.startswith(("hydra.job.name", *_OPEN_ENDED))
+
+
+def is_text(key: str) -> bool:
+    key = as_model_key(key)
+    return key in _TEXT_KEYS or key.startswith(("labels.", "model.rules.", "opponent.rules."))
+
+
+def _is_parameter(key: str) -> bool:
+    """Whether `key` is one that a game's file defines, so that only that file can tell whether it exists."""
+    return key.startswith("game.") and not _OF_ANY_GAME.fullmatch(key)
+
+
+def _is_text_list(key: str) -> bool:
+    return key in (*NAME_LISTS, "contrasts") or KEYS.get(key) == list[str]
 
 
 def unknown_key(key: str) -> str:
@@ -82,44 +102,12 @@ def unknown_key(key: str) -> str:
     if key.startswith(("hydra.", "hydra/")):
         return f"{key} has no effect here. Use {', '.join(HYDRA_FOLDERS)}, hydra/launcher or hydra.launcher.KEY."
     by_last_part = {known.rpartition(".")[2]: known for known in sorted(KEYS, key=len, reverse=True)}
-    by_full_name = {known: known for known in KEYS}
-    for word, keys in ((key.rpartition(".")[2], by_last_part), (key, by_full_name)):
-        if near := re.fullmatch(r"Did you mean (.+)\?", suggest(word, keys)):
-            meant = keys[near[1]]
-            if key.startswith("opponent."):
-                meant = meant.replace("model.", "opponent.", 1)
-            return f"unknown key {key}. Did you mean {meant}?"
-    return f"unknown key {key}. --help lists the main keys, and docs/reference.md all of them."
-
-
-def is_known(key: str) -> bool:
-    if _OF_A_SEAT.fullmatch(key) or _STORED_ONLY.match(key):
-        return False
-    key = as_model_key(key)
-    return key in KEYS or key in HYDRA_FOLDERS or key.startswith((*OPEN_ENDED, *HYDRA_SETTINGS))
-
-
-def is_text(key: str) -> bool:
-    kind = KEYS.get(as_model_key(key))
-    options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
-    is_chosen_name = as_model_key(key).startswith(("labels.", "model.rules.", "opponent.rules."))
-    return key in GROUPS + HYDRA_FOLDERS or is_chosen_name or str in options or Text in options
-
-
-def is_parameter(key: str) -> bool:
-    """Whether `key` is one that a game's file defines, so that only that file can tell whether it exists."""
-    common = ("name", "rounds", "stop_after", "players", "population", "stages", "end_chance", "tell_rounds")
-    return key.startswith("game.") and key.removeprefix("game.") not in (*common, "variant_wording")
-
-
-def _is_text_list(key: str) -> bool:
-    return key in (*NAME_LISTS, "contrasts") or KEYS.get(key) == list[str]
-
-
-def _is_block(key: str) -> bool:
-    """Whether `key` holds other keys, as `game` and `labels` do."""
-    start = f"{as_model_key(key)}."
-    return key.startswith("hydra") or any(known.startswith(start) for known in (*KEYS, *OPEN_ENDED))
+    near = [by_last_part[part] for part in difflib.get_close_matches(key.lower().split(".")[-1], by_last_part, 1, 0.7)]
+    near += difflib.get_close_matches(key.lower(), KEYS, 1, 0.7)
+    if not near:
+        return f"unknown key {key}. --help lists the main keys, and docs/reference.md all of them."
+    meant = near[0].replace("model.", "opponent.", 1) if key.startswith("opponent.") else near[0]
+    return f"unknown key {key}. Did you mean {meant}?"
 
 
 def key_parts(key: str) -> list[str]:
@@ -130,35 +118,39 @@ def key_parts(key: str) -> list[str]:
 
 
 def merged(old: Any, new: Any) -> Any:
-    """`old` with `new` laid over it. Blocks are merged at every depth, and any other value is replaced."""
+    """`old` with a copy of `new` laid over it. Blocks are merged at every depth, and any other value is replaced."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {name: merged(old.get(name), setting) for name, setting in new.items()}
-    return new
+    return copy.deepcopy(new)
 
 
-def set_keys(tree: Tree, values: dict[str, Any]) -> Tree:
+def set_keys(tree: Tree, keys: Keys) -> Tree:
     """Merge the values of dotted keys into nested settings, which are returned."""
-    for key, new in values.items():
+    for key, new in keys.items():
         *parents, leaf = key_parts(key)
-        node = tree
+        block = tree
         for parent in parents:
-            node = node.setdefault(parent, {})
-            if not isinstance(node, dict):
+            block[parent] = {} if block.get(parent) is None else block[parent]
+            block = block[parent]
+            if not isinstance(block, dict):
                 raise UserError(f"cannot set {key}, because {parent} is not a block of settings. Set {parent} whole.")
-        old = node.get(leaf)
+        old = block.get(leaf)
         if old and isinstance(old, dict) and not isinstance(new, dict | None):
             raise UserError(f"{key} is set both as a value and as a block of settings. Remove one.")
-        node[leaf] = merged(old, new)
+        block[leaf] = merged(old, new)
     return tree
 
 
-def _dotted(key: str, node: Any) -> Iterator[tuple[str, Any]]:
-    """The dotted keys and values of the nested settings that stand under `key`, which is empty at the top."""
-    if isinstance(node, Mapping) and (not key or _is_block(key)):
+def dotted(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted keys and values of the nested settings that stand under `key`. `game` is written as `game.name`."""
+    start = f"{as_model_key(key)}."
+    if isinstance(node, Mapping) and (
+        not key or key.startswith("hydra") or any(known.startswith(start) for known in (*KEYS, *_OPEN_ENDED))
+    ):
         for name, child in node.items():
-            yield from _dotted(f"{key}.{name}" if key else str(name).replace("model@opponent", "opponent"), child)
+            yield from dotted(child, f"{key}.{name}" if key else str(name).replace("model@opponent", "opponent"))
     else:
-        yield key, node
+        yield "game.name" if key == "game" else key, node
 
 
 def map_text(node: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
@@ -176,22 +168,19 @@ def from_arguments(arguments: Sequence[str], config_dir: Path | None, multirun: 
     for key, text in dict(map(_key_and_text, arguments)).items():
         if key.startswith("~"):
             sweep[key] = [_value(key[1:], text) if text else None]
-        elif multirun:
-            sweep[key] = [_value(*_key_and_text(f"{key}={part}")) for part in _swept_texts(key, text, config_dir)]
         else:
-            sweep[key] = [_value(key, text)]
+            parts = _swept_texts(key, text, config_dir) if multirun else [text]
+            sweep[key] = [_value(*_key_and_text(f"{key}={part}")) for part in parts]
     return sweep
 
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
+def parse(arguments: Sequence[str]) -> Keys:
     """Dotted keys and their values, for a command that starts from a run folder."""
-    texts = dict(map(_key_and_text, arguments))
-    hydra_only = [key for key in texts if key.startswith(("~", "hydra"))]
-    if hydra_only:
-        raise UserError(
-            f"{hydra_only[0]} has no effect on a stored run. Leave it out, or write KEY=null to clear a key."
-        )
-    return {key: _value(key, text) for key, text in texts.items()}
+    sweep = from_arguments(arguments, None, multirun=False)
+    for key in sweep:
+        if key.startswith(("~", "hydra")):
+            raise UserError(f"{key} has no effect on a stored run. Leave it out, or write KEY=null to clear a key.")
+    return dict(dotted({key: value for key, (value,) in sweep.items()}))
 
 
 def _known_key(typed: str) -> str:
@@ -221,15 +210,14 @@ def _swept_texts(key: str, text: str, config_dir: Path | None) -> list[str]:
     if key == "out" or key.startswith(("slurm.", "hydra")) or is_one_list:
         return [text]
     if text.startswith("glob(") and key in FOLDERS:
-        glob = _parsed_by_hydra(key, text).value()
-        assert isinstance(glob, Glob)
-        return glob.filter([*builtin_names(FOLDERS[key]), *sorted(own_files(FOLDERS[key], config_dir))])
-    if re.match(r"(range|choice|sort|shuffle)\(", text):
-        try:
-            return list(itertools.islice(_parsed_by_hydra(key, text).sweep_string_iterator(), MAX_SWEEP + 1))
-        except (HydraException, ValueError, TypeError, ArithmeticError):
-            raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
-    return _split(text)
+        names = [*builtin_names(FOLDERS[key]), *sorted(own_files(FOLDERS[key], config_dir))]
+        return list(_parsed_by_hydra(key, text).value().filter(names))
+    if not re.match(r"(range|choice|sort|shuffle)\(", text):
+        return _split(text)
+    try:
+        return list(itertools.islice(_parsed_by_hydra(key, text).sweep_string_iterator(), MAX_SWEEP + 1))
+    except (HydraException, ValueError, TypeError, ArithmeticError):
+        raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
 
 
 def _value(key: str, text: str) -> Any:
@@ -240,11 +228,17 @@ def _value(key: str, text: str) -> Any:
         return name_list(text)
     if KEYS.get(key) == list[str]:  # Lines of shell, in which a comma is just a comma.
         return name_list(text) if re.fullmatch(r"\[(?! ).*\]", text, re.DOTALL) else [_unquote(text)]
-    if is_text(key) or key.endswith(("thinking_open", "thinking_close")):
+    is_game_name = key == "game" and not text.lstrip().startswith("{")
+    if is_text(key) or is_game_name or key.endswith(("thinking_open", "thinking_close")):
         return None if text == "null" else _text_value(key, text)
-    if key == "game" and not text.lstrip().startswith("{"):
-        return None if text == "null" else _unquote(text)
-    return _parameter_value(key, text.strip()) if is_parameter(key) else _other_value(key, text)
+    return _parameter_value(key, text.strip()) if _is_parameter(key) else _other_value(key, text)
+
+
+def _text_value(key: str, text: str) -> str:
+    if key.endswith(("thinking_open", "thinking_close", "answer_open")):  # A line break is hard to type.
+        return _unquote(text).replace("\\n", "\n")
+    is_expression = key.endswith("rule") or ".rules." in key  # Its quotes are its own.
+    return text.strip() if is_expression else _unquote(text)
 
 
 def _parameter_value(key: str, text: str) -> Any:
@@ -254,14 +248,6 @@ def _parameter_value(key: str, text: str) -> Any:
     is_word = text.lower() in YES_OR_NO and key not in KEYS
     is_formula = not _WORD.fullmatch(text) and len(_split(text)) == 1 and not text.startswith(("{", "${"))
     return _unquote(text) if is_word or is_formula else _other_value(key, text)
-
-
-def _text_value(key: str, text: str) -> str:
-    if key.endswith(_MARKERS):  # A line break is hard to type.
-        return _unquote(text).replace("\\n", "\n")
-    if key.endswith("rule") or ".rules." in key:  # An expression, whose quotes are its own.
-        return text.strip()
-    return _unquote(text)
 
 
 def _other_value(key: str, text: str) -> Any:
@@ -288,7 +274,7 @@ def _other_value(key: str, text: str) -> Any:
     raise UserError(f"{key}={text} gives several values. {hint} -m to sweep over them.")
 
 
-def _parsed_by_hydra(key: str, text: str) -> Override:
+def _parsed_by_hydra(key: str, text: str) -> Any:
     try:
         return OverridesParser.create().parse_override(f"value={text}")
     except HydraException:
@@ -297,8 +283,7 @@ def _parsed_by_hydra(key: str, text: str) -> Override:
 
 def _unquote(text: str) -> str:
     text = text.strip()
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
-    return text[1:-1] if quoted else text
+    return text[1:-1] if re.fullmatch("'[^']*'|\"[^\"]*\"", text) else text
 
 
 def _split(text: str) -> list[str]:
@@ -326,29 +311,29 @@ def name_list(text: str) -> list[str]:
     return [_unquote(part) for part in _split(inner) if part.strip()]
 
 
-def read_keys(path: Path, block: str = "") -> dict[str, Any]:
+def read_keys(path: Path, block: str = "") -> Keys:
     """The dotted keys that a file sets, with their values. `block` is the key under which the whole file stands."""
-    values: dict[str, Any] = {}
-    for key, saved in _dotted(block, read_yaml(path)):
-        if key in values:
+    keys: Keys = {}
+    for key, saved in dotted(read_yaml(path), block):
+        if key in keys:
             raise UserError(f"{path}: {key} is set twice, as a dotted key and in a block. Remove one.")
-        try:
-            values[key] = _saved_value(key, saved)
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
-    return values
+        with naming(path):
+            keys[key] = _saved_value(key, saved)
+    return keys
 
 
-def read_block(path: Path, block: str) -> Tree:
-    """The nested settings of a file that holds one block, such as a model."""
-    return dict(set_keys({}, read_keys(path, block)).get(block, {}))
+def read_block(path: Path, block: str = "") -> Tree:
+    """The nested settings of a file, which may hold only one `block`, such as a model."""
+    tree = set_keys({}, read_keys(path, block))
+    return tree.get(block, {}) if block else tree
 
 
 def _saved_value(key: str, saved: Any) -> Any:
     """A value from a file, in which a word without quotes means what it would on the command line."""
     if isinstance(saved, dict) and key == "seats":  # A seat that is written out, as a model file would be.
-        values = {name: _saved_value(name, child) for name, child in _dotted("model", saved)}
-        return set_keys({}, values).get("model", {})
+        return set_keys({}, {name: _saved_value(name, child) for name, child in dotted(saved, "model")}).get(
+            "model", {}
+        )
     if isinstance(saved, dict):
         return {name: _saved_value(key, child) for name, child in saved.items()}
     if isinstance(saved, list):
@@ -363,8 +348,8 @@ def _saved_value(key: str, saved: Any) -> Any:
 def from_python(given: object, multirun: bool) -> Sweep:
     """What a Python caller asks for, with the words of a command line or with a dict."""
     if isinstance(given, Mapping):
-        values = {_known_key(key): _plain(value) for key, value in _dotted("", given)}
-        return {key: _python_values(key, value, multirun) for key, value in values.items()}
+        keys = {_known_key(key): _plain(value) for key, value in dotted(given)}
+        return {key: _python_values(key, value, multirun) for key, value in keys.items()}
     if isinstance(given, str):
         given = shlex.split(given)
     words = list(given) if isinstance(given, Iterable) else [given]
@@ -374,17 +359,15 @@ def from_python(given: object, multirun: bool) -> Sweep:
 
 
 def _plain(value: Any) -> Any:
-    """A value in the types that Hydra takes, from a path, a tuple, a range or one of NumPy's."""
+    """A value in the types that a file could hold, from a path, a tuple, a range or one of NumPy's."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(name): _plain(child) for name, child in value.items()}
     if isinstance(value, list | tuple | range):
         return list(map(_plain, value))
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    raise UserError(f"{value!r:.60} cannot be the value of a key. Give text, a number, a list or a dict.")
+    if not isinstance(value, str | int | float | os.PathLike | None):
+        raise UserError(f"{value!r:.60} cannot be the value of a key. Give text, a number, a list or a dict.")
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else value
 
 
 def _depth(value: Any) -> int:
@@ -395,7 +378,7 @@ def _python_values(key: str, given: Any, multirun: bool) -> list[Any]:
     """The values of a key in a dict. A list that is nested deeper than the key's own type is a sweep."""
     usual_depth = 2 if key == "contrasts" else int(_is_text_list(key) or key.endswith(".gpus"))
     # Outside a sweep, a list for a game's parameter has a value for each seat.
-    is_swept = _depth(given) > usual_depth and (multirun or (as_model_key(key) in KEYS and not is_parameter(key)))
+    is_swept = _depth(given) > usual_depth and (multirun or (as_model_key(key) in KEYS and not _is_parameter(key)))
     if is_swept and not multirun:
         raise UserError(f"{key} has several values. Use pgg_local.sweep to play each.")
     values = given if is_swept else [given]

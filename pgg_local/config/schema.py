@@ -149,6 +149,13 @@ class Config(Settings):
     def _one_for_each_player(cls, seats: list[Model], info: ValidationInfo) -> list[Model]:
         return _filled(seats, info.data["game"].players) if "game" in info.data else seats
 
+    @field_validator("pairings")
+    @classmethod
+    def _a_letter_for_each_player(cls, pairings: list[str], info: ValidationInfo) -> list[str]:
+        """A single letter stands for every seat."""
+        players = info.data["game"].players if "game" in info.data else 1
+        return [pairing.upper() * (players if len(pairing) == 1 else 1) for pairing in pairings]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         players = self.game.players

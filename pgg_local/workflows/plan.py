@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pgg_local.caveats import Caveat
 from pgg_local.config.compose import Job
@@ -100,16 +100,17 @@ def make_plan(
     With `in_sweep`, `out` is the folder that holds the runs. A `quick` plan is only to show: it skips the
     checks that need Transformers.
     """
-    asked, folder, mark = _locate(config, in_sweep)
+    config, folder, mark = _locate(config, in_sweep)
     stored = manifest.read_to_extend(folder)
-    if stored and config.precision and not cells:
-        from pgg_local.workflows.precision import with_partners
-
-        config = with_partners(config, stored.config)
-    cells = cells or design.cells(config)
     if stored:
-        config, asked = with_released_text(config, stored.config), with_released_text(asked, stored.config)
-    prompts = Prompts(config)
+        if config.precision and not cells:
+            from pgg_local.workflows.precision import with_partners
+
+            config = with_partners(config, stored.config)
+        config = with_released_text(config, stored.config)
+        manifest.refuse_if_different(folder, stored.config, config, _RESOLVED_LATER)
+        config, mark = _as_played(config, stored.config, mark == stored.fingerprint), stored.fingerprint
+    cells, prompts = cells or design.cells(config), Prompts(config)
     if isinstance(config.game, FileGameSettings):
         from pgg_local.store.tables import decision_schema
 
@@ -118,30 +119,17 @@ def make_plan(
     # An earlier release played empty labels, and its folders must still resume.
     preflight.check_labels(prompts, {cell: cells[cell] for cell in cells if not stored or cell not in stored.cells})
     preflight.check_scripts(prompts, cells)
-    seats, budget, sampler = asked.seats, config.reasoning_tokens, config.sampler
-    if stored:
-        manifest.refuse_if_different(folder, stored.config, asked, _RESOLVED_LATER)
-        # A resume keeps what the first start resolved, even if the Hub or the room in the context has changed.
-        same_command = mark == stored.fingerprint
-        seats = [
-            _as_played(model, played, same_command) for model, played in zip(seats, stored.config.seats, strict=True)
-        ]
-        budget = stored.config.reasoning_tokens if same_command else budget
-        mark, sampler = stored.fingerprint, stored.config.sampler
-    playing = playing_models(config, seats)
     if here:
-        require_playable(list(playing.values()), config.engine)
-    specs, budget = _engine_specs(config, playing, cells, budget, quick)
-    seats = [specs[seat].checkpoint.model if seat in specs else model for seat, model in enumerate(seats)]
+        require_playable(list(playing_models(config, config.seats).values()), config.engine)
+    config, specs = _with_engines(config, cells, quick)
     caveats += [caveat for spec in specs.values() for caveat in spec.checkpoint.caveats]
-    resolved = config.with_seats(seats, reasoning_tokens=budget, sampler=sampler)
-    plan = Plan(resolved, folder, mark, cells, specs, caveats=list(dict.fromkeys(caveats)))
+    plan = Plan(config, folder, mark, cells, specs, caveats=list(dict.fromkeys(caveats)))
     if stored:
-        manifest.refuse_if_different(folder, stored.config, plan.config)
-        _refuse_other_code(plan, check_headers(folder, stored.config, plan.config))
+        manifest.refuse_if_different(folder, stored.config, config)
+        _refuse_other_code(plan, check_headers(folder, stored.config, config))
     if here:
         _refuse_hot_sampling(plan)
-    if not quick:
+    if specs and not quick:
         plan = replace(plan, corrections=list(_check_models(plan)))
     if plan.corrections and any(plan.open().unfinished()):
         refuse_other_tokens(plan)
@@ -171,23 +159,24 @@ def _refuse_hot_sampling(plan: Plan) -> None:
             )
 
 
-def _as_played(model: Model, played: Model, same_command: bool) -> Model:
-    """The model with what its folder's first start resolved."""
-    keys = [key for key in REVISION_KEYS if same_command or not getattr(model, key)]
-    keys += THINKING_KEYS if same_command else []
-    return model.model_copy(update={key: getattr(played, key) for key in keys})
+def _as_played(config: Config, played: Config, is_same_command: bool) -> Config:
+    """`config` with what its folder's first start resolved, even if the Hub or the room in the context has changed."""
+    seats = []
+    for model, before in zip(config.seats, played.seats, strict=True):
+        unset = [key for key in REVISION_KEYS if not getattr(model, key)]
+        keys = (*REVISION_KEYS, *THINKING_KEYS) if is_same_command else unset
+        seats.append(model.model_copy(update={key: getattr(before, key) for key in keys}))
+    budget = (played if is_same_command else config).reasoning_tokens
+    return config.with_seats(seats, reasoning_tokens=budget, sampler=played.sampler)
 
 
 def _check_models(plan: Plan) -> Iterator[str]:
     """Check each model's tokens on real prompts, and any weights that are at hand. Yields the plan's `corrections`."""
-    if not plan.specs:
-        return
     # A cell for each label and wording, which is where unusual characters come from.
     cells = {(cell.condition, cell.wording): cell for cell in plan.cells}.values()
     longest = context.LongestGame(Prompts(plan.config), cells)
     for seat in plan.specs.keys() & plan.config.distinct_seats:
-        seats = [other for other, model in enumerate(plan.seats) if model == plan.seats[seat]]
-        checkpoint, samples = plan.specs[seat].checkpoint, longest.prompts(seats)
+        checkpoint, samples = plan.specs[seat].checkpoint, longest.prompts(_seats_like(plan.config, seat))
         for prompt in samples:
             check_tokens(checkpoint, prompt)
         # A local folder may hold no weights at all until they are needed, but never only some of them.
@@ -285,46 +274,44 @@ def _folder_name(title: str, config: Config, mark: str) -> str:
     return f"{name}-{mark}"
 
 
-class _SizedModel(NamedTuple):
-    """A language model, with the seats that it takes."""
-
-    seats: list[int]
-    checkpoint: Checkpoint
-    #: The tokens of its longest prompt, without the text that is freely written.
-    prompt: int
-
-    @property
-    def room(self) -> int:
-        return self.checkpoint.context - self.prompt
-
-
-def _engine_specs(
-    config: Config, playing: Mapping[int, Model], cells: Iterable[Cell], reasoning: int | None, quick: bool
-) -> tuple[dict[int, EngineSpec], int | None]:
-    """The engine of each seat whose model is `playing`, and the reasoning budget. An unset budget is what fits."""
+def _with_engines(config: Config, cells: Iterable[Cell], quick: bool) -> tuple[Config, dict[int, EngineSpec]]:
+    """The config with its models resolved and its reasoning budget, which by default is what fits. And the engines."""
+    playing = playing_models(config, config.seats)
+    budget = config.reasoning_tokens or (context.REASONING_TOKENS if config.reasoning else None)
     if not playing:
-        return {}, reasoning or (context.REASONING_TOKENS if config.reasoning else None)
-    longest, measured = context.LongestGame(Prompts(config), cells), []
-    for first, model in playing.items():
-        taken = [seat for seat, other in playing.items() if other == model]
-        if first == taken[0]:
-            checkpoint = open_checkpoint(model, quick)
-            measured.append(_SizedModel(taken, checkpoint, longest.prompt_tokens(taken, checkpoint.chat)))
-    if config.reasoning and not reasoning:
-        fitting = [longest.largest_reasoning(sized.room - _reserved(sized)) for sized in measured]
-        reasoning = max(min([context.REASONING_TOKENS, *fitting]), context.LEAST_REASONING_TOKENS)
+        return config.model_copy(update={"reasoning_tokens": budget}), {}
+    longest = context.LongestGame(Prompts(config), cells)
+    # By a model's first seat: its files, and the tokens of its longest prompt without the text that is freely written.
+    checkpoints = {seat: open_checkpoint(playing[seat], quick) for seat in config.distinct_seats if seat in playing}
+    prompts = {seat: longest.prompt_tokens(_seats_like(config, seat), checkpoints[seat].chat) for seat in checkpoints}
+    if config.reasoning and not config.reasoning_tokens:
+        fitting = [longest.largest_reasoning(_room_to_write(checkpoints[seat], prompts[seat])) for seat in prompts]
+        budget = max(min(context.REASONING_TOKENS, *fitting), context.LEAST_REASONING_TOKENS)
     specs: dict[int, EngineSpec] = {}
-    for sized in measured:
-        history = sized.prompt + longest.written_tokens(reasoning)
-        spec = with_thought(sized.checkpoint, history)
-        if spec.context > sized.checkpoint.context:
-            remedy = _remedy(config, longest, sized, history, spec.context - history)
-            raise UserError(
-                f"a game can take {spec.context:,} tokens, and the context of {sized.checkpoint.model.id} holds "
-                f"{sized.checkpoint.context:,}. {remedy} game.rounds."
+    for seat, checkpoint in checkpoints.items():
+        history = prompts[seat] + longest.written_tokens(budget)
+        spec = with_thought(checkpoint, history)
+        if spec.context > checkpoint.context:
+            thought, thinking_room = spec.context - history, checkpoint.context - history - SLACK
+            reasoning_room = config.reasoning and longest.largest_reasoning(
+                checkpoint.context - prompts[seat] - thought
             )
-        specs |= dict.fromkeys(sized.seats, spec)
-    return specs, reasoning
+            fix = "Lower game.talk.tokens or" if "talk" in config.game.stages else "Lower"
+            if thought and thinking_room > 0:
+                fix = f"Set {config.seat_key(seat)}.thinking_tokens={thinking_room} or lower"
+            elif reasoning_room > 0:
+                fix = f"Set reasoning_tokens={reasoning_room} or lower"
+            raise UserError(
+                f"a game can take {spec.context:,} tokens, and the context of {checkpoint.model.id} holds "
+                f"{checkpoint.context:,}. {fix} game.rounds."
+            )
+        specs |= dict.fromkeys(_seats_like(config, seat), spec)
+    seats = [specs[seat].checkpoint.model if seat in specs else model for seat, model in enumerate(config.seats)]
+    return config.with_seats(seats, reasoning_tokens=budget), specs
+
+
+def _seats_like(config: Config, seat: int) -> list[int]:
+    return [other for other, model in enumerate(config.seats) if model == config.seats[seat]]
 
 
 def with_thought(checkpoint: Checkpoint, history: int) -> EngineSpec:
@@ -338,20 +325,8 @@ def with_thought(checkpoint: Checkpoint, history: int) -> EngineSpec:
     return EngineSpec(replace(checkpoint, model=model), history + budget + SLACK)
 
 
-def _reserved(sized: _SizedModel) -> int:
-    """The tokens kept for a thought while the reasoning budget is chosen."""
-    model = sized.checkpoint.model
-    if not model.thinks:
-        return 0
-    return (model.thinking_tokens or min(context.THINKING_TOKENS, max(sized.room // 2, 0))) + SLACK
-
-
-def _remedy(config: Config, longest: context.LongestGame, sized: _SizedModel, history: int, thought: int) -> str:
-    """How to make a game fit, as the start of a sentence that ends with game.rounds."""
-    thinking_room = sized.checkpoint.context - history - SLACK
-    if thought and thinking_room > 0:
-        return f"Set {config.seat_key(sized.seats[0])}.thinking_tokens={thinking_room} or lower"
-    reasoning_room = longest.largest_reasoning(sized.room - thought) if config.reasoning else 0
-    if reasoning_room > 0:
-        return f"Set reasoning_tokens={reasoning_room} or lower"
-    return "Lower game.talk.tokens or" if "talk" in config.game.stages else "Lower"
+def _room_to_write(checkpoint: Checkpoint, prompt: int) -> int:
+    """The tokens that the context has for reasoning, beside the prompt and any thought."""
+    model, room = checkpoint.model, checkpoint.context - prompt
+    thought = model.thinking_tokens or min(context.THINKING_TOKENS, max(room // 2, 0))
+    return room - thought - SLACK if model.thinks else room
