@@ -25,7 +25,6 @@ from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm import engine as vllm
-from pgg_local.engines.vllm.connection import Connection
 from pgg_local.play import design, replies
 from pgg_local.play.game import Choice, Decision, Game
 from pgg_local.play.prompts import Prompts
@@ -57,7 +56,7 @@ def ours(first: Plan) -> Contender:
     opening = replies.opening(None)
     answers = engine.chat.answers(opening, range(11))
     prompts = [engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP]
-    run_async(engine.read_async(prompts, answers.branches, answers.ids, Variant.of(first.config.seats[0])))
+    run_async(engine.read_async(prompts, answers.branching, Variant.of(first.config.seats[0])))
     run_async(
         engine.write_async([SamplingRequest(engine.chat.tokens(Prompt(chat)), 0, 8) for chat in WARM_UP], 1.0, None)
     )
@@ -173,7 +172,7 @@ def client(first: Plan) -> Contender:
     slots = int(command[command.index("--parallel") + 1])
     server = llamacpp.LlamaServer(command, placement)
     atexit.register(server.close)
-    server.wait_until_ready(Connection(server.url, llamacpp.KEY_VARIABLE, 1, 10, 0, server.key))
+    server.wait_until_ready()
     headers = {"Authorization": f"Bearer {server.key}"}
     http = httpx.Client(base_url=server.url, headers=headers, timeout=600, trust_env=False)
     sampling = {"json_schema": SCHEMA, "max_tokens": 64, "samplers": ["temperature"], "temperature": 1.0}

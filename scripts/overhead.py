@@ -19,19 +19,19 @@ from typing import NoReturn
 import numpy as np
 
 from pgg_local.config.compose import compose
-from pgg_local.engines.answers import Floats, Prefix, Tokens, Values
-from pgg_local.engines.base import BARE, BlockingEngine, Variant
+from pgg_local.engines.answers import Readings, Tokens, Values, Wanted
+from pgg_local.engines.base import Engine, Variant
 from pgg_local.engines.messages import Distribution, Prompt
 from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.pool import EnginePool, EngineSpec
-from pgg_local.engines.scheduling import Stream
+from pgg_local.engines.scheduling import Stream, on_caller_thread
 from pgg_local.errors import RunError
 from pgg_local.terminal import columns
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.run import play_missing, register
 
 
-class InstantEngine(BlockingEngine):
+class InstantEngine(Engine):
     """Answers at random. It is asked as vLLM is, which costs us more than whole batches do."""
 
     streams = True
@@ -40,16 +40,18 @@ class InstantEngine(BlockingEngine):
         super().__init__(spec.checkpoint.chat, spec.context, 10**9, {"engine": "instant"})
         self._random = np.random.default_rng(0)
 
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant = BARE) -> Floats:
-        return np.log(self._random.dirichlet(np.ones(len(ids)), (len(prompts), len(prefixes))))
+    @on_caller_thread
+    def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
+        dirichlet = self._random.dirichlet
+        return {prefix: np.log(dirichlet(np.ones(len(ids)), len(prompts))) for prefix, ids in wanted.items()}
 
-    def constrain(self, *_: object, **__: object) -> NoReturn:
-        raise SystemExit("this measures exact scoring without reasoning")
+    def read_cold(self, *_: object, **__: object) -> None:
+        """The checks at the start are no part of the cost of play."""
 
-    write = constrain
+    async def constrain_async(self, *_: object, **__: object) -> NoReturn:
+        raise RunError("this measures exact scoring without reasoning")
 
-    def close(self) -> None:
-        pass
+    write_async, write_cold = constrain_async, read_cold
 
 
 class Verifying(LanguageModel):

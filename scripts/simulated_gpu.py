@@ -14,7 +14,6 @@ import tempfile
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,12 +76,12 @@ class SimulatedGpu(RequestEngine):
             length = min(max(round(random.lognormal(math.log(47), 0.37)), 2), sampling["max_tokens"])
             tokens = random.choice(self._words, length).tolist()
             tokens[-1:] = self.chat.encode_afresh(sampling["stop"][0])
-            return Reply(self.chat.decode(tokens[:-1]), tokens, [], "stop", sampling["stop"][0])
+            return Reply(tokens, [], "stop", sampling["stop"][0])
         ids, count = sampling["logprob_token_ids"], sampling["max_tokens"]
         rows = [dict(zip(ids, row, strict=True)) for row in np.log(random.dirichlet(np.ones(len(ids)), count)).tolist()]
-        return Reply("", sampling["allowed_token_ids"][:1] * count, rows, "length", None)
+        return Reply(sampling["allowed_token_ids"][:1] * count, rows, "length", None)
 
-    async def complete_async(self, requests: list[Request]) -> list[Reply]:
+    async def submit(self, requests: list[Request]) -> list[Reply]:
         loop = asyncio.get_running_loop()
         sequences = [_Sequence(request, self._reply(request), loop.create_future()) for request in requests]
         self._waiting += sequences
@@ -149,12 +148,6 @@ class SimulatedGpu(RequestEngine):
         for sequence in producing:
             if sequence.written == len(sequence.reply.tokens):
                 self._end(sequence)
-
-    def submit(self, requests: list[Request]) -> Future[list[Reply]]:
-        raise NotImplementedError("virtual time passes only in an event loop")
-
-    def close(self) -> None:
-        pass
 
 
 def play(plan: Plan, lock_step: bool, capacity: int) -> dict[str, float]:

@@ -1,14 +1,16 @@
 """A small tokenizer, and an engine whose behaviour a test plants. Everything above `Engine.read` stays real."""
 
 import json
+from concurrent.futures import Future
 from functools import cache
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pgg_local.config.files import bundled
-from pgg_local.engines.base import BlockingEngine
+from pgg_local.engines.base import Engine
 from pgg_local.engines.messages import Completion
+from pgg_local.engines.scheduling import on_caller_thread
 from pgg_local.play.game import Choice, Decision
 
 CHATML = (
@@ -52,6 +54,13 @@ def decisions(*contributions, reasoning=None):
     return [Decision((Choice(value),), reasoning=reasoning) for value in contributions]
 
 
+def answered(*answer):
+    """What `Supervised.ask` gives, once the process has answered."""
+    future = Future()
+    future.set_result(answer)
+    return future
+
+
 def by_text(text):
     """A distribution over 0 to 10 that changes with every character of the prompt."""
     return np.random.default_rng(list(text.encode())).dirichlet(np.ones(11))
@@ -62,7 +71,7 @@ def by_text_among(*answers):
     return lambda text: dict(zip(answers, np.random.default_rng(list(text.encode())).random(len(answers)), strict=True))
 
 
-class PlantedEngine(BlockingEngine):
+class PlantedEngine(Engine):
     """`behaviour(text)` gives the weight of each answer, and `writer(text, seed)` what it writes.
 
     The weights are a list for the numbers from 0 up, or a dict of any numbers and words.
@@ -73,6 +82,25 @@ class PlantedEngine(BlockingEngine):
         super().__init__(spec.checkpoint.chat, spec.context, capacity, details)
         self.behaviour, self.writer = behaviour, writer
         self.batches, self.closed, self.revision = [], False, spec.checkpoint.model.revision
+
+    async def read_async(self, *arguments):
+        return await on_caller_thread(self.read_wanted)(*arguments)
+
+    async def constrain_async(self, *arguments):
+        return await on_caller_thread(self.constrain)(*arguments)
+
+    async def write_async(self, *arguments):
+        return await on_caller_thread(self.write)(*arguments)
+
+    def read_cold(self, *_):
+        """It refuses, so that `batches` has only what the games asked."""
+
+    write_cold = read_cold
+
+    def read_wanted(self, prompts, wanted, variant):
+        ids = sorted({token for tokens in wanted.values() for token in tokens})
+        table = self.read(prompts, list(wanted), ids, variant)
+        return {prefix: table[:, at, np.searchsorted(ids, wanted[prefix])] for at, prefix in enumerate(wanted)}
 
     def read(self, prompts, prefixes, ids, adapter=None):
         texts = [self.chat.decode(prompt) for prompt in prompts]

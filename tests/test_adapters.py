@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -369,14 +368,10 @@ def test_thinking_and_stages_equal_the_merged_weights(lineup):
 
 def test_an_engine_that_puts_an_adapter_on_bare_requests_is_refused(lineup):
     class Leaking(RequestEngine):
-        def submit(self, requests):
+        async def submit(self, requests):
             shift = float(any(request.variant.adapter for request in requests))
             rows = [{token: -1 - shift * token for token in each.sampling["logprob_token_ids"]} for each in requests]
-            (future := Future()).set_result([Reply("", [0], [row], "length", None) for row in rows])
-            return future
-
-        def close(self):
-            pass
+            return [Reply([0], [row], "length", None) for row in rows]
 
     checkpoint = make_plan(compose([*lineup.keys, "out=/nonexistent/run"])).specs[0].checkpoint
     with pytest.raises(UserError, match="on other requests in its batch"):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from pgg_local.cluster.servers import served
+from pgg_local.cluster.servers import served_together
 from pgg_local.engines import steering
+from pgg_local.engines.base import Variant
 from pgg_local.engines.pool import EnginePool
 from pgg_local.errors import UserError
 from tests import lora, real, steered, thinkers
@@ -35,15 +36,16 @@ def check_that_a_shared_cache_is_refused(engine, vector):
     submit = engine.submit
 
     def sharing(requests):
-        return submit([each if each.variant.steering else each._replace(salt="steering-1-None") for each in requests])
+        salted = Variant(salt="steering-1-None")
+        return submit([each if each.variant.steering else each._replace(variant=salted) for each in requests])
 
     engine.submit = sharing
     with pytest.raises(UserError, match="bare requests moved"):
-        steering.check_engine(engine.read_each, engine.forget, [vector])
+        steering.check_engine(engine, [vector])
 
 
 def test_adapters_thinking_and_stages_equal_the_merged_weights_on_one_server(lineup):
-    with served(thinkers.plan(lineup, "server")) as plan, EnginePool() as pool:
+    with served_together([thinkers.plan(lineup, "server")]) as (plan,), EnginePool() as pool:
         thinkers.check_each_answer_is_exact_given_its_thought(plan, pool, lineup)
         url = plan.specs[0].checkpoint.model.url
         seats = real.seats(pool, *lineup.keys, "engine=server", f"model.url={url}")

@@ -51,11 +51,11 @@ def test_batches_do_not_depend_on_how_long_the_engine_takes(cli, plant, small_mo
     class Late(PlantedEngine):
         async def read_async(self, *arguments):
             await asyncio.sleep(0.01)
-            return self.read(*arguments)
+            return self.read_wanted(*arguments)
 
     class Instant(PlantedEngine):
         async def read_async(self, *arguments):
-            return self.read(*arguments)
+            return self.read_wanted(*arguments)
 
     # At temperature 0 the later games repeat the earlier ones, and so run on from cached scores.
     keys = [*small_model, "games=6", "game.rounds=4", "temperature=0", f"seats.1.chat_template=Hi. {CHATML}"]

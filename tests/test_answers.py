@@ -79,8 +79,8 @@ def test_a_distribution_worked_by_hand():
     table = {(): row({"1": 0.4, "7": 0.1, "}": 0.3})} | dict.fromkeys(answers.prefixes[1:], row({"0": 0.3, "}": 0.1}))
     (found,), (legal_mass,) = answers.distribution(np.array([[table[each] for each in answers.branches]]), 1.0)
     assert (found[1], found[7], found[10], legal_mass) == pytest.approx((0.2, 0.2, 0.6, 0.5))
-    (reading,) = answers.readings(answers.prefixes)
-    whole = answers.whole_mass(answers.legal(np.array([[table[each] for each in answers.prefixes]]), reading))
+    columns = {prefix: np.searchsorted(answers.ids, legal) for prefix, legal in answers.tree.items()}
+    whole = answers.whole_mass({prefix: np.array([table[prefix]])[:, columns[prefix]] for prefix in columns})
     assert whole == pytest.approx([0.4 * 0.1 + 0.1 * 0.1 + 0.4 * 0.3 * 0.1])
 
 

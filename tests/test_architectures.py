@@ -7,6 +7,7 @@ import pytest
 
 from pgg_local.engines.base import SamplingRequest
 from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError
 from tests import real
 from tests.fakes import small_tokenizer, write_model
@@ -64,7 +65,7 @@ def test_reading_and_writing_equal_the_models_own_pass(tmp_path, kind, settings)
                 for prompt in prompts
             ]
             assert engine.read(prompts, prefixes, ids) == pytest.approx(np.array(expected), abs=1e-3)
-        written = engine.write([SamplingRequest(prompt, 0, 5) for prompt in prompts], 0.0, None)
+        written = run_async(engine.write_async([SamplingRequest(prompt, 0, 5) for prompt in prompts], 0.0, None))
         for prompt, completion in zip(prompts, written, strict=True):
             tokens = model.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)[0, len(prompt) :]
             assert completion.text == engine.chat.decode([token for token in tokens.tolist() if token != 1])
@@ -77,7 +78,7 @@ def test_the_cache_is_sized_by_what_latent_attention_really_stores(tmp_path):
     with EnginePool() as pool:
         engine = start(pool, tmp_path, "model.engine_args.cache_gb=0.125")
         engine.read([[5, 6, 7]], [()], [3])
-        assert sum(layer.nbytes for layer in engine._model._pool.values()) == 2**27
+        assert sum(layer.nbytes for layer in engine._model.storage.values()) == 2**27
 
 
 def test_a_config_that_leaves_its_heads_to_the_defaults_plays(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 import pgg_local
 from pgg_local.cluster import servers, vllm_serve
 from pgg_local.config.compose import compose
-from pgg_local.engines import scheduling
+from pgg_local.engines import pool
 from pgg_local.engines.files import weights
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
@@ -25,7 +25,7 @@ from pgg_local.store.folder import open_folders
 from pgg_local.workflows import run
 from pgg_local.workflows.plan import make_plan
 from tests import lora, planted
-from tests.fakes import PlantedEngine
+from tests.fakes import PlantedEngine, answered
 
 
 def test_vllm_spawns_quantises_once_and_finds_ninja(monkeypatch):
@@ -59,9 +59,9 @@ def test_a_gpu_that_only_emulates_bf16_plays_in_fp32(monkeypatch):
 
 def test_a_long_start_says_that_it_goes_on(monkeypatch):
     lines, told = [], threading.Event()
-    monkeypatch.setattr(scheduling, "_EVERY_SECONDS", 0.001)
-    monkeypatch.setattr(scheduling.log, "info", lambda text, *values: lines.append(text % values) or told.set())
-    with scheduling.still("loading X"):
+    monkeypatch.setattr(pool, "_STILL_SECONDS", 0.001)
+    monkeypatch.setattr(pool.log, "info", lambda text, *values: lines.append(text % values) or told.set())
+    with pool.still("loading X"):
         assert told.wait(20)
     assert lines[0] == "Still loading X, after 0 min."
 
@@ -77,7 +77,7 @@ def other_node(monkeypatch, small_model):
                 variables.update(environment)
 
             def ask(self, order):
-                return 1, False, port
+                return answered(1, False, port)
 
         monkeypatch.setattr(servers, "Supervised", Supervised)
         monkeypatch.setattr(servers, "_remote", lambda node: ("127.0.0.1", ["srun"]))

@@ -21,7 +21,6 @@ from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import LLAMACPP, Placement
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
-from pgg_local.engines.vllm.connection import Connection
 from pgg_local.errors import RunError, UserError
 from pgg_local.store.journal import JournalWriter, read_headers
 from tests import lora, real, thinkers
@@ -65,8 +64,7 @@ def served(path, monkeypatch, context=2048):
     command = ["llama-server", "--model", str(path), "--parallel", "2", "--ctx-size", str(2 * context)]
     with closing(llamacpp.LlamaServer(command, Placement(LLAMACPP))) as server:
         monkeypatch.setenv(llamacpp.KEY_VARIABLE, server.key)
-        with closing(Connection(server.url, llamacpp.KEY_VARIABLE, 1, 10, 0)) as connection:
-            server.wait_until_ready(connection)
+        server.wait_until_ready()
         yield f"model.url={server.url}"
 
 

@@ -145,7 +145,7 @@ def test_a_hybrid_model_gets_few_sequences_and_keeps_chunked_prefill(tmp_path, c
     ],
 )
 def test_our_advice_on_memory_never_contradicts_vllms(error, lower):
-    assert ("Lower" in str(worker._explained(error, False))) == lower
+    assert ("Lower" in str(worker.explained(error, False))) == lower
 
 
 def test_a_second_set_of_weights_that_vllm_would_load_is_refused(tmp_path):

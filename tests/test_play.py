@@ -137,7 +137,7 @@ def test_two_models_keep_their_seats_and_work_at_once(cli, plant, small_model, t
         async def read_async(self, *arguments):
             if not self.batches:
                 await asyncio.to_thread(together.wait)
-            return self.read(*arguments)
+            return self.read_wanted(*arguments)
 
     plant(Remote)
     other = [f"opponent={write_model(tmp_path / 'other', note=1)}", "opponent.display_name=Other"]

@@ -1,7 +1,6 @@
 """Replies in vLLM's form, sound and faulty."""
 
 import asyncio
-from concurrent.futures import Future
 
 import pytest
 
@@ -23,18 +22,14 @@ class Echo(RequestEngine):
         super().__init__(CHAT, 100, 100, {})
         self.fault, self.requests = fault, []
 
-    def submit(self, requests):
+    async def submit(self, requests):
         self.requests += requests
         replies = []
         for prompt, sampling, *_ in requests:
             tokens = [sampling.get("allowed_token_ids", [9])[0]] * sampling["max_tokens"]
             rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in IDS} for at in range(len(tokens))]
-            replies.append(Reply("text", tokens, rows, "length", None)._replace(**self.fault))
-        (future := Future()).set_result(replies)
-        return future
-
-    def close(self):
-        pass
+            replies.append(Reply(tokens, rows, "length", None)._replace(**self.fault))
+        return replies
 
 
 def test_each_prefix_is_read_at_its_own_position_with_two_to_a_request():
@@ -63,7 +58,7 @@ def test_a_faulty_reply_is_an_error(fault, message):
 
 
 def written(text, stop, finish_reason, stop_reason):
-    engine = Echo(text="garbled", tokens=CHAT.encode_afresh(text), finish_reason=finish_reason, stop_reason=stop_reason)
+    engine = Echo(tokens=CHAT.encode_afresh(text), finish_reason=finish_reason, stop_reason=stop_reason)
     return asyncio.run(engine.write_async([SamplingRequest([1], 0, 50)], 1.0, stop))[0]
 
 
@@ -92,7 +87,7 @@ def test_cold_writing_is_greedy_and_shares_no_cache():
     texts = [engine.write_cold(SamplingRequest([1], 0, 2)).text for _ in range(2)]
     assert texts == [CHAT.decode([9, 9])] * 2
     assert [request.sampling["temperature"] for request in engine.requests] == [0, 0]
-    assert len({request.salt for request in engine.requests} - {None}) == 2
+    assert len({request.variant.salt for request in engine.requests} - {None}) == 2
 
 
 def test_every_sampling_parameter_is_stated():

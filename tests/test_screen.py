@@ -107,7 +107,7 @@ def test_each_distinct_prefix_goes_through_the_model_once(cli, tmp_path, monkeyp
     def counting(engine, batch):
         before = engine.computed
         yield from prefill(engine, batch)
-        if engine._owner >= 0:  # The checks at the start read their prompts apart from the cache.
+        if not engine._cache.owner.salt:  # The checks at the start read their prompts apart from the cache.
             sequences.extend(tuple(tokens) for tokens, _ in batch)
             computed.append(engine.computed - before)
 

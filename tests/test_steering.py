@@ -88,7 +88,7 @@ def test_an_engine_that_steers_wrongly_is_stopped_at_its_start(cli, lineup, monk
     if fault == "no hook":
         monkeypatch.setattr(loading, "shifted", lambda output, shift: output)
     elif fault == "one cache":
-        monkeypatch.setattr(prefix_cache, "_key", lambda tokens, owner: prefix_cache.packed([0, *tokens]))
+        monkeypatch.setattr(prefix_cache.PrefixCache, "_key", lambda _, tokens: prefix_cache.packed([0, *tokens]))
     else:
         steer = loading.Additions._steer
 

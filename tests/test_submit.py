@@ -20,6 +20,7 @@ from pgg_local.play import design
 from pgg_local.store import manifest
 from pgg_local.workflows.doctor import diagnosis
 from pgg_local.workflows.plan import make_plan
+from tests.fakes import answered
 
 SCRIPTED = ["model=matcher", "opponent=random", "games=2", "game.rounds=2"]
 
@@ -234,13 +235,13 @@ def test_runs_that_are_served_together_get_servers_for_the_longest(monkeypatch, 
 
         def ask(self, order):
             orders.append(order)
-            return len(orders), False, None
+            return answered(len(orders), False, None)
 
         def close(self):
             pass
 
     monkeypatch.setattr(servers, "Supervised", Supervised)
-    monkeypatch.setattr(servers.Connection, "ask", lambda *_: True)
+    monkeypatch.setattr(servers.Connection, "is_ready", lambda *_: True)
     monkeypatch.setattr(servers, "require_playable", lambda *_: None)
     keys = [*downloaded, "opponent.dtype=float32"]
     plans = [make_plan(compose([*keys, f"game.rounds={rounds}", f"out={tmp_path}"])) for rounds in (2, 9)]
@@ -387,14 +388,14 @@ def test_servers_that_share_a_gpu_start_in_turn(monkeypatch, small_model, tmp_pa
             steps.append("start")
 
         def ask(self, order):
-            return 1, shares_gpu, None
+            return answered(1, shares_gpu, None)
 
         def close(self):
             steps.append("close")
 
     monkeypatch.setattr(weights, "are_present", lambda folder: True)
     monkeypatch.setattr(servers, "Supervised", Supervised)
-    monkeypatch.setattr(servers.Connection, "ask", lambda *_: steps.append("ready") or True)
+    monkeypatch.setattr(servers.Connection, "is_ready", lambda *_: steps.append("ready") or True)
     monkeypatch.setattr(servers, "require_playable", lambda *_: None)
     with servers.served_together([make_plan(compose([*small_model, "opponent.dtype=float32", f"out={tmp_path}"]))]):
         assert steps[:2] == ["start", second_step]

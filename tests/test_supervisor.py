@@ -5,11 +5,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from pgg_local.engines.scheduling import run_async
+from pgg_local.engines.vllm.engine import VllmEngine
 from pgg_local.engines.vllm.supervisor import Supervised
-from pgg_local.engines.vllm.worker import Calls
 from pgg_local.errors import RunError
 
 # Like vLLM, it prints, and has a worker that inherits its pipes.
@@ -31,15 +33,15 @@ serve(lambda message: block.name)
 """
 UNORDERED = """
 from pgg_local.engines.vllm.supervisor import channel
-messages, send = channel()
-for _, (number, word) in [next(messages) for _ in range(3)][1::-1]:
+questions, send = channel()
+for number, word in [questions.get() for _ in range(3)][1::-1]:
     send({number: word})
 """
 OWNER = """
 import os, time
 from pgg_local.engines.vllm.supervisor import Supervised
 process = Supervised("holder", os.environ)
-print(*process.ask(0)[:2], flush=True)
+print(*process.ask(0).result(30)[:2], flush=True)
 time.sleep(600)
 """
 
@@ -67,7 +69,7 @@ def wait_until_gone(*pids):
 
 def test_lines_from_a_prolog_are_not_taken_for_replies():
     process = Supervised("holder", os.environ, ["sh", "-c", 'echo Welcome; printf "no newline"; exec "$@"', "sh"])
-    *pids, echo = process.ask({"text": "é\n"})
+    *pids, echo = process.ask({"text": "é\n"}).result(30)
     process.close()
     assert echo == {"text": "é\n"}
     wait_until_gone(*pids)
@@ -75,10 +77,10 @@ def test_lines_from_a_prolog_are_not_taken_for_replies():
 
 def test_a_killed_process_is_an_error_and_leaves_no_worker():
     process = Supervised("holder", os.environ)
-    pid, worker, _ = process.ask(0)
+    pid, worker, _ = process.ask(0).result(30)
     os.kill(pid, 9)
     with pytest.raises(EOFError, match="ended with status"):
-        process.ask(0)
+        process.ask(0).result(30)
     wait_until_gone(worker)
 
 
@@ -94,7 +96,7 @@ def test_nothing_outlives_a_killed_player(tmp_path):
 def test_shared_memory_is_freed_even_if_a_worker_must_be_killed(tmp_path):
     (tmp_path / "sharer.py").write_text(SHARER, encoding="utf-8")
     process = Supervised("sharer", os.environ)
-    block = Path("/dev/shm") / process.ask(0)
+    block = Path("/dev/shm") / process.ask(0).result(30)
     assert block.exists()
     process.close()
     assert not block.exists()
@@ -102,9 +104,16 @@ def test_shared_memory_is_freed_even_if_a_worker_must_be_killed(tmp_path):
 
 def test_a_worker_answers_in_any_order_and_its_death_fails_every_open_call(tmp_path):
     (tmp_path / "unordered.py").write_text(UNORDERED, encoding="utf-8")
-    calls = Calls(Supervised("unordered", os.environ))
-    first, second, unanswered = (calls.make("echo", word) for word in ("a", "b", "c"))
+    process = Supervised("unordered", os.environ)
+    first, second, unanswered = map(process.ask, "abc")
     assert (first.result(30), second.result(30)) == ("a", "b")
-    for call in (unanswered, calls.make("echo", "later")):
-        with pytest.raises(RunError, match="ended with status"):
+    for call in (unanswered, process.ask("later")):
+        with pytest.raises(EOFError, match="ended with status"):
             call.result(30)
+
+
+def test_the_death_of_vllms_worker_is_a_fault_of_the_run(tmp_path):
+    (tmp_path / "dying.py").write_text("raise SystemExit(3)", encoding="utf-8")
+    engine = SimpleNamespace(_worker=Supervised("dying", os.environ))
+    with pytest.raises(RunError, match="ended with status 3, as it does when memory runs out"):
+        run_async(VllmEngine._call(engine, "forget"))

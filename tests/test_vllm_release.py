@@ -74,7 +74,7 @@ def test_every_sampling_parameter_exists():
     chat = Chat(ChatTemplate("small", CHATML, {}, {}), small_tokenizer(), [1])
     answers = chat.answers('{"contribution": ', range(11))
     writings = [SamplingRequest([1], 0, 5)]
-    made = requests.reading([[1]], answers.branches, answers.ids) + requests.writing(writings, 1.0, '"', chat)
+    made = requests.reading([[1]], answers.branching) + requests.writing(writings, 1.0, '"', chat)
     made += requests.constraining(writings, answers, 1.0)
     passed = {name for request in made for name in request.sampling}
     assert passed | {"detokenize", "output_kind"} <= members("sampling_params.py", "SamplingParams")

@@ -1,16 +1,16 @@
 """Word answers and unusual ranges, from their tokens to each engine's distribution."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from pgg_local.engines.answers import MOST_IDS
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.vllm.requests import MOST_IDS, reading
 from pgg_local.errors import UserError
 from tests import real
 from tests.test_answers import small
@@ -37,9 +37,14 @@ def test_every_answer_is_legal_as_the_tokenizer_spells_it(family, closing):
             whole = chat.encode(chat.render(PROMPT.messages) + reply(value, closing))
             assert whole[: len(prompt)] == prompt
             assert answers.value_of(whole[len(prompt) :]) == value
-        readings = answers.readings(answers.branches)
-        assert [prefix for reading in readings for prefix in reading.prefixes] == answers.branches
-        assert all(len(reading.ids) <= MOST_IDS or len(reading.prefixes) == 1 for reading in readings)
+        read = defaultdict(set)
+        for tokens, sampling, _ in reading([[]], answers.branching):
+            assert len(sampling["logprob_token_ids"]) <= MOST_IDS
+            forced = sampling["allowed_token_ids"] if sampling["max_tokens"] == 2 else []
+            for prefix in (tokens, tokens + forced):
+                read[tuple(prefix)].update(sampling["logprob_token_ids"])
+        assert read.keys() == set(answers.branches)
+        assert all(read[prefix] >= set(legal) for prefix, legal in answers.branching.items())
         assert chat.answers(OPENING, values, closing) is answers
 
 
@@ -86,11 +91,11 @@ def engine(request, folder):
         if request.param != "server":
             yield real.start(pool, *keys, f"engine={request.param}")
             return
-        from pgg_local.cluster.servers import served
+        from pgg_local.cluster.servers import served_together
         from pgg_local.config.compose import compose
         from pgg_local.workflows.plan import make_plan
 
-        with served(make_plan(compose([*keys, f"out={folder.parent / 'run'}"]))) as plan:
+        with served_together([make_plan(compose([*keys, f"out={folder.parent / 'run'}"]))]) as (plan,):
             yield real.Blocking(pool.models([plan.specs[0]], "server")[0])
 
 

@@ -7,16 +7,14 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 
 from pgg_local.cluster import resources, slurm, vllm_serve
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware
 from pgg_local.engines.base import adapters_in
-from pgg_local.engines.pool import EngineSpec, checked_weights, largest, long_models, variants_of
-from pgg_local.engines.scheduling import in_new_thread, still
+from pgg_local.engines.pool import EngineSpec, checked_weights, largest, long_models, still, variants_of
 from pgg_local.engines.vllm.connection import Connection
 from pgg_local.engines.vllm.server import KEY_VARIABLE
 from pgg_local.engines.vllm.supervisor import Supervised
@@ -46,7 +44,7 @@ class _Server:
         adapters = adapters_in(variants_of(model, specs))
         # The key goes through a pipe, since every user of a node can read a command line.
         order = (models, model, largest(model, specs).context, adapters, self._host, key, bool(node))
-        self._started = in_new_thread(partial(self.process.ask, order))
+        self._started = self.process.ask(order)
 
     def has_started(self) -> bool:
         """Whether its address is known."""
@@ -68,9 +66,7 @@ class _Server:
         return True
 
     def is_ready(self) -> bool:
-        with closing(Connection(self.url, KEY_VARIABLE, 1, timeout=10, retries=0)) as connection, suppress(RunError):
-            return bool(connection.ask("/health"))
-        return False
+        return Connection(self.url, KEY_VARIABLE, 1, timeout=10, retries=0).is_ready()
 
 
 def _remote(node: int) -> tuple[str, list[str]]:

@@ -1,20 +1,30 @@
-"""What every engine implements: three methods over tokens."""
+"""What every engine implements: three coroutines over tokens."""
 
+import bisect
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from pgg_local.caveats import Caveat
 from pgg_local.config.model import Model, Steering
 from pgg_local.config.schema import Sampler
-from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
+from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import adapters
 from pgg_local.engines.files.adapters import Adapter
-from pgg_local.engines.messages import Completion, Distribution
-from pgg_local.engines.scheduling import in_caller_thread
+from pgg_local.engines.messages import Completion, Distribution, Finish
+from pgg_local.engines.scheduling import run_async
+from pgg_local.errors import RunError
+
+
+class RefusedError(RunError):
+    """A server refuses a request, or answers as another kind of server would. Asking again is no use."""
 
 
 class Variant(NamedTuple):
@@ -22,11 +32,16 @@ class Variant(NamedTuple):
 
     adapter: Adapter | None = None
     steering: Steering | None = None
+    salt: str | None = None
 
     @classmethod
     def of(cls, model: Model) -> Self:
         """The variant of a model whose files have been read."""
         return cls(adapters.of(model), model.steering if model.steers else None)
+
+    def cold(self) -> Self:
+        """The same with a salt of its own. Its requests find nothing in the cache, and leave nothing for a game."""
+        return self._replace(salt=secrets.token_hex(16))
 
 
 #: The weights as they are.
@@ -65,11 +80,10 @@ class Engine(ABC):
         #: For its tokenizer. Prompts are rendered by each `LanguageModel`, with a template of its own.
         self.chat = chat
         #: The longest sequence that it takes, and the number of tokens that its cache holds.
-        self.context = context
-        self.capacity = capacity
-        #: For the journal's header: at least `engine`, `device` and `dtype`. vLLM adds the `context` that it has.
+        self.context, self.capacity = context, capacity
+        #: For the journal's header: at least `engine`, `device` and `dtype`. A server adds the `context` that it has.
         self.details = details
-        #: What its start gave reason to doubt. The pool prints these, and each run that uses it records them.
+        #: What its start gave reason to doubt. Each run that uses it records these.
         self.caveats: list[Caveat] = []
         #: Tokens that went through the model, where the engine can tell.
         self.computed = 0
@@ -78,84 +92,66 @@ class Engine(ABC):
         #: The batch noise of each set of prompts for which it was measured.
         self.noise: dict[Hashable, float] = {}
 
+    @abstractmethod
+    async def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
+        """The raw log-probabilities of the tokens that are `wanted`, after each prompt followed by each prefix."""
+
+    @abstractmethod
+    async def constrain_async(self, batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]:
+        """The tokens of one answer to each request, sampled under `answers`."""
+
+    @abstractmethod
+    async def write_async(self, batch: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
+        """Unconstrained text for each request, up to and including `stop`."""
+
     def forget(self) -> None:
         """Drop all that earlier requests left behind, so that the next ones start cold."""
         self.scored.clear()
         self.computed = 0
 
-    @abstractmethod
-    async def read_async(
-        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant
-    ) -> Floats:
-        """Raw log-probabilities [prompt, prefix, id] of `ids`, after each prompt followed by each prefix."""
+    def close(self) -> None:  # noqa: B027
+        """Free the model, if it is ours."""
 
-    @abstractmethod
-    async def constrain_async(
-        self, requests: list[SamplingRequest], answers: Answers, temperature: float
-    ) -> list[Tokens]:
-        """The tokens of one answer to each request, sampled under `answers`."""
+    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant = BARE) -> Floats:
+        """The table [prompt, prefix, id] of raw log-probabilities, for the checks that run before the games."""
+        readings = run_async(self.read_async(prompts, dict.fromkeys(prefixes, ids), variant))
+        return np.stack([readings[prefix] for prefix in prefixes], axis=1)
 
-    @abstractmethod
-    async def write_async(
-        self, requests: list[SamplingRequest], temperature: float, stop: str | None
-    ) -> list[Completion]:
-        """Unconstrained text for each request, up to and including `stop`."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Free the model."""
-
-    async def read_legal(
-        self, prompts: list[Tokens], answers: Answers, prefixes: list[Prefix], variant: Variant
-    ) -> dict[Prefix, Floats]:
-        """After each of `prefixes`, the raw log-probabilities [prompt, token] of the tokens that are legal there."""
-        legal: dict[Prefix, Floats] = {}
-        for reading in answers.readings(prefixes):
-            legal |= answers.legal(await self.read_async(prompts, reading.prefixes, reading.ids, variant), reading)
-        return legal
+    def read_each(self, requests: Sequence[tuple[Tokens, Variant]], ids: list[int]) -> Floats:
+        """The table [prompt, id] for prompts that each have their own variant. vLLM reads them in one batch."""
+        return np.stack([self.read([prompt], [()], ids, variant)[0, 0] for prompt, variant in requests])
 
     def read_cold(
         self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], variant: Variant
     ) -> Floats | None:
-        """A reading of the last of `batches`, which share cached keys with each other and with no other request.
-
-        It is None from an engine that cannot keep them apart.
-        """
+        """`read` of the last of `batches`, which share cached keys only with each other. A server may refuse that."""
+        cold = variant.cold()
+        with suppress(RefusedError):
+            return [self.read(prompts, prefixes, ids, cold) for prompts in batches][-1]
         return None
 
     def write_cold(self, request: SamplingRequest) -> Completion | None:
-        """The likeliest text for a request that shares cached keys with no other, and so changes no game.
-
-        It is None from an engine that cannot keep it apart.
-        """
+        """The likeliest text for a request that shares cached keys with no other. A server may refuse that."""
+        with suppress(RefusedError):
+            return run_async(self.write_async([request._replace(variant=request.variant.cold())], 0.0, None))[0]
         return None
 
+    def completion(self, tokens: Tokens, finish: Finish, stop: str | None) -> Completion:
+        """Written tokens as text, cut after the first `stop`. `finish` is why the engine says that they end."""
+        # Decoded after a letter, because sentencepiece drops a space at the start of a text.
+        letter = self.chat.encode_afresh("a")
+        start = len(self.chat.decode(letter))
 
-class BlockingEngine(Engine):
-    """An engine that computes in this process, a batch at a time, on the thread that called `run_async`."""
+        def text_of(count: int) -> str:
+            return self.chat.decode(letter + tokens[:count])[start:]
 
-    @abstractmethod
-    def read(
-        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant = BARE
-    ) -> Floats: ...
-
-    @abstractmethod
-    def constrain(self, requests: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]: ...
-
-    @abstractmethod
-    def write(self, requests: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]: ...
-
-    async def read_async(
-        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant
-    ) -> Floats:
-        return await in_caller_thread(self.read, prompts, prefixes, ids, variant)
-
-    async def constrain_async(
-        self, requests: list[SamplingRequest], answers: Answers, temperature: float
-    ) -> list[Tokens]:
-        return await in_caller_thread(self.constrain, requests, answers, temperature)
-
-    async def write_async(
-        self, requests: list[SamplingRequest], temperature: float, stop: str | None
-    ) -> list[Completion]:
-        return await in_caller_thread(self.write, requests, temperature, stop)
+        text = text_of(len(tokens))
+        if finish == "eos" and not (stop and text.endswith(stop)):  # A stop may itself end the turn, and is then kept.
+            text = text_of(len(tokens) - 1)
+        if stop and stop in text:
+            # vLLM writes on past a stop that its own tokenizer garbles.
+            count = bisect.bisect_left(range(len(tokens)), True, key=lambda length: stop in text_of(length))
+            return Completion(text[: text.index(stop) + len(stop)], count, "stop")
+        if finish == "stop":
+            raise RunError(f"the engine stopped at {stop!r}, which its tokens do not spell in our tokenizer")
+        return Completion(text, len(tokens), finish)

@@ -14,8 +14,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,17 +23,18 @@ import numpy as np
 from pgg_local.caveats import Caveat
 from pgg_local.config.gguf_header import parts, read_header
 from pgg_local.config.schema import Model
-from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens, checked
-from pgg_local.engines.base import Engine, SamplingRequest, Variant
+from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted, checked
+from pgg_local.engines.base import Engine, RefusedError, SamplingRequest, Variant
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import LLAMA_SERVER, LLAMACPP, NO_LLAMA_SERVER, Placement, visible_devices
-from pgg_local.engines.messages import Completion
+from pgg_local.engines.messages import Completion, Finish
+from pgg_local.engines.pool import EngineSpec
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.template import PROBE
 from pgg_local.engines.transformers.prefix_cache import common_length, packed
-from pgg_local.engines.vllm.connection import Connection, ForeignReplyError, RefusedError, settings
-from pgg_local.engines.vllm.requests import Reply, visits, written
+from pgg_local.engines.vllm.connection import Connection, settings
+from pgg_local.engines.vllm.requests import visits
 from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import RunError, UserError
 
@@ -54,6 +54,7 @@ _PLAIN |= {"backend_sampling": False, "n_cache_reuse": 0, "n_indent": 0, "t_max_
 # The server parses each reply as a chat message, and fails on one that is not UTF-8. This parser reads nothing.
 _PLAIN["chat_parser"] = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 _FIELDS = ["tokens", "completion_probabilities", "stop_type", "tokens_evaluated", "id_slot", "timings"]
+_FINISHES: dict[str, Finish] = {"limit": "length", "word": "stop"}
 # The likeliest tokens whose log-probabilities each request returns. A legal token beyond them costs a second request.
 _LISTED = 128
 # A bias that lifts a token above all that lack it.
@@ -100,28 +101,30 @@ def _environment(placement: Placement) -> dict[str, str]:
 class LlamaServer:
     """A server of our own, on loopback and with a random key."""
 
-    def __init__(self, command: Sequence[str], placement: Placement) -> None:
+    def __init__(self, command: Sequence[str], placement: Placement, timeout: float = 600) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             host, port = free.getsockname()
         self.url, self.key = f"http://{host}:{port}", secrets.token_urlsafe(32)
+        self.connection = Connection(self.url, KEY_VARIABLE, _MOST_SLOTS, timeout, 1, self.key)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         environment = _environment(placement) | {KEY_VARIABLE: self.key}
-        self.process = Supervised([*command, "--host", host, "--port", str(port)], environment, errors=self._log)
+        self._process = Supervised([*command, "--host", host, "--port", str(port)], environment, errors=self._log)
 
-    def wait_until_ready(self, connection: Connection) -> None:
-        while self.process.running:
-            with suppress(RunError):
-                connection.ask("/health", retries=0)
-                return
+    def wait_until_ready(self) -> None:
+        while not self.connection.is_ready():
+            if self.last_words():
+                raise UserError(f"{LLAMA_SERVER} cannot load this model: {self.last_words()}. A newer llama.cpp may.")
             time.sleep(0.1)
-        raise UserError(f"{LLAMA_SERVER} cannot load this model: {self.last_words()}. A newer llama.cpp may.")
 
-    def last_words(self) -> str:
+    def last_words(self) -> str | None:
+        """The end of its log, if it has ended."""
+        if self._process.running:
+            return None
         self._log.seek(0)
         return " ".join(self._log.read().decode(errors="replace").split())[-600:].rstrip(".") or "it logged no error"
 
     def close(self) -> None:
-        self.process.close()
+        self._process.close()
         self._log.close()
 
 
@@ -139,75 +142,65 @@ def device(model: Model, placement: Placement) -> str:
 class LlamaCppEngine(Engine):
     """Starts or finds a server, checks it, and sends it our requests."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, path: Path, context: int, placement: Placement, variants: Sequence[Variant] = ()
-    ) -> None:
+    def __init__(self, spec: EngineSpec, path: Path, placement: Placement, variants: Sequence[Variant]) -> None:
+        checkpoint, context = spec
         model = checkpoint.model
         _, timeout, retries = settings(model)
-        details = {
-            "engine": LLAMACPP,
-            "device": "a server" if model.url else device(model, placement),
-            "dtype": model.gguf,
-        }
-        super().__init__(checkpoint.chat, context, 0, details)
-        self._is_cold = False
-        command = [*server_command(checkpoint, path, context, details["device"] == "cpu"), *_NO_TEMPLATE]
-        self._server = None if model.url else LlamaServer(command, placement)
-        with ExitStack() as on_failure:
+        hardware = "a server" if model.url else device(model, placement)
+        super().__init__(checkpoint.chat, context, 0, {"engine": LLAMACPP, "device": hardware, "dtype": model.gguf})
+        self._server = None
+        if model.url:
+            self._connection = Connection(model.url, KEY_VARIABLE, _MOST_SLOTS, timeout, retries)
+        else:
+            command = [*server_command(checkpoint, path, context, hardware == "cpu"), *_NO_TEMPLATE]
+            self._server = LlamaServer(command, placement, timeout)
+            self._connection = self._server.connection
+        try:
             if self._server:
-                on_failure.callback(self._server.close)
-                self._connection = Connection(self._server.url, KEY_VARIABLE, _MOST_SLOTS, timeout, 1, self._server.key)
-            else:
-                self._connection = Connection(str(model.url), KEY_VARIABLE, _MOST_SLOTS, timeout, retries)
-            on_failure.callback(self._connection.close)
-            if self._server:
-                self._server.wait_until_ready(self._connection)
-            try:
-                self._check_server(checkpoint, path)
-            except (ForeignReplyError, RefusedError, LookupError, TypeError) as error:
-                raise UserError(
-                    f"a GGUF model needs llama.cpp's {LLAMA_SERVER}, and the server at {self._connection.url} does "
-                    f"not answer as that does: {error}."
-                ) from None
-            on_failure.pop_all()
+                self._server.wait_until_ready()
+            run_async(self._check_server(model, path))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RefusedError | LookupError | TypeError):
+                problem = f"{self._connection} does not answer as that does: {error}"
+                raise UserError(f"a GGUF model needs llama.cpp's {LLAMA_SERVER}, and {problem}.") from None
+            raise
 
-    def _get(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return self._connection.json(self._connection.ask(path, body, retries=2))
+    async def _get(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return await self._connection.ask(path, body, retries=2)
 
-    def _check_server(self, checkpoint: Checkpoint, path: Path) -> None:
+    async def _check_server(self, model: Model, path: Path) -> None:
         """Learn the server's slots, and refuse one with too short a context, other weights or other tokens."""
-        server, properties = f"the server at {self._connection.url}", self._get("/props")
+        properties = await self._get("/props")
         self.slots, context = properties["total_slots"], properties["default_generation_settings"]["n_ctx"]
         self.capacity = self.slots * self.context
-        self._forget_slots()
+        self._empty_slots(salt=None)
         self.details |= {"context": context, "llama.cpp": properties["build_info"]}
         if context < self.context:
             raise UserError(
-                f"a game can take {self.context:,} tokens, and a slot of {server} holds {context:,}. "
-                f"Start it with --parallel {self.slots} --ctx-size {self.slots * self.context}."
+                f"a game can take {self.context:,} tokens, and a slot of {self._connection} holds {context:,}. "
+                f"Start it with --parallel {self.slots} --ctx-size {self.capacity}."
             )
-        if not self._server:
-            self._check_weights(checkpoint, path, Path(properties["model_path"]))
-        self._check_tokens(self.chat.render(PROBE) + _SAMPLE)
+        if model.url:
+            await self._check_weights(model, path, Path(properties["model_path"]))
+        await self._check_tokens(self.chat.render(PROBE) + _SAMPLE)
 
-    def _check_weights(self, checkpoint: Checkpoint, ours: Path, theirs: Path) -> None:
+    async def _check_weights(self, model: Model, ours: Path, theirs: Path) -> None:
         """Compare the server's file with ours: by content where this machine sees it, and else by size."""
-        model, server = checkpoint.model, f"the server at {self._connection.url}"
-        tensor_bytes = self._get("/v1/models")["data"][0]["meta"]["size"]
-        is_visible = theirs.is_absolute() and os.access(theirs, os.R_OK)
-        is_same = hub.content_hash(theirs) == hub.content_hash(ours) if is_visible else True
-        if not is_same or tensor_bytes != sum(read_header(part).tensor_bytes for part in parts(ours)):
-            raise UserError(f"{server} holds {theirs.name!r}, which is not {model.id}. Check the url.")
-        if any(adapter["scale"] for adapter in self._get("/lora-adapters")):
-            raise UserError(f"{server} puts an adapter on {model.id}. Start it without --lora.")
-        self.details["revision_verified"] = is_visible
+        tensor_bytes = (await self._get("/v1/models"))["data"][0]["meta"]["size"]
+        self.details["revision_verified"] = is_visible = theirs.is_absolute() and os.access(theirs, os.R_OK)
+        differs = is_visible and hub.content_hash(theirs) != hub.content_hash(ours)
+        if differs or tensor_bytes != sum(read_header(part).tensor_bytes for part in parts(ours)):
+            raise UserError(f"{self._connection} holds {theirs.name!r}, which is not {model.id}. Check the url.")
+        if any(adapter["scale"] for adapter in await self._get("/lora-adapters")):
+            raise UserError(f"{self._connection} puts an adapter on {model.id}. Start it without --lora.")
         if not is_visible:
             text = f"the server of {model.name} has a file of the right size. The run takes its content on trust."
             self.caveats.append(Caveat("Unverified weights", text))
 
-    def _check_tokens(self, text: str) -> None:
-        ours = self.chat.encode(text)
-        theirs = self._get("/tokenize", {"content": text, "add_special": False, "parse_special": True})["tokens"]
+    async def _check_tokens(self, text: str) -> None:
+        ours, body = self.chat.encode(text), {"content": text, "add_special": False, "parse_special": True}
+        theirs = (await self._get("/tokenize", body))["tokens"]
         if ours != theirs:
             differing = self.chat.decode(ours[common_length(packed(ours), packed(theirs)) :][:8])
             raise UserError(
@@ -215,13 +208,13 @@ class LlamaCppEngine(Engine):
                 "may read its tokenizer rightly. Otherwise use the model's safetensors version."
             )
 
-    def _forget_slots(self) -> None:
-        #: The conversation in each slot. A slot that holds none is asked to ignore its cache.
-        self._held = dict.fromkeys(range(int(self.slots)), b"")
+    def _empty_slots(self, salt: str | None) -> None:
+        #: The conversation in each slot, and the salt that they all have. An empty slot is asked to ignore its cache.
+        self._held, self._salt = dict.fromkeys(range(int(self.slots)), b""), salt
 
     def forget(self) -> None:
         super().forget()
-        self._forget_slots()
+        self._empty_slots(salt=None)
 
     def _hold(self, slot: int, prompt: Tokens) -> None:
         """Note a slot's prompt up to its last end of a turn, since the next may leave out a thought after that."""
@@ -236,16 +229,19 @@ class LlamaCppEngine(Engine):
         return max(fitting, key=common.__getitem__, default=None)
 
     async def _on_slots(
-        self, prompts: Sequence[Tokens], work: Callable[[int, Ask], Awaitable[T]], writes: bool = False
+        self, prompts: list[Tokens], salt: str | None, work: Callable[[int, Ask], Awaitable[T]], writes: bool = False
     ) -> list[T]:
         """`work` for each prompt's number, with the means to ask its slot. Only readings queue for one slot."""
-        cold = {slot for slot, held in self._held.items() if not held}
+        if salt != self._salt:
+            self._empty_slots(salt)
+        empty = {slot for slot, held in self._held.items() if not held}
         queues: dict[int, list[int]] = {}
         without_slot, results = [], {}
         for number, prompt in enumerate(prompts):
             slot = self._slot_for(prompt, queues if writes else ())
-            if slot is None and self._is_cold:
-                slot = number % len(self._held)
+            if salt:  # These are a run's first prompts. They must not reach the conversations in the server's memory.
+                await self._check_tokens(self.chat.decode(prompt))
+                slot = number % len(self._held) if slot is None else slot
             if slot is None:
                 without_slot.append(number)
             else:
@@ -255,9 +251,9 @@ class LlamaCppEngine(Engine):
         async def in_turn(slot: int, numbers: list[int]) -> None:
             async def ask(tokens: Tokens, sampling: dict[str, Any]) -> dict[str, Any]:
                 nonlocal slot
-                reply = await self._complete(tokens, sampling | {"id_slot": slot, "cache_prompt": slot not in cold})
+                reply = await self._complete(tokens, sampling | {"id_slot": slot, "cache_prompt": slot not in empty})
                 slot = reply["id_slot"]
-                cold.discard(slot)
+                empty.discard(slot)
                 return reply
 
             for number in numbers:
@@ -274,16 +270,13 @@ class LlamaCppEngine(Engine):
     async def _complete(self, tokens: Tokens, sampling: dict[str, Any]) -> dict[str, Any]:
         body = _PLAIN | sampling | {"prompt": tokens, "return_tokens": True, "response_fields": _FIELDS}
         try:
-            replies: list[dict[str, Any]] = await asyncio.wrap_future(
-                self._connection.post_all("/completion", [body], list)
-            )
+            reply: dict[str, Any] = await self._connection.ask("/completion", body)
         except RunError:
             await asyncio.sleep(1)  # For a supervisor to notice that its server has ended.
-            if self._server and not self._server.process.running:
-                last_words = self._server.last_words()
+            last_words = self._server and self._server.last_words()
+            if last_words:
                 raise RunError(f"{LLAMA_SERVER} ended, as it does when memory runs out: {last_words}") from None
             raise
-        (reply,) = replies
         is_cut = reply["stop_type"] == "limit" and len(reply["tokens"]) < sampling["n_predict"]
         if is_cut or reply["tokens_evaluated"] != len(tokens):
             raise RunError(f"{LLAMA_SERVER} cut a prompt or a reply short. Check its --ctx-size and --n-predict")
@@ -295,14 +288,14 @@ class LlamaCppEngine(Engine):
         text = self.chat.decode([token])
         return text.isascii() and text not in self.chat.control_tokens and token not in self.chat.eos
 
-    async def _read_prompt(self, ask: Ask, prompt: Tokens, wanted: Mapping[Prefix, Tokens]) -> dict[Prefix, Floats]:
+    async def _read_prompt(self, ask: Ask, prompt: Tokens, wanted: Wanted) -> dict[Prefix, Floats]:
         """The raw log-probabilities of the tokens that are `wanted` after each prefix.
 
         A request reports those of the likeliest tokens, and that of one which it is forced to write. It also reads
         the position after that token.
         """
         rows: dict[Prefix, Floats] = {}
-        for visit in visits(list(wanted), self._is_ascii):
+        for visit in visits(wanted, self._is_ascii):
             candidates = [*visit[-1][len(visit[0]) :], *wanted[visit[0]], self.chat.encode_afresh("0")[-1]]
             forced = next(filter(self._is_ascii, candidates))
             sampling = {"samplers": ["top_k"], "top_k": 1, "logit_bias": [[forced, _BIAS]], "n_probs": _LISTED}
@@ -321,81 +314,37 @@ class LlamaCppEngine(Engine):
                 rows[prefix] = np.array([known[token] for token in wanted[prefix]])
         return rows
 
-    async def _read(self, prompts: list[Tokens], wanted: Mapping[Prefix, Tokens]) -> dict[Prefix, Floats]:
-        rows = await self._on_slots(prompts, lambda number, ask: self._read_prompt(ask, prompts[number], wanted))
+    async def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
+        rows = await self._on_slots(prompts, variant.salt, lambda at, ask: self._read_prompt(ask, prompts[at], wanted))
         return {prefix: np.stack([row[prefix] for row in rows]) for prefix in wanted}
 
-    async def read_async(
-        self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant
-    ) -> Floats:
-        logprobs = await self._read(prompts, dict.fromkeys(prefixes, ids))
-        return np.stack([logprobs[prefix] for prefix in prefixes], axis=1)
-
-    async def read_legal(
-        self, prompts: list[Tokens], answers: Answers, prefixes: list[Prefix], variant: Variant
-    ) -> dict[Prefix, Floats]:
-        logprobs = await self._read(prompts, {prefix: answers.allowed_after(prefix) for prefix in prefixes})
-        return {prefix: checked(rows) for prefix, rows in logprobs.items()}
-
-    async def constrain_async(
-        self, requests: list[SamplingRequest], answers: Answers, temperature: float
-    ) -> list[Tokens]:
+    async def constrain_async(self, batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]:
         async def sample(number: int, ask: Ask) -> Tokens:
-            random, prefix = np.random.default_rng(requests[number].seed), Prefix()
+            random, prefix = np.random.default_rng(batch[number].seed), Prefix()
             while not answers.is_whole(prefix):
-                allowed = answers.allowed_after(prefix)
-                logprobs = np.zeros(1)
+                allowed, logprobs = answers.tree[prefix], np.zeros(1)
                 if len(allowed) > 1:
-                    logprobs = (await self._read_prompt(ask, requests[number].tokens, {prefix: allowed}))[prefix]
+                    logprobs = (await self._read_prompt(ask, batch[number].tokens, {prefix: allowed}))[prefix]
                 gumbel_max = checked(logprobs[None])[0] + temperature * random.gumbel(size=len(allowed))
                 prefix += (allowed[gumbel_max.argmax()],)
             return list(prefix)
 
-        return await self._on_slots([request.tokens for request in requests], sample)
+        return await self._on_slots([request.tokens for request in batch], batch[0].variant.salt, sample)
 
-    async def write_async(
-        self, requests: list[SamplingRequest], temperature: float, stop: str | None
-    ) -> list[Completion]:
+    async def write_async(self, batch: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
         async def write(number: int, ask: Ask) -> Completion:
-            request = requests[number]
+            request = batch[number]
             sampling = {"samplers": ["temperature", "top_p"], "temperature": temperature, "top_p": request.top_p}
             # The largest seed stands for a random one.
             sampling |= {"seed": request.seed % (2**32 - 1), "n_predict": request.budget, "logit_bias": []}
             # The server would not see a stop in control tokens that it is not told to keep.
             sampling |= {"stop": [stop] if stop else [], "preserved_tokens": self.chat.control_tokens if stop else []}
             reply = await ask(request.tokens, sampling)
-            finish = "length" if reply["stop_type"] == "limit" else "stop"
-            stopped_at = stop if reply["stop_type"] == "word" else None
-            return written(Reply("", reply["tokens"], [], finish, stopped_at), stop, self.chat)
+            return self.completion(reply["tokens"], _FINISHES.get(reply["stop_type"], "eos"), stop)
 
-        return await self._on_slots([request.tokens for request in requests], write, writes=True)
-
-    @contextmanager
-    def _cold(self, prompts: Sequence[Tokens]) -> Iterator[None]:
-        """Keep requests apart from all others. Such prompts are a run's first, so their tokens are also checked."""
-        for prompt in prompts:
-            self._check_tokens(self.chat.decode(prompt))
-        self._forget_slots()
-        self._is_cold = True
-        try:
-            yield
-        finally:
-            self._is_cold = False
-            self._forget_slots()
-
-    def read_cold(
-        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], variant: Variant
-    ) -> Floats | None:
-        with self._cold(batches[-1]):
-            readings = [run_async(self.read_async(prompts, prefixes, ids, variant)) for prompts in batches]
-        return readings[-1]
-
-    def write_cold(self, request: SamplingRequest) -> Completion | None:
-        with self._cold([request.tokens]):
-            return run_async(self.write_async([request], 0.0, None))[0]
+        return await self._on_slots([request.tokens for request in batch], batch[0].variant.salt, write, writes=True)
 
     def close(self) -> None:
-        self._connection.close()
         if self._server:
             self._server.close()
 

@@ -5,6 +5,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+#: Where generated text ends: with the stop string, at the model's end of turn, or at the budget.
+Finish = Literal["stop", "eos", "length"]
+
 
 class Message(NamedTuple):
     """One turn of a conversation."""
@@ -32,11 +35,11 @@ class Distribution(NamedTuple):
 
 
 class Completion(NamedTuple):
-    """Generated text. It ends with the stop string, at the model's end of turn, or at the budget."""
+    """Generated text, and the number of its tokens."""
 
     text: str
     tokens: int
-    finish: Literal["stop", "eos", "length"]
+    finish: Finish
 
 
 def digest(messages: Sequence[Message]) -> str:

@@ -35,43 +35,36 @@ def _measure(tokens: int) -> None:
         count.tokens = max(count.tokens, tokens)
 
 
-def settings(checkpoint: Checkpoint) -> str:
-    """All that tells a model from the others on its engine. Seats that agree on it share batches and scores."""
-    return checkpoint.model.model_dump_json(exclude={"display_name"})
-
-
 class LanguageModel:
     """Turns conversations into tokens and replies into answers. Equal prompts are scored once."""
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint, scheduler: Scheduler) -> None:
-        self.engine, self.chat, self.variant = engine, checkpoint.chat, Variant.of(checkpoint.model)
-        self.model = checkpoint.model
-        self._settings, self._scheduler = settings(checkpoint), scheduler
-        # The scores under way: who waits for each, and the length of its prompt.
-        self._scoring: dict[Hashable, tuple[list[asyncio.Future[Distribution]], int]] = {}
+        self.engine, self.chat, self.model = engine, checkpoint.chat, checkpoint.model
+        self.variant, self._scheduler = Variant.of(self.model), scheduler
+        #: All that tells it from the others on its engine. Seats that agree on this share batches and scores.
+        self.settings = self.model.model_dump_json(exclude={"display_name"})
+        # The scores under way, with the lengths of their prompts.
+        self._scoring: dict[Hashable, tuple[asyncio.Future[Distribution], int]] = {}
 
     def score(self, prompt: Prompt, values: Values, temperature: float) -> asyncio.Future[Distribution]:
         """The exact distribution of the answer, in the order of `values`."""
-        key = (self._settings, digest(prompt.messages), *prompt[1:], values, temperature)
-        reply: asyncio.Future[Distribution] = asyncio.get_running_loop().create_future()
-        known = self.engine.scored.get(key)
-        if known:
+        key = (self.settings, digest(prompt.messages), *prompt[1:], values, temperature)
+        if key in self.engine.scored:
             self.engine.scored.move_to_end(key)
-            distribution, length = known
-            reply.set_result(distribution)
-            self._scheduler.touch()
-            _measure(length)
+            distribution, length = self.engine.scored[key]
+            scoring = asyncio.get_running_loop().create_future()
+            scoring.set_result(distribution)
         elif key in self._scoring:
-            replies, length = self._scoring[key]
-            replies.append(reply)
-            self._scheduler.touch()
-            _measure(length)
+            scoring, length = self._scoring[key]
         else:
             answers, tokens = self._question(prompt, values)
-            self._scoring[key] = [reply], len(tokens)
             scoring = self._scheduler.add(Kind(self._distributions, (answers, temperature)), tokens)
-            scoring.add_done_callback(partial(self._share, key))
-        return reply
+            scoring.add_done_callback(partial(self._remember, key))
+            length = len(tokens)
+            self._scoring[key] = scoring, length
+        self._scheduler.touch()
+        _measure(length)
+        return asyncio.shield(scoring)  # One who stops waiting must not cancel it for the others.
 
     def whole_mass(self, prompt: Prompt, values: Values) -> asyncio.Future[float]:
         """The unconstrained probability of a whole legal answer."""
@@ -96,41 +89,30 @@ class LanguageModel:
         return answers, self._fitting(self.chat.tokens(prompt, answers), answers.longest + 1)
 
     def _fitting(self, tokens: Tokens, reply: int) -> Tokens:
-        context = self.engine.context
-        if len(tokens) + reply > context:
-            raise RunError(
-                f"a prompt of {len(tokens)} tokens and a reply of {reply} do not fit the context of {context}"
-            )
-        _measure(len(tokens))
+        length, context = len(tokens), self.engine.context
+        if length + reply > context:
+            raise RunError(f"a prompt of {length} tokens and a reply of {reply} do not fit the context of {context}")
+        _measure(length)
         return tokens
 
-    def _share(self, key: Hashable, scoring: asyncio.Future[Distribution]) -> None:
-        """Give a score, or its error, to all who asked for it."""
-        replies, length = self._scoring.pop(key)
-        error = scoring.exception()
-        if not error:
+    def _remember(self, key: Hashable, scoring: asyncio.Future[Distribution]) -> None:
+        _, length = self._scoring.pop(key)
+        if not scoring.exception():
             self.engine.scored[key] = scoring.result(), length
-            if len(self.engine.scored) > _REMEMBERED:
-                self.engine.scored.popitem(last=False)
-        for reply in replies:
-            if reply.done():
-                continue
-            if error:
-                reply.set_exception(error)
-            else:
-                reply.set_result(scoring.result())
+        if len(self.engine.scored) > _REMEMBERED:
+            self.engine.scored.popitem(last=False)
 
     async def _distributions(self, prompts: list[Tokens], answers: Answers, temperature: float) -> list[Distribution]:
-        legal = await self.engine.read_legal(prompts, answers, answers.branches, self.variant)
-        probabilities, masses = answers.score(legal, temperature)
+        readings = await self.engine.read_async(prompts, answers.branching, self.variant)
+        probabilities, masses = answers.score(readings, temperature)
         return list(map(Distribution, map(tuple, probabilities.tolist()), masses.tolist()))
 
     async def _whole_masses(self, prompts: list[Tokens], answers: Answers) -> list[float]:
-        legal = await self.engine.read_legal(prompts, answers, answers.prefixes, self.variant)
-        return list(answers.whole_mass(legal).tolist())
+        return list(answers.whole_mass(await self.engine.read_async(prompts, answers.tree, self.variant)).tolist())
 
-    async def _values(self, requests: list[SamplingRequest], answers: Answers, temperature: float) -> list[int | str]:
-        return list(map(answers.value_of, await self.engine.constrain_async(requests, answers, temperature)))
+    async def _values(self, batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[int | str]:
+        return list(map(answers.value_of, await self.engine.constrain_async(batch, answers, temperature)))
 
-    async def _texts(self, requests: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
-        return await self.engine.write_async(requests, temperature, stop)
+    async def _texts(self, batch: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
+        """A method of ours, so that each variant's requests are a kind of their own."""
+        return await self.engine.write_async(batch, temperature, stop)

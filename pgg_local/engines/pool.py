@@ -2,8 +2,10 @@
 
 import logging
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +15,16 @@ from pgg_local.engines import hardware
 from pgg_local.engines.base import Engine, Variant, adapters_in, steerings_in
 from pgg_local.engines.files import hub, lora, weights
 from pgg_local.engines.files.checkpoint import Checkpoint
-from pgg_local.engines.hardware import Placement
-from pgg_local.engines.model import LanguageModel, settings
-from pgg_local.engines.scheduling import Batches, Stream, still
+from pgg_local.engines.hardware import Placement, same_weights
+from pgg_local.engines.model import LanguageModel
+from pgg_local.engines.scheduling import Batches, Stream
 
 log = logging.getLogger(__name__)
 
 # Above this context, vLLM switches on Llama 4's scaling of attention by position.
 _LLAMA4_THRESHOLD = 32_768
 _PHI3_THRESHOLD = 4096
+_STILL_SECONDS = 60.0
 
 
 class EngineSpec(NamedTuple):
@@ -36,7 +39,12 @@ class EngineSpec(NamedTuple):
 
         A run never shares an engine with one that differs in this, so that its numbers do not depend on its sweep.
         """
-        threshold = _context_threshold(self.checkpoint.architecture)
+        architecture = self.checkpoint.architecture
+        rope, threshold = _rope_settings(architecture), _long_rope_threshold(architecture)
+        if rope.get("rope_type", rope.get("type")) == "dynamic":
+            threshold = architecture.get("max_position_embeddings", 0)
+        elif architecture.get("model_type") in ("llama4", "llama4_text"):
+            threshold = _LLAMA4_THRESHOLD
         return threshold is not None and self.context > threshold
 
 
@@ -52,35 +60,78 @@ def _long_rope_threshold(architecture: dict[str, Any]) -> int | None:
     # A value beside the RoPE settings overrides the one in them, and Phi-3's config class always has one.
     name = "original_max_position_embeddings"
     default = _PHI3_THRESHOLD if architecture.get("model_type") == "phi3" else rope.get(name)
-    threshold: int | None = architecture.get(name) or default or architecture.get("max_position_embeddings")
-    return threshold
+    return architecture.get(name) or default or architecture.get("max_position_embeddings")
 
 
-def _context_threshold(architecture: dict[str, Any]) -> int | None:
-    """The context above which an engine treats a model differently, if there is one."""
-    rope = _rope_settings(architecture)
-    if rope.get("rope_type", rope.get("type")) == "dynamic":
-        return architecture.get("max_position_embeddings")
-    if architecture.get("model_type") in ("llama4", "llama4_text"):
-        return _LLAMA4_THRESHOLD
-    return _long_rope_threshold(architecture)
-
-
-def _long_rope_caveats(checkpoint: Checkpoint, context: int | None) -> list[Caveat]:
+def _long_rope_caveats(checkpoint: Checkpoint, context: int | None) -> Iterator[Caveat]:
     """A warning if an engine that was started with `context` takes the long factors. A server may not tell it."""
-    threshold, name = _long_rope_threshold(checkpoint.architecture), checkpoint.model.id
-    if threshold is None or (context is not None and context <= threshold):
-        return []
-    cause = (
-        f"the server of {name} does not tell its context. If that is over {threshold:,} tokens,"
-        if context is None
-        else f"{name} was started with a context of {context:,} tokens. Since that is over {threshold:,},"
-    )
-    text = (
-        f"{cause} positions are encoded with the model's long factors, even in short prompts. Its answers then differ "
-        f"from those under a shorter context. To avoid that, keep the games and any max_model_len within {threshold:,}."
-    )
-    return [Caveat("LongRoPE", text)]
+    threshold = _long_rope_threshold(checkpoint.architecture)
+    if threshold and (context is None or context > threshold):
+        size = f"of {context:,} tokens" if context else "that its server does not tell"
+        yield Caveat(
+            "LongRoPE",
+            f"{checkpoint.model.id} was started with a context {size}. Where that is over {threshold:,}, positions "
+            "are encoded with the model's long factors, even in short prompts. Its answers then differ from those "
+            f"under a shorter context. To avoid that, keep the games and any max_model_len within {threshold:,}.",
+        )
+
+
+def _specs_of(model: Model, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
+    return [spec for spec in specs if same_weights(spec.checkpoint.model) == same_weights(model)]
+
+
+def largest(model: Model, specs: Iterable[EngineSpec]) -> EngineSpec:
+    """The spec with the longest context among those for the weights of `model`."""
+    return max(_specs_of(model, specs), key=lambda spec: spec.context)
+
+
+def variants_of(model: Model, specs: Iterable[EngineSpec]) -> list[Variant]:
+    """What `specs` put on the weights of `model`, each once."""
+    return list(dict.fromkeys(Variant.of(spec.checkpoint.model) for spec in _specs_of(model, specs)))
+
+
+def long_models(specs: Iterable[EngineSpec]) -> list[Model]:
+    """The models whose context is so long that their engines cannot serve a run with a shorter one."""
+    return hardware.distinct([spec.checkpoint.model for spec in specs if spec.is_long])
+
+
+def checked_weights(checkpoint: Checkpoint, variants: Sequence[Variant]) -> Path:
+    """The folder of a model's weights, once they and the adapters' are downloaded and shown to fit."""
+    folder = hub.weights_folder(checkpoint.model)
+    weights.check(folder, checkpoint.architecture)
+    for adapter in adapters_in(variants):
+        lora.check_fit(adapter.folder(), checkpoint.model.id, folder, checkpoint.architecture)
+    return folder
+
+
+@contextmanager
+def still(doing: str) -> Iterator[None]:
+    """Say each minute that we are still `doing` something. A large model can take 20 minutes to start."""
+    ended, began = threading.Event(), time.monotonic()
+
+    def tell() -> None:
+        while not ended.wait(_STILL_SECONDS):
+            log.info("Still %s, after %.0f min.", doing, (time.monotonic() - began) / 60)
+
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def start(spec: EngineSpec, placement: Placement, variants: Sequence[Variant] = ()) -> Engine:
+    """Start the engine that `placement` names. Its module is imported only now."""
+    model, kind = spec.checkpoint.model, hardware.ENGINES[placement.engine]
+    if steerings_in(variants):
+        hardware.require_steering(model, placement.engine)
+    construct: Callable[..., Engine] = pkgutil.resolve_name(kind.implementation)
+    if not kind.loads_weights:
+        return construct(spec, variants)
+    folder = checked_weights(spec.checkpoint, variants)
+    log.info("Loading %s with %s.", model.id, placement)
+    with still(f"loading {model.id}"):
+        return construct(spec, folder, placement, variants)
 
 
 class _Running(NamedTuple):
@@ -97,30 +148,6 @@ class _Running(NamedTuple):
         return has_variants and self.engine.context >= needed.context and self.is_long == needed.is_long
 
 
-def start(spec: EngineSpec, placement: Placement, variants: Sequence[Variant] = ()) -> Engine:
-    """Start the engine that `placement` names. Its module is imported only now."""
-    checkpoint, context = spec
-    kind = hardware.ENGINES[placement.engine]
-    if steerings_in(variants):
-        hardware.require_steering(checkpoint.model, placement.engine)
-    construct: Callable[..., Engine] = pkgutil.resolve_name(kind.implementation)
-    if not kind.loads_weights:
-        return construct(checkpoint, context, variants)
-    folder = checked_weights(checkpoint, variants)
-    log.info("Loading %s with %s.", checkpoint.model.id, placement)
-    with still(f"loading {checkpoint.model.id}"):
-        return construct(checkpoint, folder, context, placement, variants)
-
-
-def checked_weights(checkpoint: Checkpoint, variants: Sequence[Variant]) -> Path:
-    """The folder of a model's weights, once they and the adapters' are downloaded and shown to fit."""
-    folder = hub.weights_folder(checkpoint.model)
-    weights.check(folder, checkpoint.architecture)
-    for adapter in adapters_in(variants):
-        lora.check_fit(adapter.folder(), checkpoint.model.id, folder, checkpoint.architecture)
-    return folder
-
-
 class EnginePool(AbstractContextManager["EnginePool"]):
     """Starts engines when they are needed, and keeps them between runs."""
 
@@ -132,43 +159,39 @@ class EnginePool(AbstractContextManager["EnginePool"]):
     def acquire(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[Engine]:
         """An engine for each spec. Specs with the same weights get the same one."""
         models = hardware.distinct([spec.checkpoint.model for spec in specs])
-        wanted = list(zip(map(hardware.same_weights, models), hardware.place(models, engine), strict=True))
+        wanted = list(zip(map(same_weights, models), hardware.place(models, engine), strict=True))
         for running in list(self._running):
             if (running.model, running.placement) not in wanted or not running.serves(specs):
                 self._running.remove(running)
                 running.engine.close()
         for model, placement in wanted:
             if all(running.model != model for running in self._running):
-                self._running.append(self._start(model, placement, specs))
+                self._start(model, placement, specs)
         for running in self._running:
             running.engine.sampler = sampler
-        return [
-            running.engine
-            for spec in specs
-            for running in self._running
-            if running.model == hardware.same_weights(spec.checkpoint.model)
-        ]
+        held = [running.model for running in self._running]
+        return [self._running[held.index(same_weights(spec.checkpoint.model))].engine for spec in specs]
 
-    def _start(self, model: Model, placement: Placement, specs: Sequence[EngineSpec]) -> _Running:
+    def _start(self, model: Model, placement: Placement, specs: Sequence[EngineSpec]) -> None:
         """Start an engine for `specs`, which also serves the upcoming specs that may share it."""
         is_long = largest(model, specs).is_long
         needs = [*specs, *(spec for spec in self._upcoming if is_long or not spec.is_long)]
         spec, variants = largest(model, needs), variants_of(model, needs)
         engine = start(spec, placement, variants)
+        self._running.append(_Running(model, placement, engine, variants, is_long))
         engine.caveats += _long_rope_caveats(spec.checkpoint, engine.details.get("context", engine.context))
         for caveat in engine.caveats:
             log.warning("%s", caveat)
-        return _Running(model, placement, engine, variants, is_long)
 
     def models(self, specs: Sequence[EngineSpec], engine: str, sampler: Sampler = "gumbel") -> list[LanguageModel]:
-        """A language model for each spec, on engines that are shared where the weights are."""
+        """A language model for each spec. Specs with the same settings get the same one."""
         batches = Batches()
-        made: dict[str, LanguageModel] = {}
-        for spec, running in zip(specs, self.acquire(specs, engine, sampler), strict=True):
-            key = settings(spec.checkpoint)
-            if key not in made:
-                made[key] = LanguageModel(running, spec.checkpoint, Stream() if running.streams else batches)
-        return [made[settings(spec.checkpoint)] for spec in specs]
+        models = [
+            LanguageModel(running, spec.checkpoint, Stream() if running.streams else batches)
+            for spec, running in zip(specs, self.acquire(specs, engine, sampler), strict=True)
+        ]
+        first: dict[str, LanguageModel] = {}
+        return [first.setdefault(model.settings, model) for model in models]
 
     def close(self) -> None:
         while self._running:
@@ -176,22 +199,3 @@ class EnginePool(AbstractContextManager["EnginePool"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _specs_of(model: Model, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
-    return [spec for spec in specs if hardware.same_weights(spec.checkpoint.model) == hardware.same_weights(model)]
-
-
-def largest(model: Model, specs: Iterable[EngineSpec]) -> EngineSpec:
-    """The spec with the longest context among those for the weights of `model`."""
-    return max(_specs_of(model, specs), key=lambda spec: spec.context)
-
-
-def long_models(specs: Iterable[EngineSpec]) -> list[Model]:
-    """The models whose context is so long that their engines cannot serve a run with a shorter one."""
-    return hardware.distinct([spec.checkpoint.model for spec in specs if spec.is_long])
-
-
-def variants_of(model: Model, specs: Iterable[EngineSpec]) -> list[Variant]:
-    """What `specs` put on the weights of `model`, each once."""
-    return list(dict.fromkeys(Variant.of(spec.checkpoint.model) for spec in _specs_of(model, specs)))

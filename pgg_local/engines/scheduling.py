@@ -7,21 +7,17 @@ in this process compute on the caller's thread, so that Ctrl-C or a signal stops
 import asyncio
 import gc
 import itertools
-import logging
 import threading
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 from pgg_local.errors import RunError
-
-log = logging.getLogger(__name__)
 
 # Passes of the event loop with no new request, after which no task has anything to add. A reply takes up to eight
 # passes to become the requests of a next game.
@@ -29,9 +25,9 @@ _IDLE_PASSES = 16
 # Scores that are streamed together. Their arithmetic is cheaper in bulk, and each waits for the slowest of its group.
 _GROUP = 32
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _CALLS: ContextVar[SimpleQueue[Callable[[], None] | None]] = ContextVar("calls for the caller's thread")
-_EVERY_SECONDS = 60.0
 
 
 class Kind(NamedTuple):
@@ -47,15 +43,6 @@ class _Request(NamedTuple):
     item: Any
     reply: asyncio.Future[Any]
     place: int = 0
-
-
-class Scheduler(Protocol):
-    """Takes one request at a time."""
-
-    def add(self, kind: Kind, item: Any) -> asyncio.Future[Any]: ...
-
-    def touch(self) -> None:
-        """Note a request that needed no engine. Its task is still moving, and may soon have one that does."""
 
 
 async def _send(kind: Kind, batch: list[_Request]) -> None:
@@ -84,27 +71,27 @@ class Batches:
         self._sender: asyncio.Task[None] | None = None
         # A task keeps the place of its first request, however many more it needs than the others.
         self._places: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self._counter, self._added = itertools.count(), False
+        self._counter, self._idle_passes = itertools.count(), 0
 
     def add(self, kind: Kind, item: Any) -> asyncio.Future[Any]:
         place = self._places.setdefault(asyncio.current_task(), next(self._counter))
         request = _Request(item, asyncio.get_running_loop().create_future(), place)
         self._waiting.setdefault(kind, []).append(request)
-        self._added = True
+        self.touch()
         if not self._sender or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())
         return request.reply
 
     def touch(self) -> None:
-        self._added = True
+        """Note that a task is still moving. Even if its request needs no engine, it may soon have one that does."""
+        self._idle_passes = -1
 
     async def _send_all(self) -> None:
         while self._waiting:
-            idle = 0
-            while idle < _IDLE_PASSES:
-                self._added = False
+            self._idle_passes = 0
+            while self._idle_passes < _IDLE_PASSES:
                 await asyncio.sleep(0)
-                idle = 0 if self._added else idle + 1
+                self._idle_passes += 1
             # Text goes first, since each text is followed by an answer, and those can then share a batch.
             kind = min(self._waiting, key=lambda kind: not kind.writes)
             await _send(kind, sorted(self._waiting.pop(kind), key=lambda request: request.place))
@@ -131,10 +118,13 @@ class Stream:
         pass
 
     def _flush(self, kind: Kind) -> None:
-        if group := self._waiting.pop(kind, None):
-            task = asyncio.create_task(_send(kind, group))
+        if kind in self._waiting:
+            task = asyncio.create_task(_send(kind, self._waiting.pop(kind)))
             self._sent.add(task)
             task.add_done_callback(self._sent.discard)
+
+
+Scheduler = Batches | Stream
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
@@ -157,7 +147,7 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
     try:
-        while call := calls.get():
+        for call in iter(calls.get, None):
             call()
     finally:
         gc.set_threshold(*thresholds)
@@ -167,18 +157,15 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-async def in_caller_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Have the thread that called `run_async` call `function`. Such calls run one at a time."""
-    future: Future[T] = Future()
-    _CALLS.get().put(partial(_call, partial(function, *arguments), future))
-    return await asyncio.wrap_future(future)
+def on_caller_thread(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Make a coroutine of a function, which the thread that called `run_async` runs. Such calls run one at a time."""
 
+    async def coroutine(*arguments: P.args, **options: P.kwargs) -> T:
+        future: Future[T] = Future()
+        _CALLS.get().put(partial(_call, partial(function, *arguments, **options), future))
+        return await asyncio.wrap_future(future)
 
-def in_new_thread(function: Callable[[], T]) -> Future[T]:
-    """Call `function` on a daemon thread. Unlike an executor's, it cannot delay our exit when a server stalls."""
-    future: Future[T] = Future()
-    threading.Thread(target=_call, args=(function, future), daemon=True).start()
-    return future
+    return coroutine
 
 
 def _call(function: Callable[[], T], future: Future[T]) -> None:
@@ -187,19 +174,3 @@ def _call(function: Callable[[], T], future: Future[T]) -> None:
             future.set_result(function())
         except Exception as error:
             future.set_exception(error)
-
-
-@contextmanager
-def still(doing: str) -> Iterator[None]:
-    """Say each minute that we are still `doing` something. A large model can take 20 minutes to start."""
-    ended, began = threading.Event(), time.monotonic()
-
-    def tell() -> None:
-        while not ended.wait(_EVERY_SECONDS):
-            log.info("Still %s, after %.0f min.", doing, (time.monotonic() - began) / 60)
-
-    threading.Thread(target=tell, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()

@@ -1,7 +1,7 @@
 """Steering vectors: their files, the blocks that they are added to, and the check that an engine adds them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 
 from pgg_local.config.gguf_header import is_gguf
 from pgg_local.config.model import Steering
-from pgg_local.engines.answers import Floats, Tokens
-from pgg_local.engines.base import BARE, Variant
+from pgg_local.engines.answers import Floats
+from pgg_local.engines.base import BARE, Engine, Variant
 from pgg_local.engines.files.weights import NOT_FOR_TEXT
 from pgg_local.errors import UserError, first_line
 
 Vector = NDArray[np.float32]
-#: Reads the log-probabilities [prompt, id] of some ids after each prompt, under that prompt's own variant.
-Reader = Callable[[Sequence[tuple[Tokens, Variant]], list[int]], Floats]
 
 _DIRECTION = re.compile(r"direction\.(0|[1-9][0-9]*)")
-_MOST_BYTES = 2**30
 _NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 # Each is longer than a block of vLLM's cache. They start differently, so that they share no cached keys.
 _CHECK_PROMPTS = [list(range(40, 75)), list(range(50, 91)), list(range(60, 98))]
@@ -51,7 +48,7 @@ def _tensors(path: Path) -> list[tuple[str, str, Sequence[int], Any]]:
 
 def directions(path: Path) -> dict[int, Vector]:
     """The tensors `direction.N` of a safetensors file or a GGUF control vector, by block."""
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > 2**30:
         raise UserError(f"{path} is over 1 GB, so it is no steering vector. Give the model itself as model=.")
     try:
         return {
@@ -60,10 +57,8 @@ def directions(path: Path) -> dict[int, Vector]:
             if (match := _DIRECTION.fullmatch(name))
         }
     except Exception as error:  # A damaged file can raise anything.
-        raise UserError(
-            f"{path} cannot be read as a safetensors file or a GGUF control vector: {first_line(error)}. "
-            "Save or copy it again."
-        ) from None
+        problem = f"{path} cannot be read as a safetensors file or a GGUF control vector"
+        raise UserError(f"{problem}: {first_line(error)}. Save or copy it again.") from None
 
 
 def shift(steering: Steering) -> Vector:
@@ -120,7 +115,7 @@ def blocks(model: Any, count: int) -> Any:
     return fitting[0]
 
 
-def check_engine(read: Reader, forget: Callable[[], None], steerings: Sequence[Steering]) -> None:
+def check_engine(engine: Engine, steerings: Sequence[Steering]) -> None:
     """Refuse an engine on which a vector changes nothing, or reaches a bare request through a batch or a cache.
 
     Each prompt is read bare, and then both steered and bare, beside prompts of the other kind. On a sound engine all
@@ -130,11 +125,11 @@ def check_engine(read: Reader, forget: Callable[[], None], steerings: Sequence[S
         return
 
     def read_under(batch: Sequence[Variant]) -> Floats:
-        return read(list(zip(_CHECK_PROMPTS, batch, strict=True)), _CHECK_IDS)
+        return engine.read_each(list(zip(_CHECK_PROMPTS, batch, strict=True)), _CHECK_IDS)
 
     bare = read_under([BARE, BARE, BARE])
     for steering in steerings:
-        forget()
+        engine.forget()
         steered = Variant(steering=steering)
         mixed, swapped = [BARE, steered, BARE], [steered, BARE, steered]
         moved = np.concatenate([np.abs(read_under(batch) - bare) for batch in (mixed, swapped)])
@@ -143,14 +138,10 @@ def check_engine(read: Reader, forget: Callable[[], None], steerings: Sequence[S
         vector = f"the steering vector at strength {steering.strength:g}"
         if not np.isfinite(moved[is_steered]).all():
             raise UserError(f"the model gives NaN with {vector}. Lower the strength, or use another dtype.")
-        if not effect:
-            raise UserError(
-                f"{vector} leaves a reading unchanged, so it is too weak to count or this engine ignores it. "
-                "Raise the strength, or use another engine."
-            )
         if not effect > _LEAST_CONTRAST * leak:
+            finding = f"moves log-probabilities by {effect:.2g}, and those of bare requests moved by {leak:.2g}"
             raise UserError(
-                f"{vector} moves log-probabilities by {effect:.2g}, and those of bare requests moved by {leak:.2g}. "
-                "It reaches them too, or is lost in this engine's noise. Raise the strength, or use another engine."
+                f"{vector} {finding if effect else 'leaves a reading unchanged'}. It is too weak to count, or this "
+                "engine does not add it to just its own requests. Raise the strength, or use another engine."
             )
-    forget()
+    engine.forget()

@@ -16,15 +16,16 @@ from torch import Tensor
 from pgg_local.caveats import Caveat
 from pgg_local.config.schema import Sampler
 from pgg_local.engines import steering
-from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
-from pgg_local.engines.base import BARE, BlockingEngine, SamplingRequest, Variant, steerings_in
-from pgg_local.engines.files.checkpoint import Checkpoint
+from pgg_local.engines.answers import Answers, Prefix, Readings, Tokens, Wanted
+from pgg_local.engines.base import Engine, SamplingRequest, Variant, steerings_in
 from pgg_local.engines.hardware import TRANSFORMERS, USABLE_MEMORY, Placement
 from pgg_local.engines.messages import Completion
+from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.scheduling import on_caller_thread
 from pgg_local.engines.transformers.loading import Additions, is_out_of_memory, load, widening_caveat
 from pgg_local.engines.transformers.packed_model import PackedModel, Span
 from pgg_local.engines.transformers.prefix_cache import PrefixCache, Slots
-from pgg_local.errors import RunError
+from pgg_local.errors import RunError, UserError
 
 _USED_ARGS = {"cache_gb", "max_model_len", "trust_remote_code"}
 _CPU_CACHE_GB = 2
@@ -58,40 +59,29 @@ def _default_cache_bytes(placement: Placement, loaded: Any) -> float:
     return _GPU_CACHE_PART * min(free, USABLE_MEMORY * placement.share * total - weights)
 
 
-class TransformersEngine(BlockingEngine):
+class TransformersEngine(Engine):
     """Batches requests into packed forward passes over a prefix cache."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: Path,
-        context: int,
-        placement: Placement,
-        variants: Sequence[Variant] = (),
-    ) -> None:
-        model = checkpoint.model
+    def __init__(self, spec: EngineSpec, weights: Path, placement: Placement, variants: Sequence[Variant]) -> None:
+        model = spec.checkpoint.model
         widening = widening_caveat(model.id, weights)
+        if spec.is_long:
+            problem = "its position encoding changes with the length of a conversation"
+            raise UserError(f"engine=transformers cannot batch {model.id}: {problem}. Use engine=vllm.")
         device = torch.device("cuda", placement.gpus[0]) if placement.gpus else torch.device("cpu")
-        self._cache = PrefixCache(0)
+        details = {"engine": TRANSFORMERS, "device": torch.cuda.get_device_name(device) if placement.gpus else "cpu"}
+        super().__init__(spec.checkpoint.chat, spec.context, 0, details)
         with self._guard():
-            loaded = load(checkpoint, weights, device)
-            self._model = PackedModel(model.id, loaded, context)
+            loaded = load(spec.checkpoint, weights, device)
+            self._model = PackedModel(model.id, loaded, spec.context)
             self._additions = Additions(loaded, variants)
-        # Under which number the cache keeps the batch in hand. Each cold reading takes a new one, below 0.
-        self._owner, self._unused = 0, itertools.count(-1, -1)
-        self._owners = {BARE: 0}
+        self.details["dtype"] = str(loaded.dtype).removeprefix("torch.")
         if not placement.gpus:
             _keep_freed_memory()
         size = model.engine_args.get("cache_gb", 0) * 2**30 or _default_cache_bytes(placement, loaded)
-        capacity = max(min(int(size / self._model.cache_bytes_per_token), 2**22), context + 64)
-        self._cache = PrefixCache(capacity)
-        details = {
-            "engine": TRANSFORMERS,
-            "device": torch.cuda.get_device_name(device) if placement.gpus else "cpu",
-            "dtype": str(self._model.dtype).removeprefix("torch."),
-        }
-        super().__init__(checkpoint.chat, context, capacity, details)
-        steering.check_engine(self._read_each, self.forget, steerings_in(variants))
+        self.capacity = max(min(int(size / self._model.cache_bytes_per_token), 2**22), spec.context + 64)
+        self._cache = PrefixCache(self.capacity)
+        steering.check_engine(self, steerings_in(variants))
         if widening:
             self.caveats.append(widening)
         for name in sorted(model.engine_args.keys() - _USED_ARGS):
@@ -104,10 +94,14 @@ class TransformersEngine(BlockingEngine):
         try:
             yield
         except BaseException as error:
-            self._cache = PrefixCache(self._cache.capacity)
+            self._cache = PrefixCache(self.capacity)
             if is_out_of_memory(error):
                 raise RunError("the model ran out of memory. Lower model.engine_args.cache_gb") from error
             raise
+
+    def _use(self, variant: Variant) -> None:
+        """Switch to a variant, and to its part of the cache."""
+        self._additions.active = self._cache.owner = variant
 
     def _forward(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor:
         self.computed += sum(len(span.tokens) for span in spans)
@@ -119,7 +113,7 @@ class TransformersEngine(BlockingEngine):
         rows: list[int] = []
         new = held = 0
         for number, (tokens, count) in enumerate(sequences):
-            slots, start = self._cache.lease(tokens, len(tokens) - count, self._owner)
+            slots, start = self._cache.lease(tokens, len(tokens) - count)
             spans.append(Span(tokens[start:], slots))
             new, held = new + len(tokens) - start, held + len(tokens)
             rows += range(new - count, new)
@@ -130,136 +124,97 @@ class TransformersEngine(BlockingEngine):
                     self._cache.release(span.slots)
                 spans, rows, new, held = [], [], 0, 0
 
-    def read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int], variant: Variant = BARE) -> Floats:
+    @on_caller_thread
+    def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
         self._use(variant)
-        return self._read(prompts, prefixes, ids)
-
-    def read_cold(
-        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], variant: Variant
-    ) -> Floats:
-        self._use(variant, cold=True)
-        return [self._read(prompts, prefixes, ids) for prompts in batches][-1]
-
-    def _read_each(self, requests: Sequence[tuple[Tokens, Variant]], ids: list[int]) -> Floats:
-        return np.stack([self.read([prompt], [()], ids, variant)[0, 0] for prompt, variant in requests])
-
-    def _use(self, variant: Variant, cold: bool = False) -> None:
-        """Switch to a variant, and to its part of the cache. A `cold` request gets a part that no other shares."""
-        self._additions.active = variant
-        self._owner = next(self._unused) if cold else self._owners.setdefault(variant, len(self._owners))
-
-    def _read(self, prompts: list[Tokens], prefixes: list[Prefix], ids: list[int]) -> Floats:
         # A prefix and those that extend it token by token are read from one sequence.
+        prefixes = sorted(wanted)
         chains: list[list[Prefix]] = []
-        for prefix in sorted(prefixes):
+        for prefix in prefixes:
             if chains and chains[-1][-1] == prefix[:-1]:
                 chains[-1].append(prefix)
             else:
                 chains.append([prefix])
         sequences = [(prompt + list(chain[-1]), len(chain)) for prompt in prompts for chain in chains]
+        wanted_by_row = itertools.cycle(wanted[prefix] for prefix in prefixes)
+        logprobs = []
         with self._guard():
-            rows = [(logits[:, ids] - logits.logsumexp(-1, keepdim=True)).cpu() for logits in self._prefill(sequences)]
-        table = torch.cat(rows).double().numpy().reshape(len(prompts), len(prefixes), len(ids))
-        places = {prefix: place for place, prefix in enumerate(sorted(prefixes))}
-        return table[:, [places[prefix] for prefix in prefixes]]
+            for logits in self._prefill(sequences):
+                ids = list(itertools.islice(wanted_by_row, len(logits)))
+                rows = [row for row, tokens in enumerate(ids) for _ in tokens]
+                logprobs.append((logits[rows, list(itertools.chain(*ids))] - logits.logsumexp(-1)[rows]).cpu())
+        parts = torch.cat(logprobs).double().view(len(prompts), -1).split([len(wanted[at]) for at in prefixes], 1)
+        return {prefix: part.numpy() for prefix, part in zip(prefixes, parts, strict=True)}
 
     def _decode(
         self,
-        requests: list[SamplingRequest],
+        batch: list[SamplingRequest],
         temperature: float,
         finished: Callable[[Tokens], bool],
         mask: Callable[[int, Tokens, Tensor], Tensor] | None = None,
     ) -> list[Tokens]:
         """Sample a token at a time for all requests together, as many as the cache holds."""
-        size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in requests), _PACK_ROWS)
-        written: list[Tokens] = [[] for _ in requests]
+        self._use(batch[0].variant)
+        size = min(self.capacity // max(len(request.tokens) + request.budget + 1 for request in batch), _PACK_ROWS)
+        written: list[Tokens] = [[] for _ in batch]
         with self._guard():
-            for first in range(0, len(requests), size):
-                active = list(range(first, min(first + size, len(requests))))
-                logits = torch.cat(list(self._prefill([(requests[number].tokens, 1) for number in active])))
-                slots = {number: self._hold(requests[number].tokens) for number in active}
-                while active:
+            for first in range(0, len(batch), size):
+                active = dict(enumerate(batch[first : first + size], first))
+                logits = torch.cat(list(self._prefill([(request.tokens, 1) for request in active.values()])))
+                slots = {number: self._hold(request.tokens) for number, request in active.items()}
+                for step in itertools.count():
                     if mask:
-                        logits = torch.stack(
-                            [mask(number, written[number], row) for number, row in zip(active, logits, strict=True)]
-                        )
-                    seeds = [requests[number].seed for number in active]
-                    top_p = [requests[number].top_p for number in active]
-                    drawn = draw(logits, temperature, seeds, len(written[active[0]]), self.sampler, top_p)
-                    for number, token in zip(list(active), drawn, strict=True):
-                        tokens = written[number]
-                        tokens.append(token)
-                        if len(tokens) == requests[number].budget or finished(tokens):
-                            self._cache.keep(requests[number].tokens + tokens[:-1], slots[number], self._owner)
-                            self._cache.release(slots.pop(number))
-                            active.remove(number)
+                        rows = zip(active, logits, strict=True)
+                        logits = torch.stack([mask(number, written[number], row) for number, row in rows])
+                    seeds = [request.seed for request in active.values()]
+                    top_p = [request.top_p for request in active.values()]
+                    drawn = draw(logits, temperature, seeds, step, self.sampler, top_p)
+                    for (number, request), token in zip(list(active.items()), drawn, strict=True):
+                        written[number].append(token)
+                        if step + 1 == request.budget or finished(written[number]):
+                            self._cache.keep(request.tokens + written[number][:-1], slots[number])
+                            self._cache.release(slots[number])
+                            del active[number]
                         else:
                             slots[number] = np.append(slots[number], self._cache.take(1))
-                    if active:
-                        spans = [Span(written[number][-1:], slots[number]) for number in active]
-                        logits = self._forward(spans, range(len(spans)))
+                    if not active:
+                        break
+                    spans = [Span(written[number][-1:], slots[number]) for number in active]
+                    logits = self._forward(spans, range(len(spans)))
         return written
 
     def _hold(self, tokens: Tokens) -> Slots:
         """The slots of a prompt that was just computed. It is computed again if it has been pushed out since."""
-        slots, start = self._cache.lease(tokens, len(tokens), self._owner)
+        slots, start = self._cache.lease(tokens, len(tokens))
         if start < len(tokens):
             self._forward([Span(tokens[start:], slots)], [0])
         return slots
 
-    def constrain(self, requests: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]:
-        self._use(requests[0].variant)
-        if answers.pattern:
-            return self._constrain_with_outlines(requests, answers, temperature)
-
-        def mask(_: int, tokens: Tokens, logits: Tensor) -> Tensor:
-            allowed = answers.allowed_after(tokens)
-            masked = torch.full_like(logits, -torch.inf)
-            masked[allowed] = logits[allowed]
-            return masked
-
-        return self._decode(requests, temperature, answers.is_whole, mask)
-
-    def _constrain_with_outlines(
-        self, requests: list[SamplingRequest], answers: Answers, temperature: float
-    ) -> list[Tokens]:
+    @on_caller_thread
+    def constrain_async(self, batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]:
         from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 
-        processors = [OutlinesCoreLogitsProcessor(answers.index, "torch") for _ in requests]
+        processors = [OutlinesCoreLogitsProcessor(answers.index, "torch") for _ in batch if answers.index]
 
-        def mask(number: int, tokens: Tokens, logits: Tensor) -> Tensor:
-            so_far = torch.tensor([requests[number].tokens[-1:] + tokens])
-            masked: Tensor = processors[number].process_logits(so_far, logits[None].clone())[0]
+        def mask(number: int, tokens: Tokens, logits: Tensor) -> Any:
+            if processors:
+                so_far = torch.tensor([batch[number].tokens[-1:] + tokens])
+                return processors[number].process_logits(so_far, logits[None].clone())[0]
+            masked, allowed = torch.full_like(logits, -torch.inf), answers.tree[tuple(tokens)]
+            masked[allowed] = logits[allowed]
             return masked
 
         # Outlines' kernel would otherwise need a C++ compiler.
         with torch.compiler.set_stance("force_eager"):
-            return self._decode(requests, temperature, answers.is_whole, mask)
+            return self._decode(batch, temperature, answers.is_whole, mask)
 
-    def write(self, requests: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
-        self._use(requests[0].variant)
-        return self._write(requests, temperature, stop)
-
-    def write_cold(self, request: SamplingRequest) -> Completion:
-        self._use(request.variant, cold=True)
-        return self._write([request], 0.0, None)[0]
-
-    def _write(self, requests: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
+    @on_caller_thread
+    def write_async(self, batch: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
         def finished(tokens: Tokens) -> bool:
             return tokens[-1] in self.chat.eos or bool(stop and stop in self.chat.decode(tokens[-len(stop) :]))
 
-        completions = []
-        for request, tokens in zip(requests, self._decode(requests, temperature, finished), strict=True):
-            # A stop string may itself end the turn, and then it counts as the stop.
-            ended = tokens[-1] in self.chat.eos and not (stop and self.chat.decode(tokens[-len(stop) :]).endswith(stop))
-            # Decoded after the prompt's end, because sentencepiece drops a space at the start of a text.
-            before = request.tokens[-1:]
-            text = self.chat.decode(before + tokens[: len(tokens) - ended])[len(self.chat.decode(before)) :]
-            if stop and stop in text:
-                completions.append(Completion(text[: text.index(stop) + len(stop)], len(tokens), "stop"))
-            else:
-                completions.append(Completion(text, len(tokens), "eos" if ended else "length"))
-        return completions
+        written = self._decode(batch, temperature, finished)
+        return [self.completion(tokens, "eos" if tokens[-1] in self.chat.eos else "length", stop) for tokens in written]
 
     def forget(self) -> None:
         super().forget()

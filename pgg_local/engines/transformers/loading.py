@@ -25,18 +25,8 @@ from pgg_local.errors import UserError, first_line
 
 # The number of tokens in a pass for which oneDNN lays a weight out. The layout serves any number.
 _USUAL_ROWS = 256
-
-
-class _Float32Head(torch.nn.Module):
-    """The output layer in fp32. The games of a cell share their first prompt, so rounding would bias the effect."""
-
-    def __init__(self, head: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = head.weight.detach().float()
-        self.bias = None if head.bias is None else head.bias.detach().float()
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.nn.functional.linear(hidden.float(), self.weight, self.bias)
+#: The two matrices of each adapter's update to one layer.
+_Factors = dict[Adapter | None, tuple[Tensor, Tensor]]
 
 
 def block_weights(model: Any) -> None:
@@ -49,17 +39,15 @@ def block_weights(model: Any) -> None:
         return
     dtypes = {torch.float32, torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.float32}
     for layer in model.modules():
-        if type(layer) in (torch.nn.Linear, _Float32Head) and layer.weight.dtype in dtypes:
-            layer.forward = partial(_blocked_linear, layer)
+        if type(layer) is torch.nn.Linear and layer.weight.dtype in dtypes:
+            layer.forward = partial(_blocked_linear, layer)  # type: ignore[method-assign]
 
 
-def _blocked_linear(layer: torch.nn.Linear, hidden: Tensor) -> Tensor:
+def _blocked_linear(layer: torch.nn.Linear, hidden: Tensor) -> Any:
     if not layer.weight.is_mkldnn:
         blocked = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
         layer.weight = torch.nn.Parameter(blocked, requires_grad=False)
-    hidden = hidden.to(layer.weight.dtype)
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
-    return output
+    return torch.ops.mkldnn._linear_pointwise(hidden.to(layer.weight.dtype), layer.weight, layer.bias, "none", [], "")
 
 
 def _dtype(asked: str, device: torch.device) -> Any:
@@ -150,9 +138,15 @@ def load(checkpoint: Checkpoint, weights: Path, device: torch.device) -> Any:
             f"Transformers would leave {len(unused)} tensors of {name} unused, such as {unused[0]}, and so play "
             "another model. If they are for quantisation, use engine=vllm. Otherwise check its config.json."
         )
-    model = model.to(device).eval()
-    model.set_output_embeddings(_Float32Head(model.get_output_embeddings()))
-    return model
+    # The games of a cell share their first prompt, so rounded logits would bias the effect.
+    head = model.to(device).get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.float())  # A new one, since the embedding may share the old.
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    return model.eval()
+
+
+def blocks(model: Any) -> Any:
+    return steering.blocks(model, model.config.get_text_config().num_hidden_layers)
 
 
 def shifted(output: Any, shift: Tensor) -> Any:
@@ -170,36 +164,27 @@ class Additions:
 
     def __init__(self, model: Any, variants: Sequence[Variant]) -> None:
         self.active = BARE
-        self._hook_layers(model, adapters_in(variants))
-        for vector in steerings_in(variants):
-            block = steering.blocks(model, model.config.get_text_config().num_hidden_layers)[vector.layer]
-            shift = torch.from_numpy(steering.shift(vector)).to(model.device)
-            block.register_forward_hook(partial(self._steer, vector, shift))
-
-    def _hook_layers(self, model: Any, adapters: Sequence[Adapter]) -> None:
         layers = {lora.within_layers(name): module for name, module in model.named_modules()}
-        factors: dict[str, dict[Adapter | None, tuple[Tensor, Tensor]]] = {}
-        for adapter in adapters:
-            folder = adapter.folder()
-            tensors = lora.tensors(folder)
-            for name, update in lora.updates(folder).items():
+        factors: dict[str, _Factors] = {}
+        for adapter in adapters_in(variants):
+            tensors = lora.tensors(adapter.folder())
+            for name, update in lora.updates(adapter.folder()).items():
                 if type(layers.get(name)).__name__ not in ("Linear", "Conv1D"):
-                    raise UserError(
-                        f"{adapter.id} changes {name}, which is no plain linear layer in Transformers. Use engine=vllm."
-                    )
+                    problem = f"{adapter.id} changes {name}, which is no plain linear layer in Transformers"
+                    raise UserError(f"{problem}. Use engine=vllm.")
                 down, up = (tensors[key].to(model.device, torch.float32) for key in update.tensors)
                 factors.setdefault(name, {})[adapter] = down, up * update.scale
         for name, by_adapter in factors.items():
-            layers[name].register_forward_hook(partial(self._add, by_adapter))
+            layers[name].register_forward_hook(partial(self._adapt, by_adapter))
+        for vector in steerings_in(variants):
+            shift = torch.from_numpy(steering.shift(vector)).to(model.device)
+            blocks(model)[vector.layer].register_forward_hook(partial(self._steer, vector, shift))
 
     def _steer(self, vector: Steering, shift: Tensor, _block: object, _inputs: object, output: Any) -> Any:
         return shifted(output, shift) if self.active.steering == vector else output
 
-    def _add(
-        self, factors: dict[Adapter | None, tuple[Tensor, Tensor]], _: object, inputs: tuple[Tensor], output: Tensor
-    ) -> Tensor:
+    def _adapt(self, factors: _Factors, _layer: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         if self.active.adapter not in factors:
             return output
         down, up = factors[self.active.adapter]
-        # In fp32, as PEFT computes it.
-        return (output + inputs[0].float() @ down.T @ up.T).to(output.dtype)
+        return (output + inputs[0].float() @ down.T @ up.T).to(output.dtype)  # In fp32, as PEFT computes it.

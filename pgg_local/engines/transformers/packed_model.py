@@ -1,10 +1,12 @@
 """A Transformers model, changed to take many sequences packed into one row, and checked against its own forward pass.
 
-Only attention changes, to work over a shared pool of keys and values. Every other layer treats tokens one by one.
+Only attention changes, to work over shared keys and values. Every other layer treats tokens one by one.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from pgg_local.engines import steering
 from pgg_local.engines.transformers.loading import block_weights, is_out_of_memory
 from pgg_local.engines.transformers.prefix_cache import Slots
 from pgg_local.errors import RunError, UserError, first_line
@@ -91,30 +92,18 @@ def _tiles(spans: Sequence[Span], device: torch.device) -> Iterator[_Tile]:
 
 
 class Pack:
-    """One forward pass. `pool` maps each layer to its keys and values, and is filled on first use.
+    """One forward pass of `model`: where its tokens' keys and values go, and the tiles in which they attend."""
 
-    `windows` has the number of tokens that each layer looks back over, or None for all of them.
-    """
-
-    def __init__(
-        self,
-        spans: Sequence[Span],
-        pool: dict[int, Tensor],
-        windows: dict[int, int | None],
-        capacity: int,
-        device: torch.device,
-    ) -> None:
-        self.pool, self.windows, self.capacity = pool, windows, capacity
-        starts = [len(slots) - len(tokens) for tokens, slots in spans]
-        positions = [np.arange(start, len(span.slots)) for start, span in zip(starts, spans, strict=True)]
-        fresh = [span.slots[start:] for start, span in zip(starts, spans, strict=True)]
-        self.tokens = torch.tensor([[token for span in spans for token in span.tokens]], device=device)
-        self.positions = torch.as_tensor(np.concatenate(positions), device=device)[None]
-        self.fresh = torch.as_tensor(np.concatenate(fresh), device=device).long()
-        self.tiles = list(_tiles(spans, device))
+    def __init__(self, model: "PackedModel", spans: Sequence[Span], capacity: int) -> None:
+        self.storage, self.windows, self.capacity = model.storage, model.windows, capacity
+        on_device = partial(torch.as_tensor, device=model.device)
+        positions = [np.arange(len(slots) - len(tokens), len(slots)) for tokens, slots in spans]
+        self.tokens = on_device([[token for span in spans for token in span.tokens]])
+        self.positions = on_device(np.concatenate(positions))[None]
+        self.fresh = on_device(np.concatenate([slots[len(slots) - len(tokens) :] for tokens, slots in spans])).long()
+        self.tiles = list(_tiles(spans, model.device))
         rows = np.concatenate([tile.rows for tile in self.tiles])
-        self.padded = torch.as_tensor(rows, device=device)
-        self.unpadded = torch.as_tensor(np.unique(rows, return_index=True)[1], device=device)
+        self.padded, self.unpadded = on_device(rows), on_device(np.unique(rows, return_index=True)[1])
 
 
 def _scores(queries: Tensor, keys: Tensor, scaling: float) -> Tensor:
@@ -124,9 +113,8 @@ def _scores(queries: Tensor, keys: Tensor, scaling: float) -> Tensor:
     # The factors came from bf16, so the faster instructions lose nothing.
     matmul.fp32_precision = "bf16" if keys.dtype == torch.bfloat16 else before
     try:
-        return torch.baddbmm(
-            keys.new_zeros((), dtype=torch.float32), queries.float(), keys.float().mT, beta=0, alpha=scaling
-        )
+        unused = keys.new_zeros((), dtype=torch.float32)
+        return torch.baddbmm(unused, queries.float(), keys.float().mT, beta=0, alpha=scaling)
     finally:
         matmul.fp32_precision = before
 
@@ -150,18 +138,18 @@ def attend(
     `s_aux` is the score of each head's attention sink, as in gpt-oss: a key that takes weight and has no value.
     """
     _batch, key_heads, tokens, width = key.shape
-    if module.layer_idx not in pack.pool:
-        pack.pool[module.layer_idx] = key.new_empty(2 * key_heads, pack.capacity, width)
-    pool = pack.pool[module.layer_idx]
+    if module.layer_idx not in pack.storage:
+        pack.storage[module.layer_idx] = key.new_empty(2 * key_heads, pack.capacity, width)
+    stored = pack.storage[module.layer_idx]
     # All writes come before any read, so a sequence can share what another of the same pack is computing.
-    pool[:key_heads].index_copy_(1, pack.fresh, key[0])
-    pool[key_heads:].index_copy_(1, pack.fresh, value[0])
+    stored[:key_heads].index_copy_(1, pack.fresh, key[0])
+    stored[key_heads:].index_copy_(1, pack.fresh, value[0])
     # The query heads that share a key head become more queries of it: [key head, token, head of its group, width].
     queries = query[0].view(key_heads, -1, tokens, width).transpose(1, 2)
     queries, group = queries.index_select(1, pack.padded), queries.shape[2]
     mixed = []
     for tile, asking in zip(pack.tiles, queries.split([len(tile.rows) for tile in pack.tiles], 1), strict=True):
-        keys, values = pool.index_select(1, tile.slots).view(2, -1, tile.keys, width)
+        keys, values = stored.index_select(1, tile.slots).view(2, -1, tile.keys, width)
         asking = asking.reshape(-1, tile.queries * group, width)
         scores = _scores(asking, keys, scaling or width**-0.5)
         if softcap:
@@ -177,48 +165,33 @@ def attend(
 
 
 class PackedModel:
-    """A loaded model with our attention, and its pool of keys and values."""
+    """A loaded model with our attention, and its keys and values."""
 
     def __init__(self, name: str, model: Any, context: int) -> None:
         transformers.AttentionInterface.register(_ATTENTION, attend)
-        self._model, self._config = model, model.config.get_text_config()
-        self.device, self.dtype = model.device, model.dtype
-        self._pool: dict[int, Tensor] = {}
-        self._windows: dict[int, int | None] = {}
-        #: The size of one token's keys and values, measured on the pool that the check fills.
+        self.model, self.device = model, model.device
+        #: Each layer's keys and values, by slot. They are allocated on first use.
+        self.storage: dict[int, Tensor] = {}
+        #: The number of tokens that each layer looks back over, or None for all of them.
+        self.windows: dict[int, int | None] = {}
+        #: The size of one token's keys and values, as the check measures it.
         self.cache_bytes_per_token = 0
         try:
-            reason = self._unsupported(context) or self._disagreement(self._check_length(context))
+            self._check(model.config.get_text_config(), context)
         except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
             if isinstance(error, RunError) or is_out_of_memory(error):
                 raise
-            reason = first_line(error)
-        if reason:
-            raise UserError(f"engine=transformers cannot batch {name}: {reason}. Use engine=vllm.")
+            raise UserError(f"engine=transformers cannot batch {name}: {first_line(error)}. Use engine=vllm.") from None
 
-    def blocks(self) -> list[Any]:
-        return list(steering.blocks(self._model, self._config.num_hidden_layers))
+    @torch.inference_mode()
+    def logits(self, spans: Sequence[Span], rows: Sequence[int], capacity: int) -> Tensor:
+        """Compute the spans' keys and values, and give the logits after the tokens at `rows`."""
+        pack, keep = Pack(self, spans, capacity), torch.tensor(rows, device=self.device)
+        output = self.model(pack.tokens, position_ids=pack.positions, use_cache=False, logits_to_keep=keep, pack=pack)
+        logits: Tensor = output.logits[0]
+        return logits
 
-    def _unsupported(self, context: int) -> str | None:
-        """Why our attention cannot run this model, for reasons that a trial would not show."""
-        other_layers = set(getattr(self._config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
-        if other_layers:
-            return f"it has layers of the kind {min(other_layers)}"
-        rope = getattr(self._config, "rope_parameters", None) or {}
-        fixed_up_to = {
-            "longrope": rope.get("original_max_position_embeddings", 0),
-            "dynamic": getattr(self._config, "max_position_embeddings", 0),
-        }
-        if context > fixed_up_to.get(rope.get("rope_type", ""), context):
-            return "its position encoding changes with the length of a conversation"
-        return None
-
-    def _check_length(self, context: int) -> int:
-        settings = self._config.to_dict().items()
-        windows = [size for key, size in settings if _WINDOW_KEY.search(key) and type(size) is int and size < context]
-        return min(context, max([_CHECK_TOKENS, *(size + 64 for size in windows)]))
-
-    def _own_pass(self, tokens: list[int]) -> Tensor:
+    def _own_pass(self, tokens: list[int]) -> Any:
         """The model's own distributions after its last tokens. Each layer's window is read from the mask it is given.
 
         Some models tell their attention function of a window, and others only put it in the mask.
@@ -228,49 +201,39 @@ class PackedModel:
             mask = arguments.get("attention_mask")
             if isinstance(mask, Tensor) and mask.ndim == 4 and mask.is_floating_point():
                 seen = int((mask[0, 0, -1] == 0).sum())
-                self._windows[layer.layer_idx] = seen if seen < len(tokens) else None
+                self.windows[layer.layer_idx] = seen if seen < len(tokens) else None
 
-        layers = [module for module in self._model.modules() if hasattr(module, "layer_idx")]
-        hooks = [layer.register_forward_pre_hook(note_window, with_kwargs=True) for layer in layers]
-        try:
-            output = self._model(
-                torch.tensor([tokens], device=self.device), use_cache=False, logits_to_keep=_CHECK_ROWS
-            )
-        finally:
-            for hook in hooks:
-                hook.remove()
-        distributions: Tensor = output.logits[0, -_CHECK_ROWS:].softmax(-1)
-        return distributions
+        with ExitStack() as hooks:
+            for layer in self.model.modules():
+                if hasattr(layer, "layer_idx"):
+                    hooks.enter_context(layer.register_forward_pre_hook(note_window, with_kwargs=True))
+            output = self.model(torch.tensor([tokens], device=self.device), use_cache=False, logits_to_keep=_CHECK_ROWS)
+        return output.logits[0, -_CHECK_ROWS:].softmax(-1)
 
     @torch.inference_mode()
-    def _disagreement(self, length: int) -> str | None:
-        """How our pass differs from the model's own, on a long sequence in two parts with a short one between them."""
+    def _check(self, config: Any, context: int) -> None:
+        """Switch to our attention, and compare it with the model's own on a long sequence in parts, and a short one."""
+        other_layers = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+        if other_layers:  # A trial would not show the harm.
+            raise ValueError(f"it has layers of the kind {min(other_layers)}")
+        sizes = [size for key, size in config.to_dict().items() if _WINDOW_KEY.search(key) and type(size) is int]
+        length = min(context, max([_CHECK_TOKENS, *(size + 64 for size in sizes if size < context)]))
         random, rows = np.random.default_rng(0), _CHECK_ROWS
         short, long = (random.integers(40, 120, size).tolist() for size in (rows, max(length, 2 * rows)))
         expected = torch.stack([self._own_pass(short), self._own_pass(long)])
         slots = np.arange(len(long) + rows, dtype=np.int32)
-        self._model.set_attn_implementation(_ATTENTION)
-        block_weights(self._model)
+        self.model.set_attn_implementation(_ATTENTION)
+        block_weights(self.model)
         self.logits([Span(long[:-rows], slots[: -2 * rows])], [0], len(slots))
-        logits = self.logits(
-            [Span(short, slots[-rows:]), Span(long[-rows:], slots[:-rows])], range(2 * rows), len(slots)
-        )
-        self.cache_bytes_per_token = sum(layer.nbytes for layer in self._pool.values()) // len(slots)
-        self._pool.clear()
+        spans = [Span(short, slots[-rows:]), Span(long[-rows:], slots[:-rows])]
+        logits = self.logits(spans, range(2 * rows), len(slots))
+        self.cache_bytes_per_token = sum(layer.nbytes for layer in self.storage.values()) // len(slots)
+        self.storage.clear()
         if not self.cache_bytes_per_token:
-            return "none of its layers uses our attention"
+            raise ValueError("none of its layers uses our attention")
         if not logits.isfinite().all():
             raise RunError("the model gives NaN. If it runs in float16, try bfloat16")
         distance = float((logits.softmax(-1).view_as(expected) - expected).abs().sum(-1).mean(-1).max()) / 2
-        if distance < (1e-3 if self.dtype == torch.float32 else 0.1):
-            return None
-        return f"our pass differs from its own by a total variation of {distance:.2g}, at up to {len(long):,} tokens"
-
-    @torch.inference_mode()
-    def logits(self, spans: Sequence[Span], rows: Sequence[int], capacity: int) -> Tensor:
-        """Compute the spans' tokens into the pool, and give the logits after those at `rows`."""
-        pack = Pack(spans, self._pool, self._windows, capacity, self.device)
-        keep = torch.tensor(rows, device=self.device)
-        output = self._model(pack.tokens, position_ids=pack.positions, use_cache=False, logits_to_keep=keep, pack=pack)
-        logits: Tensor = output.logits[0]
-        return logits
+        if not distance < (1e-3 if self.model.dtype == torch.float32 else 0.1):
+            at_length = f"at up to {len(long):,} tokens"
+            raise ValueError(f"our pass differs from its own by a total variation of {distance:.2g}, {at_length}")

@@ -1,7 +1,7 @@
-"""Which slot of the key-value pool holds which token. Sequences that start alike share those slots."""
+"""Which slot of the stored keys and values holds which token. Sequences that start alike share those slots."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +22,13 @@ def packed(tokens: Sequence[int]) -> bytes:
     return np.array(tokens, np.int32).tobytes()
 
 
-def _key(tokens: Sequence[int], owner: int) -> bytes:
-    return packed([owner]) + packed(tokens)
-
-
 class PrefixCache:
-    """Hands out the pool's slots, and counts the sequences that use each."""
+    """Hands out slots, and counts the sequences that use each."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+        #: Whose sequences come next. Only those of one owner share slots, since keys and values differ by adapter.
+        self.owner: Hashable = None
+        self._owner_numbers: dict[Hashable, int] = {}
         self._users = np.zeros(capacity, np.int32)
         # A stack with the low slots on top, so that a small run touches little memory.
         self._free = np.arange(capacity, dtype=np.int32)[::-1].copy()
@@ -38,13 +36,15 @@ class PrefixCache:
         self._kept: dict[bytes, Slots] = {}  # Oldest first.
         self._sorted: list[bytes] = []
 
-    def lease(self, tokens: Sequence[int], reusable: int, owner: int = 0) -> tuple[Slots, int]:
+    def _key(self, tokens: Sequence[int]) -> bytes:
+        return packed([self._owner_numbers.setdefault(self.owner, len(self._owner_numbers))]) + packed(tokens)
+
+    def lease(self, tokens: Sequence[int], reusable: int) -> tuple[Slots, int]:
         """A slot for each token, and how many at the start, `reusable` at most, are filled or about to be.
 
-        The caller fills the rest, and then calls `release`. The sequence stays for later ones to share, if they have
-        the same `owner`: keys and values differ from one adapter to the next.
+        The caller fills the rest, and then calls `release`. The sequence stays for later ones to share.
         """
-        key = _key(tokens, owner)
+        key = self._key(tokens)
         # In sorted order, the longest match is a neighbour.
         at = bisect.bisect_left(self._sorted, key)
         matches = [(common_length(key, other), other) for other in self._sorted[max(at - 1, 0) : at + 1]]
@@ -70,9 +70,9 @@ class PrefixCache:
         self._users[slots] = 1
         return slots
 
-    def keep(self, tokens: Sequence[int], slots: Slots, owner: int = 0) -> None:
+    def keep(self, tokens: Sequence[int], slots: Slots) -> None:
         """Keep a sequence that the caller has filled, for later ones to share."""
-        self._keep(_key(tokens, owner), slots)
+        self._keep(self._key(tokens), slots)
 
     def _keep(self, key: bytes, slots: Slots) -> None:
         self._users[slots] += 1

@@ -18,7 +18,7 @@ from pgg_local.engines.base import Variant
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.pool import EngineSpec, checked_weights
 from pgg_local.engines.transformers.engine import TransformersEngine
-from pgg_local.engines.transformers.loading import shifted
+from pgg_local.engines.transformers.loading import blocks, shifted
 from pgg_local.engines.transformers.packed_model import Span
 from pgg_local.engines.transformers.prefix_cache import Slots
 
@@ -34,12 +34,12 @@ class Tracer(TransformersEngine):
 
     def __init__(self, spec: EngineSpec, placement: Placement, prompts_at_once: int) -> None:
         checkpoint, variant = spec.checkpoint, Variant.of(spec.checkpoint.model)
-        super().__init__(checkpoint, checked_weights(checkpoint, [variant]), spec.context, placement, [variant])
+        super().__init__(spec, checked_weights(checkpoint, [variant]), placement, [variant])
         self._use(variant)
         # Room for those prompts under no name, and under the name that is being read.
         self.capacity = 2 * prompts_at_once * (spec.context + _PASS_POSITIONS)
         self.forget()
-        self._blocks = self._model.blocks()
+        self._blocks = blocks(self._model.model)
         # The later blocks of such a model, Gemma 4 among them, take their keys and values from earlier ones.
         self._can_skip = not checkpoint.architecture.get("num_kv_shared_layers")
 

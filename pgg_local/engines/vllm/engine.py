@@ -3,12 +3,12 @@
 That gives each model its own GPUs, lets two work at once, and is the one sure way to get GPU memory back.
 """
 
+import asyncio
 import logging
 import os
 import re
 import sys
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from pgg_local.engines import steering
 from pgg_local.engines.base import Variant, adapters_in, steerings_in
 from pgg_local.engines.files import lora
 from pgg_local.engines.files.adapters import Adapter
-from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.files.hub import read_json
 from pgg_local.engines.files.weights import files, indexed, need_prefetch
 from pgg_local.engines.hardware import USABLE_MEMORY, VLLM, Placement, cpu_dtype, visible_devices
+from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm import worker
-from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, are_rounded
+from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
 from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import UserError
 
@@ -141,12 +142,6 @@ def _lora_arguments(adapters: Sequence[Adapter], on_gpu: bool) -> dict[str, Any]
     }
 
 
-def _steering_arguments(model: Model) -> dict[str, Any]:
-    if not model.engine_args.get("enforce_eager", True):
-        raise UserError("vLLM cannot steer a compiled model. Leave out engine_args.enforce_eager=false.")
-    return {"enforce_eager": True}
-
-
 def with_fp32_head(overrides: dict[str, Any], weights: Path) -> dict[str, Any]:
     """`overrides` with the logits in fp32. A cell's games share their first prompt, so rounding would bias them."""
     head = {"head_dtype": "float32"}
@@ -174,61 +169,47 @@ def uses_deep_gemm() -> bool:
 class VllmEngine(RequestEngine):
     """Starts a worker, and sends it our requests."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: Path,
-        context: int,
-        placement: Placement,
-        variants: Sequence[Variant] = (),
-    ) -> None:
-        model, adapters, steerings = checkpoint.model, adapters_in(variants), steerings_in(variants)
-        chosen = arguments(model, weights, context, placement, adapters)
-        if steerings:
-            chosen |= _steering_arguments(model)
+    def __init__(self, spec: EngineSpec, weights: Path, placement: Placement, variants: Sequence[Variant]) -> None:
+        model, adapters, steerings = spec.checkpoint.model, adapters_in(variants), steerings_in(variants)
+        chosen = arguments(model, weights, spec.context, placement, adapters)
+        if steerings and not chosen.setdefault("enforce_eager", True):
+            raise UserError("vLLM cannot steer a compiled model. Leave out engine_args.enforce_eager=false.")
         shifts = [(vector.layer, steering.shift(vector)) for vector in steerings]
         self._steering_numbers = {vector: number for number, vector in enumerate([None, *steerings])}
         folders = {adapter.name: str(adapter.folder()) for adapter in adapters}
-        self._calls = worker.Calls(
-            Supervised(worker.__name__, environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
-        )
+        self._worker = Supervised(worker.__name__, environment(placement) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         try:
-            capacity, details = self._calls.make("start", chosen, folders, shifts).result()
-            super().__init__(checkpoint.chat, context, capacity, {"engine": VLLM, **details})
-            self.details["rounded_logits"] = self._rounds_logits()
+            capacity, details = run_async(self._call("start", chosen, folders, shifts))
+            super().__init__(spec.checkpoint.chat, spec.context, capacity, {"engine": VLLM, **details})
+            self.check_logits(f"vLLM's {model.id}")
             self.check_adapters(adapters)
-            steering.check_engine(self.read_each, self.forget, steerings)
+            steering.check_engine(self, steerings)
         except BaseException:
             self.close()
             raise
         for name in sorted(_NOT_FOR_VLLM & model.engine_args.keys()):
             self.caveats.append(Caveat("Unused setting", f"engine_args.{name} of {model.id} is not used by vLLM."))
-        # The report words these two from the details, as it must for older folders. A caveat would repeat them.
-        if placement.gpus and uses_deep_gemm():
+        if placement.gpus and uses_deep_gemm():  # The report words this from the details, so it is no caveat.
             self.details["deep_gemm"] = True
-        if self.details["rounded_logits"]:
-            log.warning("vLLM rounds the logits of %s to 16 bits, which biases the effect.", model.id)
 
-    def _rounds_logits(self) -> bool:
-        """Whether the logits come out in 16 bits. This is measured, because a model can ignore `head_dtype`."""
-        ids = sorted({self.chat.encode_afresh(digit)[-1] for digit in "0123456789"})
-        prompts = [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
-        return are_rounded([dict(zip(ids, row, strict=True)) for row in self.read(prompts, [()], ids)[:, 0]])
+    async def _call(self, method: str, *values: Any) -> Any:
+        try:
+            return await asyncio.wrap_future(self._worker.ask((method, values)))
+        except EOFError as ended:
+            raise worker.explained(f"{ended}, as it does when memory runs out") from None
 
-    def submit(self, requests: list[Request]) -> Future[list[Reply]]:
+    async def submit(self, requests: list[Request]) -> list[Reply]:
         plain = [
             (tokens, sampling, adapter and adapter.name, self._steering_numbers[vector], salt)
-            for tokens, sampling, (adapter, vector), salt in requests
+            for tokens, sampling, (adapter, vector, salt) in requests
         ]
-        return self._calls.make("complete", plain, read=self._replies)
-
-    def _replies(self, results: list[tuple[Any, ...]]) -> list[Reply]:
-        self.computed += sum(fields[-1] for fields in results)
-        return [Reply(*fields[:-1]) for fields in results]
+        results = await self._call("complete", plain)
+        self.computed += sum(computed for _, computed in results)
+        return [reply for reply, _ in results]
 
     def forget(self) -> None:
         super().forget()
-        self._calls.make("forget").result()
+        run_async(self._call("forget"))
 
     def close(self) -> None:
-        self._calls.close()
+        self._worker.close()

@@ -1,33 +1,45 @@
-"""Run an engine in a process that cannot outlive ours, and exchange messages with it.
+"""Run an engine in a process that cannot outlive ours, and ask it questions.
 
 Between us and that process stands a supervisor, which is this module run as a program. When our end of its input
 closes, or when the process ends, it stops the process's whole group. So no GPU stays taken, even if we are killed.
 """
 
 import base64
+import itertools
 import os
 import pickle
 import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import IO, Any
 
 # Marks our messages, since `srun` may add the output of a site's prolog to them.
 _MARK = b"pgg_local:"
 _GRACE_SECONDS = 8
+#: Questions with their numbers, and then None when no more can come.
+Questions = SimpleQueue[tuple[int, Any] | None]
+#: Sends answers by the numbers of their questions, in any order. An error fails all questions from then on.
+Send = Callable[[dict[int, Any] | Exception], None]
 
 
-def _encode(message: object) -> bytes:
-    return _MARK + base64.b64encode(pickle.dumps(message)) + b"\n"
+def _write(pipe: IO[bytes], message: object) -> None:
+    pipe.write(_MARK + base64.b64encode(pickle.dumps(message)) + b"\n")
+    pipe.flush()
 
 
-def _decode(line: bytes) -> Any:
-    return pickle.loads(base64.b64decode(line.partition(_MARK)[2]))
+def _read(pipe: IO[bytes]) -> Iterator[Any]:
+    for line in pipe:
+        if _MARK in line and line.endswith(b"\n"):
+            yield pickle.loads(base64.b64decode(line.partition(_MARK)[2]))
 
 
 class Supervised:
@@ -43,71 +55,84 @@ class Supervised:
         # -P and PYTHONPATH, so that it imports what we do and nothing else from the working directory.
         python = [sys.executable, "-P", "-m"]
         command = [*python, program] if isinstance(program, str) else program
-        self._process = subprocess.Popen(
+        self._process: Any = subprocess.Popen(
             [*launcher, *python, __name__, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
             env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        assert self._process.stdin
-        assert self._process.stdout
-        self._input, self._output = self._process.stdin, self._process.stdout
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._unanswered: dict[int, Future[Any]] = {}
+        self._failure: Exception | None = None
+        threading.Thread(target=self._receive, daemon=True).start()
 
     @property
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, message: object) -> None:
-        """Send a message. If the process has ended, `receive` says so."""
-        with suppress(OSError, ValueError):
-            self._input.write(_encode(message))
-            self._input.flush()
+    def ask(self, question: object) -> Future[Any]:
+        """The answer, or else the process's error. If the process ends, that is an `EOFError`."""
+        answer, number = Future[Any](), next(self._numbers)
+        answer.set_running_or_notify_cancel()
+        with self._lock:
+            if self._failure:
+                answer.set_exception(self._failure)
+                return answer
+            self._unanswered[number] = answer
+        with suppress(OSError, ValueError):  # If the process has ended, `_receive` says so.
+            _write(self._process.stdin, (number, question))
+        return answer
 
-    def receive(self) -> Any:
-        """Wait for a message. Raises `EOFError` if the process has ended."""
-        with suppress(OSError, ValueError):
-            for line in self._output:
-                if _MARK in line and line.endswith(b"\n"):
-                    return _decode(line)
-        self.close()
-        raise EOFError(f"its process ended with status {self._process.returncode}")
-
-    def ask(self, message: object) -> Any:
-        self.send(message)
-        return self.receive()
+    def _receive(self) -> None:
+        try:
+            with self._process.stdout as output:
+                for message in _read(output):
+                    if isinstance(message, Exception):
+                        raise message
+                    for number, result in message.items():
+                        self._unanswered.pop(number).set_result(result)
+            self.close()
+            raise EOFError(f"its process ended with status {self._process.returncode}")
+        except Exception as error:
+            with self._lock:
+                self._failure = error
+            for answer in self._unanswered.values():
+                answer.set_exception(error)
 
     def close(self) -> None:
-        if self.running:
-            self._process.terminate()
+        self._process.terminate()
         with suppress(OSError):
-            self._input.close()
+            self._process.stdin.close()
         try:
             self._process.wait(2 * _GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._output.close()
 
 
-def channel() -> tuple[Iterator[Any], Callable[[object], None]]:
-    """In a supervised process: its messages, and a function that replies. All else that it prints goes to stderr."""
+def channel() -> tuple[Questions, Send]:
+    """In a supervised process: its questions, and the way to answer. All else that it prints goes to stderr."""
     # Files of their own, since a process that forks or exits takes the locks of the standard ones.
-    messages, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    questions = Questions()
 
-    def send(message: object) -> None:
-        replies.write(_encode(message))
-        replies.flush()
+    def receive() -> None:
+        for question in _read(incoming):
+            questions.put(question)
+        questions.put(None)
 
-    return map(_decode, messages), send
+    # Always reading, so that the player never blocks on a full pipe while this process computes.
+    threading.Thread(target=receive, daemon=True).start()
+    return questions, partial(_write, outgoing)
 
 
 def serve(answer: Callable[[Any], object]) -> None:
-    """In a supervised process: reply to each message in turn."""
-    messages, send = channel()
-    for message in messages:
-        send(answer(message))
+    """In a supervised process: answer each question in turn."""
+    questions, send = channel()
+    for number, question in iter(questions.get, None):
+        send({number: answer(question)})
 
 
 def _members(group: int) -> dict[int, bytes]:
