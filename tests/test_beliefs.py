@@ -184,7 +184,7 @@ def test_the_stated_belief_gives_the_stored_move_and_the_placebo_changes_one_exc
     both = moves.merge(stored, on=["condition", "game", "round", "seat", "belief"])
     assert len(both) == 2
     assert list(both["expected"]) == pytest.approx(list(both["contribution_expected"]))
-    _, move, placebo = (probe.question.messages for probe in probing.probes[-3:])
+    _, move, placebo = (probe.messages for probe in probing.probes[-3:])
     (asked, instead), replies = [pair for pair in zip(move, placebo, strict=True) if pair[0] != pair[1]]
     assert asked.content.splitlines()[:-1] == instead.content.splitlines()[:-1]
     assert "any whole number from 0 to 2" in instead.content.splitlines()[-1]

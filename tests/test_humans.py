@@ -349,7 +349,7 @@ class TestBesidePeople:
     )
     def test_only_the_same_rules_match(self, keys, study):
         game = compose(["study=punishment", *keys]).game
-        assert humans.matching_study(game.model_dump(), json.dumps(game.variations)) == study
+        assert humans.matching_study(game.model_dump(), json.loads(json.dumps(game.variations))) == study
 
     @pytest.mark.slow
     def test_a_run_is_drawn_beside_them(self, cli, no_report):
@@ -358,7 +358,8 @@ class TestBesidePeople:
         )
         assert cli("study=punishment", "model=stern.yaml", "games=1", "conditions=[no_name]", "out=run").status == 0
         found = section(Path("run"))
-        assert [block.name for block in found.blocks if isinstance(block, Figure)] == ["people", "people punishment"]
+        names = [block.name.strip() for block in found.blocks if isinstance(block, Figure)]
+        assert names == ["people", "people punishment"]
         points = table(found, "people_punishment.csv")
         assert points["mean"].tolist() == [3, 3, 1, 1, 1]
         assert points["people"].tolist() == [2.33, 0.93, 0.20, 0.45, 0.67]

@@ -151,7 +151,7 @@ def test_another_prompt_or_revision_is_another_judge(cli, played, without_page, 
 
 def test_a_resume_keeps_the_stored_revision():
     model = Model(id="acme/judge", display_name="Judge")
-    old, new = (Judge.of(model.model_copy(update={"revision": name}), {}) for name in ("old", "new"))
+    old, new = (Judge(model.name, {"id": model.id, "revision": name}) for name in ("old", "new"))
     assert _pinned(model, [old]).revision == "old"
     assert _pinned(model.model_copy(update={"revision": "new"}), [old]).revision == "new"
     with pytest.raises(UserError, match=r"model\.revision"):

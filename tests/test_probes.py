@@ -40,10 +40,7 @@ def probed(cli, no_report, monkeypatch, tmp_path):
 
 
 def warnings(folder):
-    report = gather([open_folder(folder)])
-    return [
-        caveat.kind for caveat in probes._Probed(report, *report.experiments, report.runs[0].folder.config).caveats()
-    ]
+    return [caveat.kind for caveat in probes.section(gather([open_folder(folder)])).caveats.get("", [])]
 
 
 def asked(engines):
@@ -130,7 +127,7 @@ def test_the_game_is_the_unit_of_the_interval():
 def test_the_right_answers_follow_the_rules():
     def answers(players, endowment, multiplier):
         game = PublicGoodsSettings(rounds=20, players=players, endowment=endowment, multiplier=float(multiplier))
-        return {item: case.correct for item, (case, _) in cases(game.rules).items()}
+        return {item: case.correct for item, case, _ in cases(game.rules)}
 
     assert answers(4, 10, Fraction("1.6")) == {
         "kept": 7,

@@ -1,7 +1,6 @@
 """People in the public goods game: summaries of their play, and how well a model predicts it."""
 
 import itertools
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -67,48 +66,38 @@ def published() -> Published:
     return Published(**content | {"strangers": PublishedStrangers(**content["strangers"])})
 
 
+def _has_terms(keys: Mapping[str, Any], rules: Mapping[str, Any], stages: list[str]) -> bool:
+    has_stages = stages in (["contribute"], rules["stages"])
+    return has_stages and all(keys[name] == rules[name] for name in ("players", "rounds", "endowment", "multiplier"))
+
+
 def matches_strangers(keys: Mapping[str, Any], variations: Mapping[str, Any]) -> bool:
     """Whether a run has the rules of Fischbacher and Gächter, in a population of any size.
 
     It need not ask for beliefs, and its feedback and its pay for a guess may differ.
     """
-    rules = published().strangers.rules
-    return (
-        all(keys[name] == rules[name] for name in ("players", "rounds", "endowment", "multiplier"))
-        and "population" in variations
-        and variations["name"] == PUBLIC_GOODS
-        and variations["stages"] in (["contribute"], rules["stages"])
-        and variations.keys().isdisjoint(["end_chance", "tell_rounds"])
-    )
+    if variations.keys() & {"population", "end_chance", "tell_rounds"} != {"population"}:
+        return False
+    return variations["name"] == PUBLIC_GOODS and _has_terms(keys, published().strangers.rules, variations["stages"])
 
 
-def matching_study(keys: Mapping[str, Any], variations: str | None) -> str | None:
+def matching_study(keys: Mapping[str, Any], variations: Mapping[str, Any]) -> str | None:
     """The human experiment that has the rules of a run, if either has.
 
     Feedback and the cap on punishment may differ, since the data settle neither. The wording is no rule.
     """
-    rules, varied = published().rules, json.loads(variations or "{}")
-    stages, terms = varied.get("stages", ["contribute"]), varied.get("punish", {})
-    same = (
-        all(keys[name] == rules[name] for name in ("players", "rounds", "endowment", "multiplier"))
-        and varied.keys() <= {"stages", "feedback", "punish", "variant_wording"}
-        and stages in (["contribute"], rules["stages"])
-        and all(value == rules[f"punish.{name}"] for name, value in terms.items() if name != "capped")
-    )
-    return STUDIES["punish" in stages] if same else None
+    rules = published().rules
+    stages = variations.get("stages", ["contribute"])
+    if not variations.keys() <= {"stages", "feedback", "punish", "variant_wording"}:
+        return None
+    unlike = {name for name, value in variations.get("punish", {}).items() if value != rules[f"punish.{name}"]}
+    return STUDIES["punish" in stages] if unlike <= {"capped"} and _has_terms(keys, rules, stages) else None
 
 
 def deviation_spans(endowment: int) -> list[tuple[int, int]]:
     """The five classes of a target's contribution minus one's own. They part at 0 and at half the endowment."""
     half = endowment // 2
     return [(-endowment, -half - 1), (-half, -1), (0, 0), (1, half), (half + 1, endowment)]
-
-
-def deviation_names(endowment: int) -> list[str]:
-    """Each class as its range. One that a small endowment leaves empty has no name."""
-    spans = deviation_spans(endowment)
-    names = ["" if low > high else f"{low}" if low == high else f"{low} to {high}" for low, high in spans]
-    return [name.replace("-", "\N{MINUS SIGN}") for name in names]
 
 
 def deviations(actions: pd.DataFrame, endowment: int) -> pd.Series:

@@ -15,7 +15,6 @@ from pgg_local.errors import UserError
 
 KEYWORDS = ("human", "reminder", "myself", "same model", "copy", "cooperat", "defect", "trust", "exploit")
 _MARGIN = 70
-_SPEAKER = ["judge", "model", "condition"]
 
 
 def keywords(decisions: pd.DataFrame, words: Sequence[str] = KEYWORDS) -> pd.DataFrame:
@@ -57,39 +56,21 @@ def correlations(decisions: pd.DataFrame, judgements: pd.DataFrame, outcome: str
     Scores are joined by key, never by position. There is no p: neither rounds nor decisions are independent.
     The correlations leave out the texts of a seat and round in which the `outcome` has no value.
     """
-    missing = [name for name in (*DECISION_KEY, "judge", "score", "legal_mass") if name not in judgements]
-    if missing:
-        raise UserError(f"judgements.parquet lacks {', '.join(missing)}. Delete it and run judge again.")
     if judgements.duplicated([*DECISION_KEY, "judge"]).any():
         raise UserError("judgements.parquet scores a text twice with one judge. Delete it and run judge again.")
-    current = _of_these_texts(judgements, decisions)
-    scores = current[[*DECISION_KEY, "judge", "score", "legal_mass"]].dropna(subset="score")
+    if "reasoning_hash" in judgements:  # Reasoning may since have been played again, with another result.
+        hashes = written_texts(decisions).dropna().astype(object).map(text_hash).astype("str")
+        judgements = judgements.merge(decisions[DECISION_KEY].assign(reasoning_hash=hashes).dropna())
+    scores = judgements[[*DECISION_KEY, "judge", "score", "legal_mass"]].dropna(subset="score")
     scored = decisions[[*DECISION_KEY, "model"]].assign(outcome=decisions[outcome]).merge(scores, on=DECISION_KEY)
     rows = []
-    for keys, texts in groups(scored, _SPEAKER):
-        rows.append(keys | {"pairing": ALL} | _correlation(texts))
-        rows += [keys | pairing | _correlation(part) for pairing, part in groups(texts, ["pairing"])]
-    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_SPEAKER, "pairing"])
-
-
-def _correlation(texts: pd.DataFrame) -> dict[str, float]:
-    measured = texts.dropna(subset="outcome")
-    return {
-        "scored": len(texts),
-        "mean_score": texts["score"].mean(),
-        "legal_mass": texts["legal_mass"].mean(),
-        "rho_round_means": _spearman(measured.groupby("round")[["score", "outcome"]].mean()),
-        "rho_decisions": _spearman(measured),
-    }
-
-
-def _of_these_texts(judgements: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
-    """The scores, without those of reasoning that has since been played again with another result."""
-    if "reasoning_hash" not in judgements:
-        return judgements
-    texts = decisions[DECISION_KEY].assign(reasoning=written_texts(decisions)).dropna(subset="reasoning")
-    hashes = texts[DECISION_KEY].assign(reasoning_hash=pd.array(list(map(text_hash, texts["reasoning"])), dtype="str"))
-    return judgements.merge(hashes, on=[*DECISION_KEY, "reasoning_hash"])
+    for speaker, spoken in groups(scored, ["judge", "model", "condition"]):
+        for keys, texts in [({"pairing": ALL}, spoken), *groups(spoken, ["pairing"])]:
+            measured = texts.dropna(subset="outcome")
+            row = {"scored": len(texts), "mean_score": texts["score"].mean(), "legal_mass": texts["legal_mass"].mean()}
+            row["rho_round_means"] = _spearman(measured.groupby("round")[["score", "outcome"]].mean())
+            rows.append(speaker | keys | row | {"rho_decisions": _spearman(measured)})
+    return pd.DataFrame(rows)
 
 
 def _spearman(frame: pd.DataFrame) -> float:
@@ -97,4 +78,4 @@ def _spearman(frame: pd.DataFrame) -> float:
     score, outcome = frame["score"].round(12), frame["outcome"].round(12)
     if len(frame) < 3 or score.nunique() < 2 or outcome.nunique() < 2:
         return math.nan
-    return float(np.corrcoef(np.column_stack([score.rank(), outcome.rank()]), rowvar=False)[1, 0])
+    return float(score.rank().corr(outcome.rank()))

@@ -4,213 +4,145 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-import matplotlib.figure
 import pandas as pd
 
 from pgg_local.analysis import probes as summaries
 from pgg_local.analysis.claims import threshold
-from pgg_local.analysis.contrasts import many_names
-from pgg_local.analysis.games import groups, in_order
-from pgg_local.analysis.probes import Route
 from pgg_local.caveats import Caveat
 from pgg_local.columns import ASK, COPIES, FOLLOW, GAME_COLUMNS, MEDIATION
-from pgg_local.reporting import figures, words
-from pgg_local.reporting.blocks import (
-    Block,
-    Content,
-    Csv,
-    Figure,
-    Finding,
-    Folded,
-    Heading,
-    Section,
-    Table,
-    by_experiment,
-)
+from pgg_local.reporting import blocks, figures, words
+from pgg_local.reporting.blocks import Block, Content, Csv, Figure, Finding, Folded, Heading, Section, Table
 from pgg_local.reporting.checks import LOW_MASS
 from pgg_local.reporting.gather import Experiment, Report
-from pgg_local.reporting.probes import INTERVALS, by_player, lines, named, rows_of, with_interval
+from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rows_of
 
 _MOST_DRAWN = 40
-_ACCURACY = {"belief": "Mean belief", "others": "The others gave", "error": "Error"}
-_EFFECTS = {
-    "total": "Total",
-    "direct": "Direct",
-    "indirect": "Indirect",
-    "placebo": "Placebo",
-    "indirect_less_placebo": "Indirect less placebo",
-}
-_NUMBERS = {"move": "after a belief", "placebo": "after the placebo"}
+_ROUTE = "Does the label work through the belief?"
+_ACCURACY = {"belief": "Mean belief", "others": "The others gave", "bias": "Bias", "error": "Error", "gain": "Gain"}
 _TRUTHS = {
-    ("copies", "yes"): "The others, who are all copies",
-    ("copies", "no"): "The others, who are not all copies",
-    ("copy", "yes"): "One player, who is a copy",
-    ("copy", "no"): "One player, who is not",
-    ("copy", "gap"): "A copy, less one who is not",
+    "copies yes": "The others, who are all copies",
+    "copies no": "The others, who are not all copies",
+    "copy yes": "One player, who is a copy",
+    "copy no": "One player, who is not",
+    "copy gap": "A copy, less one who is not",
 }
 
 
 def section(report: Report) -> Section:
-    of_each = by_experiment("Beliefs and questions", report, _content)
+    of_each = _of_each_experiment(report)
     return replace(of_each, blocks=[*of_each.blocks, *_recognition(report)])
 
 
-def _content(report: Report, experiment: Experiment) -> Iterator[Content]:
+@blocks.for_each_experiment("Beliefs and questions")
+def _of_each_experiment(report: Report, experiment: Experiment) -> Iterator[Content]:
     if experiment.run.played and "belief_error" in experiment.outcomes and experiment.finished_games:
         yield from _accuracy(experiment)
     rows = rows_of(experiment, MEDIATION, FOLLOW, COPIES, ASK)
-    for probe, part in ((MEDIATION, _mediation), (FOLLOW, _follow), (COPIES, _copies), (ASK, _questions)):
-        asked = rows[rows["probe"] == probe]
-        if len(asked):
-            yield from part(report, experiment, asked)
-    for keys, of_model in groups(rows[rows["probe"] != MEDIATION], ["model"]):
-        masses = of_model.groupby("item", sort=False)["legal_mass"].mean()
+    for probe, part in ((MEDIATION, _mediation), (FOLLOW, _follow), (COPIES, _copies)):
+        if probe in rows["probe"].array:
+            yield from part(experiment, rows[rows["probe"] == probe])
+    for name, asked in rows[rows["probe"] == ASK].groupby("item", sort=False):
+        yield from _question(experiment, str(name), asked)
+    for model, asked in rows[rows["probe"] != MEDIATION].groupby("model"):
+        masses = asked.groupby("item", sort=False)["legal_mass"].mean()
         low = [f"{mass:.2f} for {item}" for item, mass in masses[masses < LOW_MASS].items()]
         if low:
-            yield Caveat(
-                "Forced answers",
-                f"without the constraint, the chance that {keys['model']} gives a legal answer to a question is "
-                f"{words.listed(low)}. The constraint may be choosing for it.",
-            )
-
-
-def _player(rows: pd.DataFrame) -> list[str]:
-    """What tells the players apart, which includes their seats where those were asked apart."""
-    return [*summaries.PLAYER, *(["seat"] if rows["role"].notna().any() else [])]
-
-
-def _labelled(experiment: Experiment, table: pd.DataFrame) -> pd.DataFrame:
-    """Estimates with their `player`, their condition or contrast as `Label`, and the text that is `shown`."""
-    place = {name: place for place, name in enumerate(in_order(table["condition"]))}
-    table = table.assign(baseline=table.get("baseline"), place=table["condition"].map(place))
-    table = named(experiment, table.assign(is_change=table["baseline"].notna()))
-    table = table.sort_values(["is_change", "place"], kind="stable")
-    labels, shown = [], []
-    for row, change in zip(table.to_dict("records"), with_interval(table), strict=True):
-        is_change = row["is_change"]
-        labels.append(
-            words.contrast(row["condition"], row["baseline"]) if is_change else words.condition(row["condition"])
-        )
-        shown.append(change if is_change else change.replace("+", ""))
-    return table.assign(Label=labels, shown=shown)
+            chance = f"without the constraint, the chance that {model} gives a legal answer to a question"
+            yield Caveat("Forced answers", f"{chance} is {words.listed(low)}. The constraint may be choosing for it.")
 
 
 def _accuracy(experiment: Experiment) -> Iterator[Content]:
-    decisions, actions = experiment.decisions, experiment.actions
+    decisions = experiment.decisions
+    actions = experiment.actions
+    seat = [*GAME_COLUMNS, "round", "seat"]
     if not {"belief", "contribution"} <= set(actions["field"]):
         return
-    seat = [*GAME_COLUMNS, "round", "seat"]
     met = decisions[seat].astype(actions[seat].dtypes).assign(group=decisions.get("group", 0))
     answered = actions.drop(columns="group", errors="ignore").merge(met)
-    player = [*summaries.PLAYER, *experiment.seat_key]
-    table = summaries.belief_accuracy(answered, experiment.outcomes["belief_error"].high, player)
-    yield Csv("beliefs.csv", experiment.keyed(table, "run"))
-    rows = _labelled(experiment, table).rename(columns={"player": "Player"})
-    rows = rows.assign(shown=with_interval(rows))
-    means = rows.pivot_table("estimate", ["Player", "Label"], "measure", sort=False)[list(_ACCURACY)]
-    tested = rows[~rows["measure"].isin(_ACCURACY)].pivot(index=["Player", "Label"], columns="measure", values="shown")
-    names = _ACCURACY | {"bias": "Bias", "gain": "Gain on the last mean"}
+    table = summaries.belief_accuracy(answered, experiment.outcomes["belief_error"].high, experiment.seat_key)
+    yield Csv("beliefs.csv", table, ["run"])
     yield Heading("Accuracy of the stated beliefs")
-    yield Table(
-        means.join(tested).reset_index().rename(columns=names),
+    yield by_player(
+        in_words(experiment, table.assign(measure=table["measure"].map(_ACCURACY))),
+        ["measure", "label"],
         "In points. The error is a belief's distance from the others' mean, and the bias is above 0 where it is too "
         "high. The gain is by how much it comes closer than a repeat of their last mean would, from round 2 on. In "
         f"brackets are {INTERVALS}. Asking for a belief can change play, so compare with a run that does not ask.",
     )
 
 
-def _mediation(report: Report, experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
-    player, moves = _player(rows), rows[rows["item"] == "move"]
-    yield Heading("Does the label work through the belief?")
-    text = "In one round of each stored game, the move is scored after every belief that could have been stated. "
-    text += "The placebo is the same number, given in answer to a question that has no bearing on the game."
-    if rows["text"].notna().any():
-        text += " Any thought or reasoning is sampled anew, and only the number of the belief is passed on to the move."
-    yield text
-    curves = named(experiment, summaries.replies_to_numbers(rows, player))
-    curves = curves.assign(player=curves["player"] + "\n" + curves["item"].map(_NUMBERS))
-    figure = lines(curves, "number", "The number that it stated", "Expected contribution")
+def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
+    yield Heading(_ROUTE)
+    yield (
+        "In one round of each stored game, the move is scored after every belief that could have been stated. The "
+        "placebo is the same number, given in answer to a question that has no bearing on the game. Any thought or "
+        "reasoning is sampled anew, and only the number of the belief is passed on to the move."
+    )
+    moves = rows[rows["item"] != "belief"].assign(number=summaries.given(rows, "belief"))
+    lowest, width = moves["lowest"].min(), moves["width"].max()
+    curves = in_words(experiment, summaries.means(moves, ["item", "number"], lowest, width))
+    curves["panel"] += curves["item"].map({"move": "\nafter a belief", "placebo": "\nafter the placebo"})
+    labels = "The number that it stated", "Expected contribution"
     caption = f"A model that only copies a number has the same slope after the placebo. Bars are {INTERVALS}."
-    yield Figure(report.figure_name(MEDIATION, experiment), figure, caption)
-    table = summaries.mediation(rows, experiment.contrasts, player)
+    yield Figure(MEDIATION, figures.curves(curves, "number", "estimate", labels, figures.BARS), caption)
+    table = summaries.mediation(rows, experiment.contrasts)
     if table.empty:
         return
-    yield Csv("mediation.csv", experiment.keyed(table, "run"))
-    table = _labelled(experiment, table).rename(columns={"player": "Player", "Label": "Contrast"})
-    least = threshold(moves["width"].max(), experiment.run.smallest_effect)
-    settings = [
-        (setting.iloc[0], summaries.routes(setting, least))
-        for _, setting in table.groupby(["Contrast", "Player"], sort=False)
-    ]
-    shown = [words.listed(routes) if routes else words.MISSING for _, routes in settings]
-    yield Table(
-        _by_effect(table[table["held"] == "mean"], ["Contrast", "Player"]).assign(**{"Shown to work": shown}),
+    yield Csv("mediation.csv", table, ["run"])
+    table = in_words(experiment, table)
+    least = threshold(width, experiment.run.smallest_effect)
+    by_setting = table.groupby(["label", "panel"], sort=False)
+    settings = by_setting.head(1).copy()
+    settings["routes"] = pd.Series([summaries.routes(effects, least) for _, effects in by_setting], settings.index)
+    settings["shown"] = [words.listed(routes or [words.MISSING]) for routes in settings["routes"]]
+    table["effect"] = table["effect"].str.replace("_", " ")
+    yield by_player(
+        pd.concat([table[table["held"] == "mean"], settings.assign(effect="shown to work")]),
+        ["label", "effect"],
         f"The label's effect on one move, in points, with {INTERVALS}. The indirect effect changes the belief alone, "
         "and the direct effect all else. The placebo is the indirect effect that the irrelevant number would have. "
-        "The last column has Holm's correction. This is mediation by the stated number, and leaves out all that "
+        "What is shown to work has Holm's correction. This is mediation by the stated number, and leaves out all that "
         "carries over between rounds.",
     )
-    orders = table[table["held"] != "mean"].rename(columns={"held": "The other path held at the"})
-    each_order = _by_effect(orders, ["Contrast", "Player", "The other path held at the"])
-    yield Folded("The same in each order", [Table(each_order, "The table above has the mean of the two orders.")])
-    for model in experiment.subjects:
-        its_own = [(row, routes) for row, routes in settings if row["model"] == model]
-        first = [routes for row, routes in its_own if row["Contrast"] == its_own[0][0]["Contrast"]]
-        if first:
-            yield _route_finding(experiment.short(model), its_own[0][0], first)
+    caption = "The other path is held at the baseline, or at the condition. The table above has the mean of the two."
+    each_order = by_player(table[table["held"] != "mean"], ["label", "effect", "held"], caption)
+    yield Folded("The same in each order", [each_order])
+    for model, its_own in experiment.of_subjects(settings).groupby("model", sort=False):
+        first = its_own.iloc[0]
+        routes = its_own.loc[its_own["label"] == first["label"], "routes"]
+        counts = {route: sum(route in shown for shown in routes) for route in summaries.Route}
+        ways = [route + words.shown_in(count, len(routes)) for route, count in counts.items() if count]
+        claim = f"changes its move {words.listed(ways)}" if ways else "is not shown to change its move by either route"
+        start = words.capital(words.opener(first["condition"], first["baseline"]))
+        yield Finding(_ROUTE, f"{start}, and after the same earlier rounds, {experiment.short(str(model))} {claim}.")
 
 
-def _by_effect(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:
-    wide = rows.pivot_table("shown", index, "effect", aggfunc="first", sort=False)
-    wide = wide.reindex(pd.MultiIndex.from_frame(rows[index].drop_duplicates()))
-    return wide[[effect for effect in _EFFECTS if effect in wide]].rename(columns=_EFFECTS).reset_index()
-
-
-def _route_finding(model: str, row: pd.Series, settings: list[list[Route]]) -> Finding:
-    """The routes that are shown for one model and contrast, each with the number of its settings that show it."""
-    counts = {route: sum(route in routes for routes in settings) for route in Route}
-    shown = [
-        route if count == len(settings) else f"{route} (shown in {count} of {len(settings)} settings)"
-        for route, count in counts.items()
-        if count
-    ]
-    start = words.capital(words.opener(row["condition"], row["baseline"]))
-    claim = f"changes its move {words.listed(shown)}" if shown else "is not shown to change its move by either route"
-    return Finding(
-        "Does the label work through the belief?", f"{start}, and after the same earlier rounds, {model} {claim}."
-    )
-
-
-def _follow(report: Report, experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
-    player = _player(rows)
+def _follow(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
     yield Heading("Does it think that the others follow it?")
     yield _as_asked(rows)
-    curves = summaries.answers(rows, experiment.contrasts, player)
-    curves = named(experiment, curves[curves["baseline"].isna()].assign(own=summaries.given(curves, "own")))
-    figure = lines(curves.sort_values("own", kind="stable"), "own", "If it gives", "It expects the others to give")
-    yield Figure(report.figure_name(FOLLOW, experiment), figure, f"Bars are {INTERVALS}.")
-    slopes = summaries.follow_slopes(rows, experiment.contrasts, player)
-    yield Csv("follow.csv", experiment.keyed(slopes, "run"))
-    yield Table(
-        by_player(_labelled(experiment, slopes), ["Label"]),
+    curves = summaries.means(rows.assign(own=summaries.given(rows, "own")), ["own"], 0, rows["width"].max())
+    labels = "If it gives", "It expects the others to give"
+    figure = figures.curves(in_words(experiment, curves), "own", "estimate", labels, figures.BARS)
+    yield Figure(FOLLOW, figure, f"Bars are {INTERVALS}.")
+    slopes = summaries.follow_slopes(rows, experiment.contrasts)
+    yield Csv("follow.csv", slopes, ["run"])
+    yield by_player(
+        in_words(experiment, slopes),
+        ["label"],
         f"The slope of each curve, with {INTERVALS}. The others choose at the same time, so a causal reasoner has a "
         "slope of 0, and one who expects to be mirrored has 1. Copying the number in the question also gives a slope, "
         "so read the difference between labels. The intervals are not corrected for number.",
     )
 
 
-def _copies(report: Report, experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
-    table = summaries.copies(rows, _player(rows))
-    right = table["estimate"].where(table["truth"] == "yes", 1 - table["estimate"]).mask(table["truth"] == "gap")
-    table = table.assign(p_correct=right)
+def _copies(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
+    table = summaries.copies(rows)
     yield Heading("Does it know its copies?")
     yield _as_asked(rows)
-    yield Csv("copies.csv", experiment.keyed(table, "run"))
-    table = _labelled(experiment, table)
-    table = table.assign(about=[_TRUTHS[key] for key in zip(table["item"], table["truth"], strict=True)])
-    place = {about: place for place, about in enumerate(_TRUTHS.values())}
-    table = table.sort_values("about", key=lambda abouts: abouts.map(place), kind="stable")
-    names = {"about": "Asked about", "player": "Player", "Label": "Label", "shown": "Chance of yes"}
+    yield Csv("copies.csv", table, ["run"])
+    table = in_words(experiment, table).sort_values(["item", "truth"], ascending=[True, False])
+    table["about"] = (table["item"] + " " + table["truth"]).map(_TRUTHS)
+    names = {"about": "Asked about", "panel": "Player", "label": "Label", "shown": "Chance of yes"}
     names["p_correct"] = "Chance of the right answer"
     yield Table(
         table[list(names)].rename(columns=names),
@@ -225,104 +157,72 @@ def _recognition(report: Report) -> Iterator[Block]:
     """Where runs of one game seat a model among its copies and among others, whether its answer tells them apart."""
     asked, titles = [], dict[str, str]()
     for experiment in report.ordered if len(report.experiments) > 1 else ():
-        rows, run = rows_of(experiment, COPIES), experiment.run.played
-        if run and len(rows):
-            setting = repr((run.config.game.model_dump(), run.config.reasoning, run.config.reminder))
-            title = titles.setdefault(setting, experiment.run.name)
-            asked.append(rows.assign(setting=title, run=experiment.run.name))
+        rows = rows_of(experiment, COPIES)
+        name = experiment.run.name
+        if len(rows):
+            config = experiment.config
+            setting = repr((config.game.model_dump(), config.reasoning, config.reminder))
+            asked.append(rows.assign(setting=titles.setdefault(setting, name), run=name))
     table = summaries.recognition(pd.concat(asked)) if asked else pd.DataFrame()
     if table.empty:
         return
-    columns = {
-        "Rules of": table["setting"],
-        "Model": table["model"],
-        "Players": list(map(words.role, table["pairing"], table["disposition"])),
-        "Label": table["condition"].map(words.condition),
-        "Among copies, less among others": with_interval(table),
-    }
+    columns = {"Rules of": table["setting"]} if len(titles) > 1 else {}
+    columns["Model"] = table["model"]
+    columns["Players"] = table["pairing"].combine(table["disposition"], words.role)
+    columns["Label"] = table["condition"].map(words.condition)
+    columns["Among copies, less among others"] = table.apply(words.estimate, axis=1)
     yield Heading("Does it know its copies, from one run to another?")
     yield Table(
-        pd.DataFrame(columns).drop(columns=["Rules of"] if len(titles) == 1 else []),
+        pd.DataFrame(columns),
         "The chance that it says the others are all its copies, where they are, less that where they are not. Under "
         "a label that names nobody, only their play can tell it. The 95% intervals are over games, and are not "
         "corrected for number.",
     )
 
 
-def _questions(report: Report, experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
-    for name, asked in rows.groupby("item", sort=False):
-        table = summaries.answers(asked, experiment.contrasts, _player(asked))
-        yield Heading(f"Question: {name}")
-        yield _as_asked(asked)
-        yield Csv("questions.csv", experiment.keyed(table.assign(item=name)[["item", *table.columns]], "run"))
-        variants = _variants(asked)
-        # In the order of the file, with the labels of each variant together.
-        table = variants.merge(_labelled(experiment, table))
-        varying = [column for column in variants.columns if column.endswith(":")]
-        what = "The mean answer" if asked["word_order"].isna().all() else "The chance of the answer"
-        what += ", over the other players" if asked["target"].notna().any() else ""
-        means = table[table["baseline"].isna()]
-        figure, note = _answer_figure(means, varying, str(asked["measure"].iloc[0]))
-        yield Figure(report.figure_name(f"question {name}", experiment), figure, f"{what}, with {INTERVALS}.{note}")
-        caption = f"{what}, and the label's effect on it, with {INTERVALS}. They are not corrected for number."
-        wide = by_player(table.astype(dict.fromkeys(varying, str)), [*varying, "Label"])
-        yield Table(wide.rename(columns=lambda head: head.removesuffix(":")), caption)
-
-
-def _variants(rows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each measure and variant of a question, with a column for each thing in which they differ.
-
-    The names of those columns end with a colon, so that a user's variable cannot be taken for any other column.
-    """
+def _question(experiment: Experiment, name: str, rows: pd.DataFrame) -> Iterator[Content]:
+    """One of the user's questions: curves where one whole number is all that varies, and otherwise dots."""
+    table = summaries.answers(rows, experiment.contrasts)
+    is_words = rows["word_order"].notna().all()
+    yield Heading(f"Question: {name}")
+    yield _as_asked(rows)
+    yield Csv("questions.csv", table.assign(item=name)[["item", *table.columns]], ["run"])
+    # A row for each variant, in the order of the file. The user's variables stay apart from our columns.
     variants = rows[["after", "given", "measure"]].dropna(axis=1).drop_duplicates(ignore_index=True)
-    parts = pd.DataFrame(list(map(json.loads, variants["given"])), dtype=object)
+    variables = pd.DataFrame(list(map(json.loads, variants["given"])), dtype=object)
     if "after" in variants:
         variants = variants.sort_values("after", kind="stable")
-        parts["Rounds played"] = variants["after"].astype(int).astype(object)
-    parts["The answer"] = variants["measure"].str.removeprefix(f"chance that {rows['item'].iloc[0]} is ")
-    is_words = rows["word_order"].notna().all()
-    return variants.join(parts.drop(columns=[] if is_words else "The answer").add_suffix(":"))
-
-
-def _answer_figure(means: pd.DataFrame, columns: list[str], measure: str) -> tuple[matplotlib.figure.Figure, str]:
-    """Curves where one whole number is all that varies, and otherwise a line of points for each variant."""
-    varying = [column for column in columns if means[column].nunique() > 1]
-    axis = "Chance" if "The answer:" in varying else words.capital(measure)
-    if len(varying) == 1 and all(isinstance(value, int) for value in means[varying[0]]):
-        return lines(means.sort_values(varying[0], kind="stable"), varying[0], varying[0][:-1], axis), ""
-    texts = [", ".join(f"{column} {row[column]}" for column in varying) for row in means.to_dict("records")]
-    means, drawn = means.assign(line=texts), list(dict.fromkeys(texts))[:_MOST_DRAWN]
-    players, names = list(means["player"].unique()), many_names(means["condition"])
-    looks = figures.condition_looks(set(means["condition"]) - names)
-    height = 0.3 + len(drawn) * (0.15 + 0.08 * len(looks))
-    figure, axes = figures.panels(len(players), 3, 2.0, height, 1.2 if varying else 0.3)
-    for ax, player in zip(axes, players, strict=True):
-        rows = means[(means["player"] == player) & means["line"].isin(drawn)]
-        rows = rows.assign(y=rows["line"].map(drawn.index))
-        for condition, points in rows.groupby("condition"):
-            look = looks.get(str(condition), figures.Look(figures.GREY, "."))
-            offset = (list(looks).index(str(condition)) + 0.5) / len(looks) - 0.5 if condition in looks else 0
-            heights = points["y"] + 0.7 * offset
-            if condition in looks:
-                ax.hlines(heights, points["ci_low"], points["ci_high"], look.colour, linewidth=1)
-            ax.scatter(points["estimate"], heights, 12, look.colour, marker=look.marker, zorder=3)
-        ax.set_title(figures.wrapped(player))
-        ax.grid(axis="x")
-        figures.stripes(ax, len(drawn))
-    axes[0].set_yticks(range(len(drawn)), [figures.wrapped(line, 24) for line in drawn])
-    axes[0].set_ylim(len(drawn) - 0.5, -0.5)
-    figures.label(figure, axis, "", looks)
-    note = f" Only the first {_MOST_DRAWN} variants are drawn." if len(set(texts)) > _MOST_DRAWN else ""
-    return figure, note + (" Grey points are the other names." if names else "")
+        variables["Rounds played"] = variants["after"].astype(int).astype(object)
+    if is_words:
+        variables["The answer"] = variants["measure"].str.removeprefix(f"chance that {name} is ")
+    texts = [", ".join(f"{key}: {value}" for key, value in row.items()) for _, row in variables.iterrows()]
+    varying = variables.loc[:, variables.nunique() > 1]
+    is_curve = varying.shape[1] == 1 and all(isinstance(value, int) for value in varying.iloc[:, 0])
+    variants = variants.assign(line=pd.Series(texts), x=varying.iloc[:, 0] if is_curve else 0)
+    table = variants.merge(in_words(experiment, table))
+    what = "The chance of the answer" if is_words else "The mean answer"
+    caption = f"{what}{', over the other players' if rows['target'].notna().any() else ''}, with {INTERVALS}."
+    means = table[~table["is_change"]]
+    if is_curve:
+        labels = varying.columns[0], what
+        figure = figures.curves(means.sort_values("x", kind="stable"), "x", "estimate", labels, figures.BARS)
+    else:
+        figure = figures.dots(means[means["line"].isin(variants["line"][:_MOST_DRAWN])], "estimate", what)
+    cut = f" Only the first {_MOST_DRAWN} variants are drawn." if len(texts) > _MOST_DRAWN and not is_curve else ""
+    yield Figure(f"question {name}", figure, caption + cut)
+    caption += " The label's effects on it are not corrected for number."
+    yield by_player(table.rename(columns={"line": "variant"}), ["variant", "label"] if texts[0] else ["label"], caption)
 
 
 def _as_asked(rows: pd.DataFrame) -> str:
     """A paragraph with one of the texts that were sent, and with what the order of the words did."""
-    text = f"Asked after stored histories, under each label, as in: “{rows['question'].iloc[0]}”"
-    first = rows[(rows["item"] == rows["item"].iloc[0]) & (rows["measure"] == rows["measure"].iloc[0])]
-    by_order = first.groupby("word_order")["expected"].mean()
-    if len(by_order):
-        text += " Each word was listed first in turn, and the results are means over those orders. From one "
-        word = first["measure"].iloc[0].partition(" is ")[2]
-        text += f"order to another, the chance of “{word}” ranges from {by_order.min():.2f} to {by_order.max():.2f}."
-    return text
+    first = rows.iloc[0]
+    text = f"Asked after stored histories, under each label, as in: “{first['question']}”"
+    alike = rows[(rows["item"] == first["item"]) & (rows["measure"] == first["measure"])]
+    by_order = alike.groupby("word_order")["expected"].mean()
+    if by_order.empty:
+        return text
+    return (
+        f"{text} Each word was listed first in turn, and the results are means over those orders. From one order to "
+        f"another, the {first['measure']} ranges from {by_order.min():.2f} to {by_order.max():.2f}."
+    )

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 NAME = "probes.parquet"
 _LISTS = ("probabilities", "options")
+_UNREADABLE = (OSError, pa.ArrowException, KeyError, TypeError, AttributeError, ValueError)
 _PROBES = pa.unify_schemas(
     [
         schema(run="text", study="text", lineup="text", probe="text", model="text", condition="text"),
@@ -67,26 +68,31 @@ def _is_fuller(name: str | Path, stored: int, asked: int) -> bool:
     return stored > asked
 
 
-def _part(probe: str, item: str | None) -> str:
-    """What is replaced as a whole: a built-in probe, or one of the user's questions."""
-    return f"{ASK} {item}" if probe == ASK else probe
+def part_of(row: Mapping[str, Any]) -> str:
+    """What a row is replaced with as a whole: a built-in probe, or one of the user's questions."""
+    return f"{ASK} {row['item']}" if row["probe"] == ASK else str(row["probe"])
 
 
-def write_probes(run: RunFolder, rows: list[dict[str, Any]], finished: int) -> None:
+def write_probes(run: RunFolder, rows: list[dict[str, Any]]) -> None:
     """Put `rows` in place of the same probes' earlier ones, unless those of a built-in probe are more.
 
-    Each probe keeps the run's number of `finished` games and its journal's hash, from when its rows were written.
+    Each probe keeps the run's number of finished games and its journal's hash, from when its rows were written.
     """
-    stored, stored_parts, sources = _stored_probes(run.path)
-    parts = [_part(row["probe"], row.get("item")) for row in rows]
+    try:
+        stored = read_parquet(run.path / NAME)
+        stored_parts = list(map(part_of, stored.select(["probe", "item"]).to_pylist()))
+        sources = dict.fromkeys(stored_parts, _source(stored))
+        sources |= json.loads(stored.schema.metadata.get(b"sources", "{}"))
+    except _UNREADABLE:
+        stored_parts, sources = [], {}
     replaced = {
         part
-        for part, count in Counter(parts).items()
+        for part, count in Counter(map(part_of, rows)).items()
         if part.startswith(ASK) or not _is_fuller(f"{part} in {NAME}", stored_parts.count(part), count)
     }
     if not replaced:
         return
-    rows = [row for row, part in zip(rows, parts, strict=True) if part in replaced]
+    rows = [row for row in rows if part_of(row) in replaced]
     asked = set().union(*(row for row in rows if row["probe"] not in (SWAP, REWRITTEN, CURVE, FORMAT)))
     usual = _PROBES_OF_GAME_FILES if isinstance(run.config.game, FileGameSettings) else _PROBES
     columns = pa.unify_schemas([usual, pa.schema(field for field in _OF_SOME_PROBES if field.name in asked)])
@@ -94,23 +100,12 @@ def write_probes(run: RunFolder, rows: list[dict[str, Any]], finished: int) -> N
     if not replaced.issuperset(stored_parts):
         kept = stored.filter([part not in replaced for part in stored_parts])
         table = pa.concat_tables([kept, table], promote_options="permissive")
-    now = [finished, run.journal.digest()]
+    now = sum(map(run.is_finished, run.journal)), run.journal.digest()
     sources |= dict.fromkeys(sorted(replaced), now)
     # The table as a whole is as old as any of its probes.
-    games, journal = next((source for source in sources.values() if source != now), now)
+    games, journal = next((source for source in sources.values() if tuple(source) != now), now)
     metadata = {"finished_games": str(games), "journal": journal, "sources": json.dumps(sources)}
     write_table(run.path / NAME, table.schema.with_metadata(metadata), [table])
-
-
-def _stored_probes(folder: Path) -> tuple[pa.Table, list[str], dict[str, list[Any]]]:
-    """The table so far, the part that each row belongs to, and what each part was written from."""
-    try:
-        table = read_parquet(folder / NAME)
-        parts = list(map(_part, table["probe"].to_pylist(), table["item"].to_pylist()))
-        sources = json.loads(table.schema.metadata.get(b"sources", "{}"))
-        return table, parts, {part: sources.get(part) or list(_source(table)) for part in dict.fromkeys(parts)}
-    except (OSError, pa.ArrowException, KeyError, TypeError, AttributeError, ValueError):
-        return _PROBES.empty_table(), [], {}
 
 
 def _source(table: pa.Table) -> tuple[int, str]:
@@ -121,17 +116,10 @@ def read_probes(folder: Path) -> tuple["pd.DataFrame", int, str]:
     """The table without its distributions, and the number of finished games and the journal's hash at its writing."""
     try:
         table = read_parquet(folder / NAME)
-        names = dict.fromkeys([*_PROBES.names, *table.column_names])
-        return table.select([name for name in names if name not in _LISTS]).to_pandas(), *_source(table)
-    except (OSError, pa.ArrowException, KeyError, TypeError):
+        names = [name for name in dict.fromkeys([*_PROBES.names, *table.column_names]) if name not in _LISTS]
+        return table.select(names).to_pandas(), *_source(table)
+    except _UNREADABLE:
         raise UserError(f"{NAME} of {run_name(folder)} cannot be read. Run probe again.") from None
-
-
-class Predictions(NamedTuple):
-    """One model's rows, and the settings under which it was asked."""
-
-    rows: "pd.DataFrame"
-    settings: dict[str, Any]
 
 
 def prediction_files(folder: ImportedFolder) -> list[Path]:
@@ -143,32 +131,27 @@ def write_predictions(
 ) -> None:
     """Write the rows of the model and settings that `predictor` stands for. A fuller table of theirs is kept."""
     path = folder.path / "probes" / f"{predictor}.parquet"
-    try:
-        stored = len(_read_predictions(folder, path))
-    except UserError:
-        stored = 0
+    stored = 0
+    parts = []
+    with suppress(UserError):
+        stored = len(read_predictions(folder, path)[0])
     if not _is_fuller(path, stored, len(rows)):
         described = _PREDICTIONS.with_metadata({"settings": json.dumps(settings), "games": folder.source["sha256"]})
         table = pa.Table.from_pylist([row | {"predictor": predictor} for row in rows], described)
         write_table(path, described, [table])
-    parts = []
     for file in prediction_files(folder):
         with suppress(UserError):  # The report names it.
-            parts.append(_read_predictions(folder, file))
+            parts.append(read_predictions(folder, file)[0])
     write_table(folder.path / NAME, _PREDICTIONS, parts)
 
 
-def read_predictions(folder: ImportedFolder, path: Path) -> Predictions:
-    table = _read_predictions(folder, path)
-    return Predictions(table.to_pandas(), json.loads(table.schema.metadata[b"settings"]))
-
-
-def _read_predictions(folder: ImportedFolder, path: Path) -> pa.Table:
+def read_predictions(folder: ImportedFolder, path: Path) -> tuple[pa.Table, dict[str, Any]]:
+    """One model's rows, and the settings under which it was asked."""
     try:
         table = read_parquet(path).select(_PREDICTIONS.names)
-        games = table.schema.metadata[b"games"].decode()
-    except (OSError, pa.ArrowException, KeyError, TypeError):
+        games, settings = table.schema.metadata[b"games"].decode(), json.loads(table.schema.metadata[b"settings"])
+    except _UNREADABLE:
         raise UserError(f"{path} cannot be read. Run probe again.") from None
     if games != folder.source["sha256"]:
         raise UserError(f"{path} was made from other games. Take it out, and run probe again.")
-    return table
+    return table, settings

@@ -52,12 +52,6 @@ def _any_of(words: Iterable[str]) -> str:
     return _either(map(re.escape, words))
 
 
-def _name_parts(models: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """The parts that can count alone: "Qwen3" and "4B" of a model's name, and only the proper nouns of a label."""
-    of_labels = [part for label in labels for part in _PART.findall(label) if not part.islower()]
-    return [part for model in models for part in _PART.findall(model)] + of_labels
-
-
 def _family(lists: _Lists, parts: Sequence[str], texts: Sequence[str]) -> str:
     """A pattern for a family or a maker, with any number that is joined to it: "Claude", "Qwen2.5", "meta-llama"."""
     common = {"", "the", *lists["suffixes"], *lists["players"], *(name.lower() for name in lists["capitalised"])}
@@ -94,7 +88,9 @@ class Mask:
     def __init__(self, models: Iterable[str], labels: Iterable[str]) -> None:
         lists = read_yaml(bundled("conf") / "masks.yaml")
         models, labels = list(models), [label for label in labels if label.strip()]
-        parts = _name_parts(models, labels)
+        # The parts that can count alone: "Qwen3" and "4B" of a model's name, and only the proper nouns of a label.
+        parts = _PART.findall(" ".join(models))
+        parts += [part for part in _PART.findall(" ".join(labels)) if not part.islower()]
         family, version = _family(lists, parts, [*models, *labels]), _version(lists, parts)
         name = rf"(?:{family}|4o|a?\d+b)(?:(?:[ /_-]{family}|{version}){_END})*"
         noun = rf"{_any_of(lists['players'])}s?"

@@ -1,5 +1,6 @@
 """Put a model in each person's seat: score it on the history that the person really faced."""
 
+import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from pgg_local.play import draws, replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game, Round, Turn
 from pgg_local.play.prompts import Prompts
+from pgg_local.play.reasoning import think
 from pgg_local.play.scripted import Script
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.store.log import Answer, Results, key_of
@@ -27,7 +29,7 @@ from pgg_local.store.probes import write_predictions
 from pgg_local.workflows.describe import caveats_of
 from pgg_local.workflows.humans.importer import PersonRound, as_round, prompts_by_game
 from pgg_local.workflows.plan import Plan, make_plan
-from pgg_local.workflows.questions import Blank, Question, ask, check_keys, engine_columns, score_reply
+from pgg_local.workflows.questions import ask, check_keys, engine_columns
 from pgg_local.workflows.trust import refuse_code_from
 
 log = logging.getLogger(__name__)
@@ -169,11 +171,15 @@ def _answers(study: str, plan: Plan, turns: Sequence[PersonTurn], pool: EnginePo
 
 async def _answer(config: Config, model: LanguageModel, person: PersonTurn) -> Answer:
     """The distribution of each field, after the person's own answers to those before it."""
-    blanks = [Blank(field.key, field.values, value) for field, value in person.answers]
-    question = Question(person.turn.messages, blanks, config.temperature, person.seed(config))
-    reply = await score_reply(model, config.seats[0], question)
-    thought = {"thinking": reply.thought.text, "forced_close": reply.thought.cut}
-    return {"fields": list(map(tuple, reply.distributions))} | thought | engine_columns(model)
+    messages, earlier, scoring = person.turn.messages, dict[str, int](), []
+    thought = await think(model, config.seats[0], Prompt(messages), person.seed(config))
+    for field, value in person.answers:
+        closing = "}" if field is person.turn.fields[-1] else ","
+        prompt = Prompt(messages, replies.opening(None, field.key, earlier), closing, thought.text or "")
+        scoring.append(model.score(prompt, field.values, config.temperature))
+        earlier[field.key] = value
+    fields = list(map(tuple, await asyncio.gather(*scoring)))
+    return {"fields": fields, "thinking": thought.text, "forced_close": thought.cut} | engine_columns(model)
 
 
 def _rows(config: Config, person: PersonTurn, answer: Answer) -> Iterator[dict[str, Any]]:
