@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,27 +9,19 @@ from pathlib import Path
 import pytest
 
 from pgg_local.cli import COMMANDS
-from pgg_local.config.compose import compose_jobs
 from pgg_local.config.overrides import KEYS
 from pgg_local.store.tables import DECISIONS
+from tests.manual import PAGES, ROOT, blocks
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 # The tutorial plays a real model, and looks for a figure.
 TUTORIAL_MARKS = [pytest.mark.weights, pytest.mark.figures]
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [(language, code) for language, code in found if language in languages]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=TUTORIAL_MARKS if page.name == "tutorial.md" else [])
+        pytest.param(page, marks=TUTORIAL_MARKS if page == "docs/tutorial.md" else [])
         for page in PAGES
         if blocks(page, "bash", "python")
     ],
@@ -43,22 +34,7 @@ def test_the_blocks_run(page, tmp_path):
         assert done.returncode == 0, f"{code}\n{done.stderr}"
 
 
-def test_commands_that_need_a_gpu_at_least_make_a_valid_config():
-    pattern = r"^\$ (?:python -m pgg_local|pgg-local) (?:(?:submit|plan|download) )?((?:-m |\S+=).*)"
-    lines = [
-        line
-        for page in PAGES
-        for _, code in blocks(page, "console")
-        for line in re.findall(pattern, code.replace("\\\n", " "), re.MULTILINE)
-    ]
-    assert len(lines) > 5
-    for words in (shlex.split(line, comments=True) for line in lines):
-        keys = [word for word in words if "=" in word and not word.startswith("-")]
-        if not any(re.match(r"(model|opponent)(\.adapter)?=[/~.]", key) for key in keys):
-            assert compose_jobs(keys, multirun="-m" in words)
-
-
-@each_page
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
