@@ -65,6 +65,13 @@ RATIOS = {
 ON_GGUF = RATIOS["llamacpp_vs_stock"][:2]
 #: The shares of the machine's limit that can be measured alone, and the contender whose share each is.
 SHARES = {"share_of_limit": "transformers", "screen_of_limit": "screen"}
+#: The contenders that are compared with each other, and so are loaded together. All at once take over 23 GB.
+HEATS = [
+    ("transformers", "loop", "transformers_steered", "limit", "screen"),
+    ("vllm", "stock", "vllm_steered"),
+    ("vllm_reasoning", "stock_reasoning"),
+    ON_GGUF,
+]
 # Study 1 at a size for a CPU. A smaller budget helps stock vLLM, whose rounds wait for their longest reasoning.
 SHORT_STUDY_1 = ["game.rounds=3", "reasoning_tokens=128"]
 Result = dict[str, Any]
@@ -89,6 +96,8 @@ class Contender:
                 text=True,
                 env=os.environ | {"OMP_NUM_THREADS": str(self._threads)},
             )
+        if self._process.poll() is not None:
+            raise SystemExit(f"{self._name} ended between its turns, perhaps for lack of memory.")
         assert self._process.stdin
         assert self._process.stdout
         print(json.dumps([*self._keys, f"games={games}", f"seed={seed}", f"out={folder}"]), file=self._process.stdin)
@@ -158,13 +167,26 @@ def conclusion(frame: pd.DataFrame) -> Result:
 
 
 def race(args: argparse.Namespace, contenders: dict[str, Contender], gpu: bool, deadline: float) -> None:
-    """Time the contenders in turns. A steered one has the seeds of its bare one, and so plays much the same games."""
+    """Time one heat after another, each in its share of the time that is left."""
+    heats = [[name for name in heat if name in contenders] for heat in HEATS]
+    heats = [heat for heat in heats if heat]
+    for done, heat in enumerate(heats):
+        now = time.monotonic()
+        take_turns(args, contenders, heat, gpu, now + (deadline - now) / (len(heats) - done))
+        for name in heat:
+            contenders[name].close()
+
+
+def take_turns(
+    args: argparse.Namespace, contenders: dict[str, Contender], heat: list[str], gpu: bool, deadline: float
+) -> None:
+    """Time a heat's contenders in turns. A steered one has the seeds of its bare one, so its games are much alike."""
     for repeat in range(args.repeats):
-        turn = sum(result.get("seconds", 0) for contender in contenders.values() for result in contender.results[-1:])
+        turn = sum(result.get("seconds", 0) for name in heat for result in contenders[name].results[-1:])
         if repeat > 1 and time.monotonic() + turn > deadline:
             break
-        for name, contender in list(contenders.items())[:: -1 if repeat % 2 else 1]:
-            number = list(contenders).index(name.removesuffix("_steered"))
+        for name in reversed(heat) if repeat % 2 else heat:
+            contender, number = contenders[name], list(contenders).index(name.removesuffix("_steered"))
             contender.results.append(contender.play(args.games, repeat * len(contenders) + number))
             if gpu:  # Each wants all of its memory.
                 contender.close()

@@ -44,3 +44,10 @@ def test_reasoning_is_compared_by_the_tokens_written():
     runs = {"vllm_reasoning": (10, 600), "stock_reasoning": (20, 400)}
     found = benchmark.ratios({name: [{"decisions": n, "written": w, "seconds": 2}] for name, (n, w) in runs.items()})
     assert (found["reasoning_vs_stock"], found["vllm_vs_stock"]) == (1.5, None)
+
+
+def test_every_contender_has_one_heat_and_meets_its_rival_there():
+    in_heats = [name for heat in benchmark.HEATS for name in heat]
+    assert sorted(in_heats) == sorted([*benchmark.NAMES, "limit", "screen"])
+    for ours, theirs, _ in benchmark.RATIOS.values():
+        assert any({ours, theirs} <= set(heat) for heat in benchmark.HEATS)
