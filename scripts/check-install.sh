@@ -31,6 +31,13 @@ check_entry_points() {
   done
 }
 
+play_built_in_games() {
+  local games
+  games=$(basename -s .yaml "$root"/conf/game/*.yaml | paste -sd, -)
+  env/bin/pgg-local each_game="$games" model=random pairings=N games=1 game.rounds=1 out="$1"
+  test -s "$1/report.html"
+}
+
 install dist/*.whl
 package=$(echo env/lib/python*/site-packages/pgg_local)
 test -f "$package/py.typed"
@@ -38,13 +45,15 @@ test -f "$package/py.typed"
 env/bin/pgg-local game.rounds=2 games=1 pairings=NNNN
 test -s runs/*/report.html
 check_entry_points
+play_built_in_games games-from-wheel
 echo "The install from a wheel works on $(env/bin/python --version)."
 
-# From git come the very same files, so the job need not be played again.
+# From git come the very same files, so the main job need not be played again.
 cp -r "$package" from-wheel
 "$uv" pip uninstall --quiet --python env pgg-local
 rm -rf "$package"
 install "pgg-local @ git+file://$root"
 diff -r -x __pycache__ from-wheel "$package"
 check_entry_points
+play_built_in_games games-from-git
 echo "The install from git works too."
