@@ -47,12 +47,12 @@ _MOST_ROUNDS = 50
 
 
 def section(report: Report) -> Section:
-    ordered = [experiment for experiment in report.ordered if len(experiment.main)]
-    content: list[Content] = list(_main(ordered[0])) if len(report.experiments) == 1 and ordered else []
-    content += _every_effect(report, ordered, folded=bool(content) or len(report.experiments) > 1)
+    tested = [experiment for experiment in report.ordered if len(experiment.main)]
+    content: list[Content] = list(_main(tested[0])) if len(report.experiments) == 1 and tested else []
+    content += _every_effect(report, tested, folded=bool(content) or len(report.experiments) > 1)
     tables: dict[str, list[Table]] = defaultdict(list)
     for_latex: dict[str, list[tuple[str, pd.DataFrame]]] = defaultdict(list)
-    for experiment in ordered:
+    for experiment in tested:
         titles = {outcome.name: words.terms(outcome).mean for outcome in experiment.reported}
         titles |= {name: name.replace("_", " ") for name in experiment.effects if name not in titles}
         for name, title in titles.items():
@@ -62,15 +62,20 @@ def section(report: Report) -> Section:
                 if name in experiment.outcomes:
                     for_latex[title].append((f"{table.caption}: effects on the {title}", table.frame))
     content += [Folded(f"Table: {title}", of_title) for title, of_title in tables.items()]
-    for experiment in filter(ordered.__contains__, report.experiments):
+    effects = blocks.collected("Effects", {"": [*content, *_csv_files(report)]})
+    latex = exports.latex([table for of_title in for_latex.values() for table in of_title])
+    return replace(effects, files={**effects.files, "effects.tex": latex})
+
+
+def _csv_files(report: Report) -> Iterator[Csv]:
+    """effects.csv for each run's default outcome, even if it has no rows, and a file for each other outcome."""
+    tested = [experiment for experiment in report.experiments if len(experiment.main)]
+    if not tested:
+        yield Csv("effects.csv", pd.DataFrame(columns=COLUMNS))
+    for experiment in tested:
         for name in experiment.outcomes:
             file = "effects.csv" if name == experiment.outcome.name else f"effects_{name}.csv"
-            content.append(Csv(file, published(experiment.effects[name], report.has_game_files)))
-    made = blocks.collected(
-        "Effects", {"": content if ordered else [Csv("effects.csv", pd.DataFrame(columns=COLUMNS))]}
-    )
-    latex = exports.latex([table for of_title in for_latex.values() for table in of_title])
-    return replace(made, files={**made.files, "effects.tex": latex})
+            yield Csv(file, published(experiment.effects[name], report.has_game_files))
 
 
 def _table(experiment: Experiment, rows: pd.DataFrame, caption: str) -> Table:

@@ -5,8 +5,9 @@ import math
 import textwrap
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -82,26 +83,12 @@ _STYLE = {
 }
 
 
-@contextmanager
-def _outlines_only() -> Iterator[None]:
-    """Keep a font's layout tables out of the PDFs, whose glyphs are already placed.
-
-    Cutting those tables down takes much of a figure's time. Matplotlib has no setting for it, so this replaces the
-    function with which it loads a font.
-    """
-    load_font = subset.load_font
-
-    def load_outlines(*arguments: Any, **options: Any) -> Any:
-        font = load_font(*arguments, **options)
-        for table in {"GSUB", "GPOS", "GDEF", "MATH", "kern"}.intersection(font.keys()):
-            del font[table]
-        return font
-
-    subset.load_font = load_outlines
-    try:
-        yield
-    finally:
-        subset.load_font = load_font
+def _outlines_only(load_font: Any, *arguments: Any, **options: Any) -> Any:
+    """A font without its layout tables. A PDF's glyphs are already placed, and cutting those down takes long."""
+    font = load_font(*arguments, **options)
+    for table in {"GSUB", "GPOS", "GDEF", "MATH", "kern"}.intersection(font.keys()):
+        del font[table]
+    return font
 
 
 @contextmanager
@@ -113,11 +100,10 @@ def drawing(conditions: Collection[str] = ()) -> Iterator[None]:
     _CONDITIONS.set(conditions)
     installed = set(fontManager.get_font_names())
     fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
-    with (
-        matplotlib.style.context(["default", _STYLE | {"font.family": fonts}]),
-        warnings.catch_warnings(record=True) as caught,
-        _outlines_only(),
-    ):
+    style = matplotlib.style.context(["default", _STYLE | {"font.family": fonts}])
+    with style, warnings.catch_warnings(record=True) as caught, ExitStack() as restore:
+        restore.callback(setattr, subset, "load_font", subset.load_font)
+        subset.load_font = partial(_outlines_only, subset.load_font)  # Matplotlib has no setting for this.
         warnings.filterwarnings("always", "Glyph")
         yield
     others = [warning for warning in caught if not str(warning.message).startswith("Glyph")]
@@ -171,7 +157,7 @@ def panels(
 def titled_panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
     """A panel for curves under each title, in as many columns as suit their number."""
     count = len(titles)
-    columns = count if count <= 4 else 3 if count in (5, 6, 9) else 4 if count <= 12 else 5 if count <= 15 else 6
+    columns = count if count <= 4 else min(6, math.ceil(math.sqrt(count)))
     width = ((COLUMN if count == 1 else PAGE) - 0.6) / columns
     titles = [wrapped(title, int(width / LETTER)) for title in titles]
     height = (1.5 if count <= 3 else 1.0) + 0.12 * max(title.count("\n") + 1 for title in titles)
@@ -237,7 +223,8 @@ def draw(
     ax.grid(visible=True, axis="y")
     shifts = _shifts(series, style.room)
     for name, line in rows.groupby(by, observed=True, sort=False):
-        at, (values, low, high) = line[x].to_numpy(float) + shifts.get(str(name), 0), _estimates(line, y)
+        at = line[x].to_numpy(float) + shifts.get(str(name), 0)
+        values, low, high = _estimates(line, y)
         if name not in series:
             ax.plot(at, values, color=GREY, alpha=0.6, linewidth=0.5, marker=".", markersize=1, zorder=1.5)
             continue
@@ -391,7 +378,8 @@ class Forest:
     def _intervals(self, ax: Axes, rows: pd.DataFrame, offset: float | pd.Series, look: Look, width: float) -> None:
         if rows.empty:
             return
-        edge, heights, (colour, marker) = _EDGE * self.limit, rows["y"] + offset, look
+        colour, marker = look
+        edge, heights = _EDGE * self.limit, rows["y"] + offset
         ax.hlines(heights, rows["ci_low"].clip(lower=-edge), rows["ci_high"].clip(upper=edge), colour, linewidth=width)
         for end, arrow, cut in ((-edge, "<", rows["ci_low"] < -edge), (edge, ">", rows["ci_high"] > edge)):
             if cut.any():

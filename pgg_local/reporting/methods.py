@@ -36,10 +36,10 @@ def section(report: Report) -> Section:
         values = _of_run(run, experiments) | (_of_play(run.played) if run.played else {})
         texts = (template.render(values, paragraph=name) for name in ("design", "statistics"))
         paragraphs = [" ".join(text.split()) for text in texts if text.strip()]
-        if len(experiments) == 1 or len(report.runs) == 1:
-            content.setdefault("" if len(experiments) != 1 else report.heading(experiments[0]), []).extend(paragraphs)
+        if len(experiments) == 1:
+            content.setdefault(report.heading(experiments[0]), []).extend(paragraphs)
         else:
-            content[""].append(Folded(run.name, paragraphs))
+            content[""] += [Folded(run.name, paragraphs)] if len(report.runs) > 1 else paragraphs
     return collected("Methods", content)
 
 

@@ -35,8 +35,8 @@ def section(report: Report, experiment: Experiment) -> Iterator[Figure]:
         yield from _by_round(experiment, outcome)
     if shows_points(experiment):
         has_roles = len(experiment.outcome.seats) < experiment.keys["players"]
-        seats, by = experiment.seats.query("finished"), ["seat"] if has_roles else experiment.seat_key
-        means, how = _means(experiment, seats, FINAL_POINTS, by)
+        by = ["seat"] if has_roles else experiment.seat_key
+        means, how = _means(experiment, experiment.seats.query("finished"), FINAL_POINTS, by)
         means = means.assign(line=means["panel"], panel=means["model"].map(experiment.short))
         yield Figure("points", figures.dots(means, "mean", "Final points"), f"Mean final points. {how}")
     yield from _grid(experiment)
@@ -87,8 +87,8 @@ def _by_round(experiment: Experiment, outcome: Outcome) -> Iterator[Figure]:
         figures.scale(figure.axes[0], outcome.low, outcome.high)
         # Any model but the first is named by the key that chose it.
         seat = experiment.seats.loc[experiment.seats["model"] == model, "seat"].min()
-        suffix = "" if seat == 0 else "opponent" if len(experiment.models) == 2 else f"seat {seat}"
-        yield Figure(kind, figure, f"Mean {what} by round. {how}", Priority.PLAY, suffix)
+        key = "opponent" if len(experiment.models) == 2 else f"seat {seat}"
+        yield Figure(kind, figure, f"Mean {what} by round. {how}", Priority.PLAY, suffix=key if seat else "")
 
 
 def _grid(experiment: Experiment) -> Iterator[Figure]:
@@ -167,7 +167,8 @@ def _heat_maps(
     experiment: Experiment, rows: pd.DataFrame, field: str, answers: Answers, chances: Callable[..., Values]
 ) -> Iterator[matplotlib.figure.Figure]:
     """A column for each model and disposition, and a row for each condition, in as many figures as that takes."""
-    rows, rounds = without_controls(rows.assign(seat=rows["seat"] % experiment.keys["players"])), rows["round"].max()
+    rows = without_controls(rows.assign(seat=rows["seat"] % experiment.keys["players"]))
+    rounds = int(rows["round"].max())
     parts = rows.groupby(["condition", "model", "disposition", *experiment.seat_key], observed=True)
     maps: dict[tuple[Any, ...], Values] = {keys: chances(part, rounds=rounds) for keys, part in parts}
     players = sorted({keys[1:] for keys in maps}, key=lambda player: (experiment.models.index(player[0]), player))

@@ -2,6 +2,7 @@
 
 import json
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, takewhile, zip_longest
 from typing import Any
@@ -186,43 +187,54 @@ def _imported_turn(rows: Sequence[Record], seat: int) -> Record:
     return {"stage": "contribute", "choices": [line]} | _written(row)
 
 
+def _answers(game: Game, decisions: Sequence[Decision], seat: int) -> list[tuple[Field, Choice]]:
+    """A seat's lots and answers in the stage that `game` has reached."""
+    lots = [(field, Choice(value)) for field, value in game.state.lots[seat]]
+    return lots + [(field, decisions[seat].choice(field)) for field in game.state.fields[seat]]
+
+
 def _turn(game: Game, decisions: Sequence[Decision], seat: int) -> Record:
-    """A seat's lots and answers in the stage that `game` has reached, and the other players' texts."""
-    state, stage, members = game.state, game.rules.stages[game.stage], game.state.members(seat)
+    """A seat's lines in the stage that `game` has reached, and what the others said to it."""
     turn: Record = {"stage": game.stage, "choices": [], "heard": []} | _written(decisions[seat]._asdict())
-    by_seat: dict[str, dict[int, Any]] = {}
-    own: list[tuple[Field, Choice]] = []
-    for member in sorted(members):
-        lots = [(field, Choice(value)) for field, value in state.lots[member]]
-        for field, choice in [*lots, *((field, decisions[member].choice(field)) for field in state.fields[member])]:
-            if field.target is None and not field.is_text:
-                by_seat.setdefault(field.name, dict.fromkeys(sorted(members), words.MISSING))[member] = choice.value
-            if member == seat:
-                own.append((field, choice))
-            elif field.is_text and choice.value and field.target in (None, state.members(member).index(seat)):
+    members = sorted(game.state.members(seat))
+    values: dict[str, dict[int, Any]] = defaultdict(lambda: dict.fromkeys(members, words.MISSING))
+    for member in members:
+        for field, choice in _answers(game, decisions, member):
+            is_heard = member != seat and field.target in (None, game.state.members(member).index(seat))
+            if field.is_text and choice.value and is_heard:
                 turn["heard"].append(f"{words.ordinal(member)} seat: “{choice.value}”")
-    compared = {name: f"by seat: {', '.join(map(str, values.values()))}" for name, values in by_seat.items()}
-    for field, choice in own:
-        notes = [field.name] if len(stage.draw) + len(stage.ask) > 1 else []
-        if field.target is not None:
-            label = game.conversations[seat].prompts.labels(game.round)[field.target]
-            notes.append(f"on the {words.ordinal(members[field.target])} seat, “{label}”")
-        notes += ["drawn by lot"] if field.name in stage.draw else []
-        notes += filter(None, [_legal(field, choice), compared.get(field.name)])
-        kind = "said" if field.is_text else "move" if field.target is None else "points"
-        legal = {"lowest": field.values.start} if isinstance(field.values, range) else {"options": field.values}
-        turn["choices"].append(_line(kind, field.name, choice.value, notes, choice.probabilities) | legal)
-        turn["flags"] += [f"{field.name} cut off"] if choice.truncated else []
-    if not own:
-        turn["choices"].append(_line("idle", "", "sits out", [f"{name} {text}" for name, text in compared.items()]))
+            elif not field.is_text and field.target is None:
+                values[field.name][member] = choice.value
+    by_seat = {name: f"by seat: {', '.join(map(str, given.values()))}" for name, given in values.items()}
+    for field, choice in _answers(game, decisions, seat):
+        turn["choices"].append(_answer_line(game, seat, field, choice, by_seat.get(field.name, "")))
+        if choice.truncated:
+            turn["flags"].append(f"{field.name} cut off")
+    if not turn["choices"]:
+        turn["choices"].append(_line("idle", "", "sits out", [f"{name} {text}" for name, text in by_seat.items()]))
     return turn
 
 
+def _answer_line(game: Game, seat: int, field: Field, choice: Choice, by_seat: str) -> Record:
+    stage, kind = game.rules.stages[game.stage], "move"
+    notes = [field.name] if len(stage.draw) + len(stage.ask) > 1 else []
+    if field.target is not None:
+        kind, label = "points", game.conversations[seat].prompts.labels(game.round)[field.target]
+        notes.append(f"on the {words.ordinal(game.state.members(seat)[field.target])} seat, “{label}”")
+    if field.is_text:
+        return _line("said", field.name, choice.value, notes)
+    if field.name in stage.draw:
+        notes.append("drawn by lot")
+    notes += filter(None, [_legal(field, choice), by_seat])
+    legal = {"lowest": field.values.start} if isinstance(field.values, range) else {"options": field.values}
+    return _line(kind, field.name, choice.value, notes, choice.probabilities) | legal
+
+
 def _legal(field: Field, choice: Choice) -> str:
-    """What the legal answers were, if it is no text. Words come with their chances."""
+    """What the legal answers were. Words come with their chances."""
     legal = field.values
-    if len(legal) < 2:
-        return "the only legal answer" if legal else ""
+    if field.is_forced:
+        return "the only legal answer"
     if isinstance(legal, range):
         return f"from {legal[0]} to {legal[-1]}"
     if choice.probabilities:

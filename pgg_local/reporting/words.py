@@ -62,9 +62,10 @@ class Terms:
 
     def way(self, *are_higher: bool) -> str:
         """What follows the verb: "more", or "higher or lower on cooperation"."""
-        up, down = ("more", "less") if self.points else ("higher", "lower")
-        of_what = " of the others" if self.about == _BELIEF else "" if self.points else f" on {self.about}"
-        return " or ".join(up if is_higher else down for is_higher in are_higher) + of_what
+        if not self.points:
+            return " or ".join("higher" if is_higher else "lower" for is_higher in are_higher) + f" on {self.about}"
+        ways = " or ".join("more" if is_higher else "less" for is_higher in are_higher)
+        return f"{ways} of the others" if self.about == _BELIEF else ways
 
     def number(self, value: float, sign: str = "") -> str:
         return f"{value:{sign}.{self.decimals}f}"
