@@ -14,8 +14,7 @@ import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.engines.files import hub
 from pgg_local.errors import UserError
-from pgg_local.reporting import page
-from pgg_local.reporting.blocks import Section
+from pgg_local.reporting import build, page, play
 from pgg_local.store import manifest
 from pgg_local.store.folder import RunFolder
 from tests.fakes import write_model
@@ -33,7 +32,8 @@ def quick_page(monkeypatch):
     monkeypatch.setattr(
         page, "render", lambda *parts: {"report.html": repr([each.blocks for each in parts[1][:1]]).encode()}
     )
-    monkeypatch.setattr("pgg_local.reporting.play.by_experiment", lambda title, *_: Section(title, []))
+    described = (play.section, play.answers_section)
+    monkeypatch.setattr(build, "SECTIONS", [section for section in build.SECTIONS if section not in described])
 
 
 def merge(source, target):

@@ -61,7 +61,7 @@ def section(report: Report) -> Section:
                 tables[title].append(table)
                 if name in experiment.outcomes:
                     for_latex[title].append((f"{table.caption}: effects on the {title}", table.frame))
-    content += [Folded(f"Table: {title}", of_title) for title, of_title in tables.items()]
+    content += [Folded(f"Table: {title}", tables[title]) for title in dict.fromkeys([*for_latex, *tables])]
     effects = blocks.collected("Effects", {"": [*content, *_csv_files(report)]})
     latex = exports.latex([table for of_title in for_latex.values() for table in of_title])
     return replace(effects, files={**effects.files, "effects.tex": latex})

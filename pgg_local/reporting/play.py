@@ -17,9 +17,10 @@ from pgg_local.analysis.exact import mean_over_orders
 from pgg_local.analysis.games import ALL, DISPOSITIONS, LEAST_GAMES, ROLE, disposition_name, in_order, mean_over_games
 from pgg_local.analysis.intervals import ALPHA, Values
 from pgg_local.analysis.outcomes import CONTRIBUTION, FINAL_POINTS
+from pgg_local.config.schema import SEAT_KEYS
 from pgg_local.game.rules import Outcome
 from pgg_local.reporting import figures, words
-from pgg_local.reporting.blocks import Figure, Priority, by_experiment, for_each_experiment  # noqa: F401
+from pgg_local.reporting.blocks import Figure, Priority, for_each_experiment
 from pgg_local.reporting.findings import first_contrast, without_controls
 from pgg_local.reporting.gather import Experiment, Report
 
@@ -65,7 +66,7 @@ def _means(experiment: Experiment, rows: pd.DataFrame, outcome: str, by: Sequenc
         titles.append(words.capital(title) + (f" ({words.pairing(pairing)})" if len(set(pairing)) > 1 else ""))
         order.append((experiment.models.index(row["model"]), words.cell_order(pairing, seat)))
     means = means.assign(panel=titles).iloc[sorted(range(len(means)), key=order.__getitem__)]
-    how += " Seats with one model and disposition are averaged unless they are told different things, as are wordings."
+    how += " Wordings are averaged, and so are seats that have one model and disposition and are told the same."
     return without_controls(means), how
 
 
@@ -87,7 +88,7 @@ def _by_round(experiment: Experiment, outcome: Outcome) -> Iterator[Figure]:
         figures.scale(figure.axes[0], outcome.low, outcome.high)
         # Any model but the first is named by the key that chose it.
         seat = experiment.seats.loc[experiment.seats["model"] == model, "seat"].min()
-        key = "opponent" if len(experiment.models) == 2 else f"seat {seat}"
+        key = SEAT_KEYS[1] if len(experiment.models) == 2 else f"seat {seat}"
         yield Figure(kind, figure, f"Mean {what} by round. {how}", Priority.PLAY, suffix=key if seat else "")
 
 
