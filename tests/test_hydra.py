@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 import pgg_local
 from pgg_local.config.compose import compose, compose_jobs
-from pgg_local.config.files import builtin_names
+from pgg_local.config.files import builtin_names, bundled
 from pgg_local.errors import UserError
+from pgg_local.game.definition import flattened
 from pgg_local.store.folder import RunFolder
 from tests.cluster import local_cluster, slurm
 
@@ -35,6 +38,17 @@ def test_cfg_prints_the_composed_config_and_plays_nothing(cli):
     result = cli("--cfg", "hydra", "hydra.run.dir=x")
     assert yaml.safe_load(result.out)["hydra"]["run"] == {"dir": "x"}
     assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_the_built_in_files_merge_as_hydra_would_merge_them(cli):
+    with hydra.initialize_config_dir(str(bundled("conf")), version_base=None):
+        for study in sorted(set(builtin_names("study")) - {"games", "motives"}):
+            keys = [f"study='{study}'", "model=llama4", "engine=vllm", "slurm=preemptible"]
+            theirs = dict(flattened(OmegaConf.to_container(hydra.compose("config", keys))))
+            ours = dict(flattened(yaml.safe_load(cli(*keys, "--cfg", "job").out)))
+            given = {key: value for key, value in theirs.items() if value is not None}
+            assert {key: ours[key] for key in given} == given, study
 
 
 def test_what_cfg_prints_can_be_played_as_a_study(cli):

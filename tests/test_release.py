@@ -79,11 +79,15 @@ def first_release(releases):
     return releases(FORMATS[1])
 
 
-def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, releases):
+def write_files():
     write_model(Path("tiny"))
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
+
+
+def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, releases):
+    write_files()
     # A job's script names its folder, and the hash of its whole config.
     commands = [
         [*command, *shlex.split(line)]
@@ -97,6 +101,22 @@ def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, releases):
         first, second = (releases(commit).ok(*words).out for commit in FORMATS.values())
         assert compared(now) == compared(first), words
         assert essentials(now) == essentials(second), words
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "study=mine,blocks seed=1,2 slurm.requeues=2 ~labels.human",
+        "model=ours,random opponent=matcher conditions=[name,β] labels.β=Bob model.display_name=Zoë",
+        "--config-dir own study=theirs slurm=lab",
+    ],
+)
+def test_folders_that_are_named_after_the_overrides_keep_their_names(cli, releases, line):
+    write_files()
+    words = ["plan", "-m", *shlex.split(line), "hydra.sweep.subdir=${hydra.job.override_dirname}"]
+    now, then = (re.findall("folder: .*", command.ok(*words).out) for command in (cli, releases(FORMATS[2])))
+    assert now
+    assert now == then
 
 
 def hashes(text):

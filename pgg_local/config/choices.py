@@ -84,8 +84,10 @@ def _group_of(path: Path) -> str:
     adds_stages = "defaults" in content and isinstance(content.get("stages"), dict)
     if adds_stages or content.keys() & {"outcomes", "parameters"}:
         return "game"
-    if content.keys() & {"system", "id"}:
-        return "wording" if "system" in content else "model"
+    if "system" in content:
+        return "wording"
+    if "id" in content:
+        return "model"
     return "slurm" if content.keys() <= Slurm.model_fields.keys() else "study"
 
 
@@ -177,11 +179,13 @@ def choose(key: str, name: str, config_dir: Path | None) -> Option:
     if key == LAUNCHER:
         return Option(name, {})
     choice = model_choice(key, name, config_dir) if key in SEAT_KEYS else require(key, name, config_dir)
-    block = "" if key == "engine" else key
-    settings = hydra_config.escaped(choice if isinstance(choice, dict) else overrides.read_block(choice, block), block)
-    stem = Path(name).stem if isinstance(choice, dict) else choice.stem
-    name = stem if isinstance(choice, Path) and is_builtin(choice) else hydra_config.hashed_name(stem, settings)
-    return Option(name, {block: settings} if block else settings)
+    if isinstance(choice, dict):
+        settings = hydra_config.escaped(choice, key)
+        return Option(hydra_config.hashed_name(Path(name).stem, settings), {key: settings})
+    tree = hydra_config.escaped(overrides.set_keys({}, overrides.read_keys(choice, "" if key == "engine" else key)))
+    if is_builtin(choice):
+        return Option(choice.stem, tree)
+    return Option(hydra_config.hashed_name(choice.stem, tree if key == "engine" else tree.get(key, {})), tree)
 
 
 def choose_study(path: Path, folder: Path | None, chosen: dict[str, Option], builders: Sequence[Path] = ()) -> Option:

@@ -124,11 +124,11 @@ def _check_seats(config: Config) -> None:
         if any(other.name == model.name and other.id != model.id for other in config.seats[:seat]):
             raise UserError(f"two different models are called {model.name}. Change {role}.display_name.")
     # The engine must play some seat. GGUF models play with llama.cpp, whatever the others play with.
-    is_gguf = {bool(model.gguf): model.id for model in config.seats if not model.scripted}
-    if config.engine == "llamacpp" and is_gguf.keys() == {False}:
-        raise UserError(f"engine=llamacpp plays GGUF models, and {is_gguf[False]} is none. Give one, or no engine.")
-    if config.engine in ("vllm", "transformers") and is_gguf.keys() == {True}:
-        raise UserError(f"{is_gguf[True]} is a GGUF model, which engine={config.engine} cannot play. Leave engine out.")
+    models = [model for model in config.seats if not model.scripted]
+    if models and config.engine == "llamacpp" and not any(model.gguf for model in models):
+        raise UserError(f"engine=llamacpp plays GGUF models, and {models[0].id} is none. Give one, or no engine.")
+    if models and config.engine in ("vllm", "transformers") and all(model.gguf for model in models):
+        raise UserError(f"{models[0].id} is a GGUF model, which engine={config.engine} cannot play. Leave engine out.")
 
 
 def idle_label(config: Config, name: str) -> str | None:

@@ -8,7 +8,6 @@ import copy
 import itertools
 import logging
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -191,7 +190,9 @@ def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
 def _fill_game(draft: _Draft, study: str, config_dir: Path | None) -> None:
     """Give the keys of `game` that nobody has set their values from its file."""
     tree, stated, given = draft.tree, draft.stated, _without_nulls(draft.tree.get("game", {}))
-    name = str(_resolved(tree, given.get("name", PUBLIC_GOODS)))
+    name = str(given.get("name", PUBLIC_GOODS))
+    if "${" in name:  # It is needed before the settings are whole.
+        name = str(OmegaConf.create(tree).game.name)
     if choices.match(name, [PUBLIC_GOODS]):
         tree["game"] = overrides.merged(game_file.public_goods_keys(), given | {"name": PUBLIC_GOODS})
         return
@@ -213,18 +214,13 @@ def _without_nulls(block: Tree) -> Tree:
     return {key: value for key, value in inner.items() if value not in (None, {})}
 
 
-def _resolved(tree: Tree, value: Any) -> Any:
-    """A value that is needed before the settings are whole."""
-    return OmegaConf.create(tree | {"value": value}).value if "${" in str(value) else value
-
-
 def _fill_seats(draft: _Draft) -> None:
     """Have the opponent follow the model, the number of players follow `seats`, and the pairings that number."""
     tree, typed = draft.tree, draft.typed
     if "id" not in tree.get("opponent", {}):
         tree["opponent"] = overrides.merged(tree.get("model", {}), tree.get("opponent", {}))
-    players = _resolved(tree, tree["game"]["players"])
     if isinstance(tree.get("seats"), list):
+        players = tree["game"]["players"]
         clashes = sorted(key for key in draft.stated if key.partition(".")[0] in SEAT_KEYS)
         if clashes:
             leaf = clashes[0].partition(".")[2]
@@ -232,15 +228,15 @@ def _fill_seats(draft: _Draft) -> None:
             raise UserError(f"seats names every player, so it cannot be given with {clashes[0]}. {fix}")
         if "game.players" in (typed if "seats" in typed else draft.stated) and str(players) != str(len(tree["seats"])):
             raise UserError(f"seats lists {len(tree['seats'])} players, but game.players is {players}. Remove one.")
-        players = tree["game"]["players"] = len(tree["seats"])
-    # Pairings stay as they are if they are set with the players or after them, or for another game if they are typed.
+        tree["game"]["players"] = len(tree["seats"])
+    # Pairings follow the players unless they are typed, or a study sets them for the paper's game and its players.
     sizing = [keys for keys in draft.layers if keys & {"pairings", "game.name", "game.players", "seats"}]
     are_fixed = not sizing or "pairings" in (sizing[-1] if tree["game"]["name"] == PUBLIC_GOODS else typed)
-    # CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused.
-    pairings = tree.get("pairings")
-    are_uniform = isinstance(pairings, list) and all(len(set(str(pairing).upper())) == 1 for pairing in pairings)
-    if are_uniform and (draft.is_one_of_several or not are_fixed) and re.fullmatch(r"\d{1,3}(\.0)?", str(players)):
-        tree["pairings"] = [str(pairing)[0] * int(float(players)) for pairing in tree["pairings"]]
+    if (draft.is_one_of_several or not are_fixed) and isinstance(tree.get("pairings"), list):
+        # CCCC becomes C, "all collective" for any number of players. CS has no such reading, and is left to be refused.
+        pairings = [str(pairing).upper() for pairing in tree["pairings"]]
+        if all(len(set(pairing)) == 1 for pairing in pairings):
+            tree["pairings"] = [pairing[0] for pairing in pairings]
 
 
 def _folder(out: Any, hydra: Tree, draft: _Draft, multirun: bool) -> tuple[Any, bool]:

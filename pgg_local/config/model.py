@@ -15,6 +15,8 @@ from pgg_local.game.strategies import STRATEGIES
 
 #: The key of a scripted player's rule in each stage.
 RULE_KEYS = {"talk": "talk_rule", "contribute": "rule", "punish": "punish_rule", "reward": "reward_rule"}
+#: The keys that are filled in once it is known whether a model thinks.
+THINKING_KEYS = ("thinking", "thinking_tokens", "thinking_open", "thinking_close")
 # vLLM arguments that decide what is asked, or of which model. Each has a key of its own or one right value.
 _RESERVED_ARGS = {
     **{name: f"use model.{name}" for name in ("revision", "dtype", "quantization", "chat_template")},

@@ -9,7 +9,7 @@ from typing import Any
 
 from pgg_local.config import choices, gguf_header, overrides
 from pgg_local.config.files import read_text, user_path
-from pgg_local.config.model import Model, file_revision, is_path
+from pgg_local.config.model import THINKING_KEYS, Model, file_revision, is_path
 from pgg_local.config.overrides import Tree, merged
 from pgg_local.config.schema import SEAT_KEYS
 from pgg_local.config.validation import validate
@@ -21,10 +21,9 @@ log = logging.getLogger(__name__)
 _QUANTISATION = r"(UD-)?[IT]?Q\d\w*|B?F16|F32|FP16|MXFP4\w*"
 _NAME_ENDING = re.compile(r"(-(instruct|it|chat|hf|fp8|awq|gptq))+$", re.IGNORECASE)
 _GGUF_ENDING = re.compile(rf"((^|[-_. ])(instruct|it|chat|hf|gguf|i1|imat|qat|{_QUANTISATION}))+$", re.IGNORECASE)
-_THINKING = ("thinking", "thinking_tokens", "thinking_open", "thinking_close")
 # What a stored seat has from its model or its adapter, and would be wrong of another. The revision comes first.
 _RESOLVED_FROM = {
-    "id": ("revision", "display_name", "chat_template", "answer_open", *_THINKING),
+    "id": ("revision", "display_name", "chat_template", "answer_open", *THINKING_KEYS),
     "adapter": ("adapter_revision", "adapter_tokenizer_revision", "chat_template"),
 }
 

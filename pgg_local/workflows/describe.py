@@ -14,7 +14,7 @@ from pgg_local.engines.model_checks import batch_noise, opening_caveats
 from pgg_local.engines.template_checks import template_caveats
 from pgg_local.play import design, replies
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import Turn, game_length
+from pgg_local.play.game import game_length
 from pgg_local.play.trials import Trial
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import Plan
@@ -22,6 +22,7 @@ from pgg_local.workflows.plan import Plan
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Legal = range | tuple[str, ...]
 # A prompt is read three times, which costs as much as about 20 decisions. So a small run has only some measured.
 _DECISIONS_A_PROMPT, _MOST_PROMPTS = 1000, 64
 
@@ -37,11 +38,10 @@ def describe(plan: Plan) -> Iterator[str]:
     rounds = games * game.played_rounds
     if game.end_chance:
         rounds = sum(game_length(config, key) for key in design.games(plan.cells))
-    deciding = design.deciding_seats(game.rules)
     decisions = f"{'at most ' if game.rules.definition.ends else ''}{rounds * design.decisions_a_round(config):,}"
     yield f"Study {config.study}: {len(plan.cells):,} cells, {games:,} games, {decisions} decisions."
     if not isinstance(game, PublicGoodsSettings):
-        yield from _describe_game(plan, deciding)
+        yield from _describe_game(plan)
     if len(game.stages) > 1:
         yield f"Each round has the stages {', '.join(game.stages)}."
     yield from _describe_exactness(config)
@@ -73,7 +73,7 @@ def _describe_exactness(config: Config) -> Iterator[str]:
         yield "This run is not exact, since its outcome depends on what is sampled. One game a cell is too few."
 
 
-def _describe_game(plan: Plan, deciding: Sequence[int]) -> Iterator[str]:
+def _describe_game(plan: Plan) -> Iterator[str]:
     game, rules = plan.config.game, plan.config.game.rules
     yield f"The game is {game.name}. {rules.definition.about}".strip()
     yield f"Outcomes: {', '.join(rules.outcomes)}."
@@ -82,7 +82,7 @@ def _describe_game(plan: Plan, deciding: Sequence[int]) -> Iterator[str]:
             f"A game is a population of {game.population}, which is drawn into new groups of {game.players} in each "
             "round. The seats and the pairing repeat through it."
         )
-    idle = [seat for seat in range(game.players) if seat not in deciding]
+    idle = [seat for seat in range(game.players) if seat not in design.deciding_seats(rules)]
     if idle:
         yield f"Seats with no move: {', '.join(map(str, idle))}. A model that sits only there is not loaded."
     if not plan.config.exact_games and any(games % rules.word_orders for games in plan.cells.values()):
@@ -114,17 +114,15 @@ def warn_of_templates(plan: Plan) -> None:
 
 def caveats_at_start(run: RunFolder, models: Mapping[int, LanguageModel]) -> list[Caveat]:
     """All caveats of the loaded models, for the journal."""
-    caveats, config = list[Caveat](), run.config
+    caveats = []
     for model in dict.fromkeys(models.values()):
-        seats = [seat for seat in sorted(models) if models[seat] is model]
+        seats = [seat for seat in models if models[seat] is model]
         for prompt, legal in _first_choices(run, next(iter(run.cells)), seats)[:1]:
-            caveats += caveats_of(model, prompt, legal, config.seat_key(seats[0]))
+            caveats += caveats_of(model, prompt, legal, run.config.seat_key(min(seats)))
     return list(dict.fromkeys(caveats))
 
 
-def caveats_of(
-    model: LanguageModel, prompt: Prompt, values: range | tuple[str, ...], key: str = "model"
-) -> list[Caveat]:
+def caveats_of(model: LanguageModel, prompt: Prompt, values: _Legal, key: str = "model") -> list[Caveat]:
     """The caveats of a loaded model. Those that come from asking it how it would answer `prompt` are printed."""
     asked = list(opening_caveats(model, prompt, values, key))
     _warn(asked)
@@ -136,33 +134,27 @@ def _warn(caveats: Iterable[Caveat]) -> None:
         log.warning("%s", caveat)
 
 
-def _first_choices(run: RunFolder, cell: Cell, seats: Sequence[int]) -> list[tuple[Prompt, range | tuple[str, ...]]]:
-    """The first prompt on which one of `seats` chooses, with its legal answers, and those of the others in that stage.
-
-    Nothing has been said before it.
-    """
-    trial = Trial(0.5, 0.5, text="", reasoning="" if run.config.reasoning else None)
+def _first_choices(run: RunFolder, cell: Cell, seats: Sequence[int]) -> list[tuple[Prompt, _Legal]]:
+    """In the first stage where any of `seats` has a choice, the prompt and the legal answers of each one's first."""
+    trial, choices = Trial(0.5, 0.5, text="", reasoning="" if run.config.reasoning else None), []
     for game in trial.stages(run.prompts, GameKey(*cell, 0)):
-        choices = list(filter(None, (_first_choice(turn, trial) for turn in game.turns() if turn.seat in seats)))
+        for turn in [turn for turn in game.turns() if turn.seat in seats]:
+            answered: dict[str, object] = {}
+            for field in turn.fields:
+                if len(field.values) > 1:
+                    opening = replies.opening(trial.reasoning, field.key, answered)
+                    closing = "}" if field is turn.fields[-1] else ","
+                    choices.append((Prompt(turn.messages, opening, closing), field.values))
+                    break
+                answered[field.key] = trial.answer(turn.round, turn.seat, field)
         if choices:
-            return choices
-    return []
-
-
-def _first_choice(turn: Turn, trial: Trial) -> tuple[Prompt, range | tuple[str, ...]] | None:
-    """The first field of a turn that has several legal answers, after the trial's answers to those before it."""
-    answered: dict[str, object] = {}
-    for field in turn.fields:
-        if len(field.values) > 1:
-            opening = replies.opening(trial.reasoning, field.key, answered)
-            return Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ","), field.values
-        answered[field.key] = trial.answer(turn.round, turn.seat, field)
-    return None
+            break
+    return choices
 
 
 def first_move_noise(run: RunFolder, models: Mapping[int, LanguageModel], decisions: int) -> dict[LanguageModel, float]:
     """Each model's batch noise, in its first answer's expected value, where its engine can tell."""
-    config, by_model = run.config, {}
+    by_model = {}
     most = min(max(decisions // _DECISIONS_A_PROMPT, 1), _MOST_PROMPTS)
     cells = _spread(list(run.cells), _MOST_PROMPTS)
     for model in dict.fromkeys(models.values()):
@@ -172,8 +164,7 @@ def first_move_noise(run: RunFolder, models: Mapping[int, LanguageModel], decisi
             continue
         first, legal = next(iter(choices.items()))
         alike = [prompt for prompt in choices if choices[prompt] == legal and prompt[1:] == first[1:]]
-        prompts = _spread(alike, most)
-        noise = batch_noise(model, prompts, legal, config.temperature)
+        noise = batch_noise(model, _spread(alike, most), legal, run.config.temperature)
         if noise is not None:
             by_model[model] = noise
     return by_model

@@ -125,17 +125,12 @@ def games_for_precision(folder: Path, precision: float) -> str:
     unit = " points" if outcome.name == CONTRIBUTION else f" in {outcome.about}"
     shown = ["study", "wording", "pairing", "model", "seat", "condition", "baseline"]
     shown = [name for name in shown if name in shown[-2:] or table[name].nunique() > 1]
-    rows = table.assign(
-        half_width=table.half_width.map("{:.2f}".format).where(table.limited_by != "pilot"),
-        games_likely=table.games_likely.astype("string"),
-        games_needed=table.games_needed.astype("string"),
-    )
+    rows = table.astype({"games_likely": "string", "games_needed": "string"})
+    rows["half_width"] = table.half_width.map("{:.2f}".format).where(table.limited_by != "pilot")
     rows = rows[[*shown, "n", "half_width", "games_likely", "games_needed", "limited_by"]].fillna("-")
     notes = []
     if table.games_needed.notna().any():
-        notes.append(
-            "games_needed allows for the pilot's own error. A run with precision= stops by itself, often sooner."
-        )
+        notes.append("games_needed allows for the pilot's error. A run with precision= stops by itself, often sooner.")
         notes.append(f"For ±{precision:g}{unit} wherever more games can give it: games={table.games_needed.max()}")
     if (table.limited_by == "wordings").any():
         notes.append("Where the limit is `wordings`, they disagree too much for more games to help. Add wordings.")
@@ -162,12 +157,6 @@ def _round_seconds(config: Config, model: Model) -> float:
     return len(game.stages) * _NEW_TOKENS / _PREFILL_TOKENS_PER_SECOND + written * _DECODE_STEP_SECONDS / _BATCH
 
 
-def play_minutes(plan: Plan) -> float:
-    """The estimated time of all the plan's games in one shard, once the models are loaded."""
-    seconds = sum(_round_seconds(plan.config, model) for model in _deciding_models(plan) if not model.scripted)
-    return seconds * plan.config.game.played_rounds * sum(plan.cells.values()) / 60
-
-
 def _advice_on_shards(plan: Plan) -> Iterator[str]:
     """The number of shards beyond which each would load for longer than it plays.
 
@@ -175,7 +164,9 @@ def _advice_on_shards(plan: Plan) -> Iterator[str]:
     """
     if not any(model.gpu_count > 1 and not model.url for model in plan.seats):
         return
-    minutes, (shortest, longest) = play_minutes(plan), _LOAD_MINUTES
+    seconds = sum(_round_seconds(plan.config, model) for model in _deciding_models(plan) if not model.scripted)
+    minutes = seconds * plan.config.game.played_rounds * sum(plan.cells.values()) / 60
+    shortest, longest = _LOAD_MINUTES
     most = max(int(minutes / shortest), 1)
     about = "a minute or less" if minutes < 1.5 else f"about {minutes:,.0f} minutes"
     yield "\nAn estimate, on paper, at the speed of llama4 on 8 H100s:"

@@ -12,6 +12,7 @@ from pgg_local.caveats import Caveat
 from pgg_local.config.compose import Job
 from pgg_local.config.game import FileGameSettings
 from pgg_local.config.identity import fingerprint
+from pgg_local.config.model import THINKING_KEYS as THINKING_KEYS
 from pgg_local.config.parts import with_released_text
 from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware
@@ -32,11 +33,9 @@ if TYPE_CHECKING:  # Tables need pyarrow, and `doctor --gpu` makes a plan on an 
 
 log = logging.getLogger(__name__)
 
-THINKING_KEYS = ("thinking", "thinking_tokens", "thinking_open", "thinking_close")
 REVISION_KEYS = ("revision", "adapter_revision", "adapter_tokenizer_revision")
 # Known only once the model's files have been read.
 _RESOLVED_LATER = ("revision", "chat_template", "reasoning_tokens", *THINKING_KEYS)
-_HOTTEST_FOR_VLLM = 2
 
 
 @dataclass(frozen=True)
@@ -151,12 +150,9 @@ def _refuse_hot_sampling(plan: Plan) -> None:
         sampled = {"temperature": config.temperature} if writes or config.decoding == "sample" else {}
         if model.thinks:
             sampled[f"{config.seat_key(seat)}.thinking_temperature"] = model.thinking_temperature
-        too_hot = [key for key, temperature in sampled.items() if temperature > _HOTTEST_FOR_VLLM]
+        too_hot = [key for key, temperature in sampled.items() if temperature > 2]
         if too_hot and hardware.place([model], config.engine)[0].engine in (hardware.VLLM, hardware.SERVER):
-            raise UserError(
-                f"vLLM samples at no temperature above {_HOTTEST_FOR_VLLM}. Lower {too_hot[0]}, "
-                "or use engine=transformers."
-            )
+            raise UserError(f"vLLM samples at no temperature above 2. Lower {too_hot[0]}, or use engine=transformers.")
 
 
 def _as_played(config: Config, played: Config, is_same_command: bool) -> Config:
@@ -292,15 +288,15 @@ def _with_engines(config: Config, cells: Iterable[Cell], quick: bool) -> tuple[C
         history = prompts[seat] + longest.written_tokens(budget)
         spec = with_thought(checkpoint, history)
         if spec.context > checkpoint.context:
-            thought, thinking_room = spec.context - history, checkpoint.context - history - SLACK
-            reasoning_room = config.reasoning and longest.largest_reasoning(
-                checkpoint.context - prompts[seat] - thought
-            )
-            fix = "Lower game.talk.tokens or" if "talk" in config.game.stages else "Lower"
+            thought = spec.context - history
+            thinking_room = checkpoint.context - history - SLACK
+            reasoning_room = longest.largest_reasoning(checkpoint.context - prompts[seat] - thought) if budget else 0
             if thought and thinking_room > 0:
                 fix = f"Set {config.seat_key(seat)}.thinking_tokens={thinking_room} or lower"
             elif reasoning_room > 0:
                 fix = f"Set reasoning_tokens={reasoning_room} or lower"
+            else:
+                fix = "Lower game.talk.tokens or" if "talk" in config.game.stages else "Lower"
             raise UserError(
                 f"a game can take {spec.context:,} tokens, and the context of {checkpoint.model.id} holds "
                 f"{checkpoint.context:,}. {fix} game.rounds."

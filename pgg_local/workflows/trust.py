@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pgg_local.config import choices, overrides
 from pgg_local.config.files import user_path
-from pgg_local.config.options import element
+from pgg_local.config.hydra_config import element
 from pgg_local.config.schema import SEAT_KEYS, Config, Model, Slurm
 from pgg_local.errors import UserError
 from pgg_local.store import manifest
