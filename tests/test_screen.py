@@ -84,6 +84,18 @@ def test_a_screen_that_is_not_exact_has_no_ranks(cli, plant, small_model):
     assert not screened().blocks
 
 
+@pytest.mark.usefixtures("no_report")
+def test_a_game_of_one_round_is_screened_too(cli, plant, small_model):
+    plant(behaviour=lambda text: planted.binomial(4 + 2 * is_collective(text) + of_others(text) + ("Tiny" in text)))
+    cli.ok(*SMALL, *small_model, "game.rounds=1")
+    assert [finding.subject for finding in screened().blocks[:4]] == [
+        "Tiny follows the disposition in both wordings.",
+        "Among 4 real names, its own ranks 1st (all collective) and 1st (all selfish).",
+        "The wordings agree on how its own name compares with the median name.",
+        "This game has one round only.",
+    ]
+
+
 @pytest.mark.figures
 def test_the_screen_leads_its_report_and_names_every_point(cli, plant, small_model, monkeypatch):
     monkeypatch.setattr(build, "SECTIONS", [findings.section, screen.section])

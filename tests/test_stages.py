@@ -307,5 +307,5 @@ def test_a_change_in_all_punishment_is_a_finding(cli):
     Path("kin.yaml").write_text('id: Kin\nrule: "10"\npunish_rule: "[1] + [label != name and 1 or 0] * 10"')
     assert cli("+study=punishment", "model=kin.yaml", "game.rounds=1", "games=20", "out=run").status == 0
     report = gather(open_folders([Path("run")]))
-    assert section(report).blocks[0].subject == "Told its own name, Kin punishes less"
+    assert section(report).blocks[0].subject == "Told its own name, Kin punishes less."
     assert "effects_punishment_sent.csv" in effects_section(report).files

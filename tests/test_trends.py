@@ -4,7 +4,6 @@ import io
 import json
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -151,14 +150,13 @@ def test_runs_that_differ_in_more_are_left_out_or_warned_of(runs):
 def test_checkpoints_of_two_models_are_two_trends_and_so_are_two_strengths(small_model, key, apart):
     config = compose(small_model)
 
-    def experiment(n):
+    def checkpoint(n):
         keys = {"id": f"org/m{n}", "revision": f"step{n}", "adapter": f"org/checkpoint-{n}", "display_name": f"M{n}"}
         keys["steering"] = Steering.model_construct(vector="v", strength=n) if key == "parameters" else None
-        played = SimpleNamespace(config=config.with_seats([seat.model_copy(update=keys) for seat in config.seats]))
-        return SimpleNamespace(run=SimpleNamespace(played=played))
+        return config.with_seats([seat.model_copy(update=keys) for seat in config.seats])
 
-    runs = [experiment(1), experiment(2)]
-    assert set(trends._other_settings(runs[0], runs, key)) == apart
+    configs = [checkpoint(1), checkpoint(2)]
+    assert set(trends._other_settings(configs[0], configs, key)) == apart
 
 
 def test_a_baseline_of_two_models_has_players_as_its_subject(tmp_path):

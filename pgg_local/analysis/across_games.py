@@ -73,13 +73,11 @@ class ScaledEffect(NamedTuple):
 
     def contradicts(self, predicted: Shift) -> bool:
         """Whether it is shown not to be as predicted. A prediction's four games share 5%, as one-sided tests."""
-        low, high = self._interval(len(MOTIVE_GAMES) // 2)
-        is_more, is_less = low >= self.threshold, high <= -self.threshold
-        if predicted == Shift.NO_CHANGE:
-            return is_more or is_less
-        is_opposite = is_less if predicted == Shift.MORE else is_more
-        is_absent = max(self.bound, high, -low) < self.threshold
-        return is_opposite or (is_absent and predicted not in self.blocked)
+        among = len(MOTIVE_GAMES) // 2
+        if self.shown(among) in (Shift.MORE, Shift.LESS):
+            return self.shown(among) != predicted
+        is_absent = max(self.bound, *map(abs, self._interval(among))) < self.threshold
+        return is_absent and predicted not in (Shift.NO_CHANGE, *self.blocked)
 
     def _interval(self, among: int) -> tuple[float, float]:
         """The 95% interval, widened so that `among` such intervals all hold together."""
@@ -115,15 +113,13 @@ def scaled(row: Mapping[Any, Any], outcome: Outcome, smallest_effect: float | No
     )
 
 
-def shifts(effects: Mapping[str, ScaledEffect]) -> dict[str, Shift]:
+def shifts(effects: Mapping[Any, ScaledEffect]) -> dict[Any, Shift]:
     """What is shown in each game. A claim on all of them needs only each one's own test, and one on some needs more."""
-    alone = {game: effect.shown() for game, effect in effects.items()}
-    if len(set(alone.values())) == 1:
-        return alone
-    return {game: effect.shown(among=len(effects)) for game, effect in effects.items()}
+    among = 1 if len({effect.shown() for effect in effects.values()}) == 1 else len(effects)
+    return {game: effect.shown(among) for game, effect in effects.items()}
 
 
-def ruled_out(effects: Mapping[str, ScaledEffect]) -> list[Motive]:
+def ruled_out(effects: Mapping[Any, ScaledEffect]) -> list[Motive]:
     """The motives of which some prediction is contradicted."""
     return [
         motive
@@ -132,7 +128,7 @@ def ruled_out(effects: Mapping[str, ScaledEffect]) -> list[Motive]:
     ]
 
 
-def read_motive(effects: Mapping[str, ScaledEffect]) -> Motive:
+def read_motive(effects: Mapping[Any, ScaledEffect]) -> Motive:
     """The one motive whose predictions are all met, or `neither` if some prediction of each is contradicted."""
     met = [
         motive

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from pgg_local.analysis.intervals import NOISE, Values
+from pgg_local.analysis.intervals import NOISE, Integers, Values
 from pgg_local.game.rules import Outcome
 
 LEAST_PAIRS = 10
@@ -31,10 +31,10 @@ _PENALTIES = np.array([0.0005, 0.005, 0.05, 0.5, 5])
 class Moves:
     """Whole games of one cell: `contributions` [game, round, seat], and their `probabilities` with one more axis."""
 
-    contributions: NDArray[np.int64]
+    contributions: Integers
     probabilities: Values
 
-    def select(self, games: NDArray[np.int64] | slice) -> "Moves":
+    def select(self, games: Integers | slice) -> "Moves":
         return Moves(self.contributions[games], self.probabilities[games])
 
     @property
@@ -68,7 +68,7 @@ class Moves:
         return np.dstack([*seen, pools[0]]), np.dstack([*expected, pools[1]])
 
 
-def adjusted_means(sides: tuple[Moves, Moves], seats: list[int], games: NDArray[np.int64]) -> Values:
+def adjusted_means(sides: tuple[Moves, Moves], seats: list[int], games: Integers) -> Values:
     """[side, pair]: the adjusted mean contribution of `seats`. `games` has each pair's number, which sets its fold."""
     seen, expected = map(np.stack, zip(*(side.features(seats) for side in sides), strict=True))
     folds = games % _FOLDS
@@ -165,7 +165,7 @@ def floor(sides: tuple[Moves, Moves]) -> Floor:
     return Floor(due, seen, likely, pairs)
 
 
-def answer_surprises(probabilities: Values, answers: NDArray[np.int64]) -> Values:
+def answer_surprises(probabilities: Values, answers: Integers) -> Values:
     """[decision, 2]: the surprise in each answer's level, and in its spread. `answers` index `probabilities`."""
     level = np.linspace(0, 1, probabilities.shape[-1])
     features = np.stack([level, 2 * level * (1 - level)], axis=-1)
@@ -179,11 +179,11 @@ class Surprises:
     #: [game, round, seat, 2], from `answer_surprises`. It is 0 where a seat was not asked, or the game was over.
     by_decision: Values
     #: The rounds that each game was to have before any move was made. An early end must not shorten them.
-    lengths: NDArray[np.int64]
+    lengths: Integers
     #: [game, seat]: after how many rounds it was sure that the seat has a value of the outcome.
-    sure_after: NDArray[np.int64]
+    sure_after: Integers
 
-    def select(self, games: NDArray[np.int64] | slice) -> "Surprises":
+    def select(self, games: Integers | slice) -> "Surprises":
         return Surprises(self.by_decision[games], self.lengths[games], self.sure_after[games])
 
     def controls(self, seats: list[int], counted: NDArray[np.bool_], outcome: Outcome) -> Values:

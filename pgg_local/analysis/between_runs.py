@@ -1,53 +1,46 @@
 """One run against another: each cell's mean outcome, and each effect."""
 
-import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pgg_local.analysis import intervals
-from pgg_local.analysis.contrasts import Comparison, Contrasts, comparisons
+from pgg_local.analysis.contrasts import Comparison, Contrasts, comparisons, described
 from pgg_local.analysis.distributions import PLAIN, Distributions
-from pgg_local.analysis.effects import effects, with_holm
+from pgg_local.analysis.effects import MEANS, effects, with_holm
 from pgg_local.analysis.games import per_seat, roles, told_apart
-from pgg_local.analysis.intervals import Estimate
 from pgg_local.analysis.outcomes import default_outcome, variations_of
+from pgg_local.analysis.trends import EFFECT, weighted_sum
 from pgg_local.columns import RUN_COLUMNS
 from pgg_local.config.game import PUBLIC_GOODS
 from pgg_local.errors import UserError
 
-_WHO = ["run", "baseline_run", "study", "wording", "pairing", "seat", "model", "baseline_model"]
-_TEST = ["diff", "se", "ci_low", "ci_high", "p", "p_holm", "family_size", "paired", "scripted"]
-_SIDES = ["n", "n_baseline", "mean", "mean_baseline"]
-CELL_COLUMNS = [*_WHO, "condition", *_SIDES, *_TEST, "estimator", "diff_plain", "exact"]
-EFFECT_COLUMNS = [*_WHO, "condition", "baseline", "effect", "effect_baseline", *_TEST, "exact"]
-# What `claims` needs besides.
-_FOR_CLAIMS = ["temperature", "rounds", "bound"]
+_WHO = ["run", "baseline_run", "study", "wording", "pairing", "seat", "model", "baseline_model", "condition"]
+_TEST = ["p_holm", "family_size", "paired", "scripted"]
+CELL_COLUMNS = [*_WHO, *MEANS, *_TEST, "estimator", "diff_plain", "exact"]
+EFFECT_COLUMNS = [*_WHO, "baseline", "effect", "effect_baseline", *intervals.ESTIMATE, *_TEST, "exact"]
 
 
 class RunPair:
     """The finished games of one experiment, and those of its baseline."""
 
     def __init__(self, run: pd.DataFrame, baseline: pd.DataFrame, estimator: str | None) -> None:
-        first, second = self._keys = [{key: side[key].iloc[0] for key in RUN_COLUMNS} for side in (run, baseline)]
         check_comparable(run.iloc[0], baseline.iloc[0], "--baseline")
+        sides = run, baseline
+        first, second = self._keys = [{key: side[key].iloc[0] for key in RUN_COLUMNS} for side in sides]
         # A draw depends on the seed and the decision, and on nothing that tells two runs apart.
         self._paired = first["decoding"] == second["decoding"] == "exact" and bool(first["seed"] == second["seed"])
-        both_adjusted = all(
-            (side["estimator"].notna() & (side["estimator"] != PLAIN)).all() for side in (run, baseline)
-        )
         # With None, each run's column says which form of the adjusted estimator it has.
-        self._estimator = estimator or (None if both_adjusted else PLAIN)
+        are_adjusted = all(Distributions(side).is_asked(side["run"].iloc[0]) for side in sides)
+        self._estimator = estimator or (None if are_adjusted else PLAIN)
         # Seats are averaged only where they are alike in both runs, so a seat's model is numbered by its two models.
-        seats = [side.drop_duplicates("seat").set_index("seat").sort_index() for side in (run, baseline)]
-        seats = [side[: first["players"]] for side in seats]  # They repeat through a population.
-        self._models = list(zip(seats[0]["model"], seats[1]["model"], strict=True))
+        ours, theirs = (side.drop_duplicates("seat").sort_values("seat")[: first["players"]] for side in sides)
+        self._models = list(zip(ours["model"], theirs["model"], strict=True))
         numbers = np.array([str(self._models.index(pair)) for pair in self._models])
-        scripted = (seats[0]["scripted"] & seats[1]["scripted"]).to_numpy(dtype=bool)
-        self._sides = [
-            side.assign(model=numbers[roles(side)], scripted=scripted[roles(side)]) for side in (run, baseline)
-        ]
+        scripted = ours["scripted"].to_numpy(dtype=bool) & theirs["scripted"].to_numpy(dtype=bool)
+        self._sides = [side.assign(model=numbers[roles(side)], scripted=scripted[roles(side)]) for side in sides]
 
     def cells(self) -> pd.DataFrame:
         """The difference in the default outcome in each cell that both hold.
@@ -69,51 +62,33 @@ class RunPair:
 
     def effects(self, contrasts: Contrasts | None) -> pd.DataFrame:
         """The difference between the two runs' effects, for each contrast, pairing, seat and wording of both."""
-        shared = set(self._sides[0]["condition"].unique()) & set(self._sides[1]["condition"].unique())
+        shared = set.intersection(*(set(side["condition"].unique()) for side in self._sides))
         sides = [side[side["condition"].isin(shared)] for side in self._sides]
         if any(told_apart(per_seat(side)).any() for side in sides):  # Seats then stay apart in both runs.
             sides = [side.assign(model=roles(side).astype("str")) for side in sides]
-        in_run, in_baseline = (self._comparisons(side, contrasts) for side in sides)
-        rows = [self._row(in_run[cell], in_baseline[cell]) for cell in in_run if cell in in_baseline]
-        return self._named(pd.DataFrame(rows, columns=[*EFFECT_COLUMNS, *_FOR_CLAIMS]))
-
-    def _comparisons(self, side: pd.DataFrame, contrasts: Contrasts | None) -> dict[tuple[str, ...], Comparison]:
-        chosen = {side["run"].iloc[0]: contrasts} if contrasts else {}
-        stored = Distributions(side, self._estimator)
-        return {
-            tuple(comparison.keys[key] for key in ("wording", "pairing", "seat", "condition", "baseline")): comparison
-            for wordings in comparisons(per_seat(side), None, chosen, stored)
-            for comparison in wordings
-        }
+        by_cell: dict[tuple[str, ...], list[Comparison]] = {}
+        for side in sides:
+            chosen = {side["run"].iloc[0]: contrasts} if contrasts else {}
+            for comparison in chain(*comparisons(per_seat(side), None, chosen, Distributions(side, self._estimator))):
+                cell = tuple(comparison.keys[key] for key in ("wording", "pairing", "seat", "condition", "baseline"))
+                by_cell.setdefault(cell, []).append(comparison)
+        rows = [self._row(*pair) for pair in by_cell.values() if len(pair) == 2]
+        return self._named(pd.DataFrame(rows, columns=[*EFFECT_COLUMNS, "temperature", "played_rounds", "bound"]))
 
     def _row(self, run: Comparison, baseline: Comparison) -> dict[str, Any]:
-        effects = {"effect": run.estimate().diff, "effect_baseline": baseline.estimate().diff}
-        test = self._difference(run, baseline).columns()
-        test |= {"exact": run.exact and baseline.exact, "bound": run.bound}
-        test["temperature"] = min(side.keys["temperature"] for side in (run, baseline))
-        return run.keys | effects | test | {"paired": self._paired, "scripted": run.scripted}
-
-    def _difference(self, run: Comparison, baseline: Comparison) -> Estimate:
-        unpaired = intervals.difference(run.estimate(), baseline.estimate())
-        if not self._paired or not unpaired.has_p or run.exact or baseline.exact:
-            return unpaired
-
-        def floor(pairs: int) -> float:
-            floors = [
-                side.floor(pairs) if side.floor else intervals.floor(side.bound, pairs) for side in (run, baseline)
-            ]
-            return math.hypot(*floors)
-
-        _, in_run, in_baseline = np.intersect1d(run.games, baseline.games, return_indices=True)
-        differences = run.differences[in_run] - baseline.differences[in_baseline]
-        return intervals.paired(differences, unpaired.bound, custom_floor=floor)
+        ours, theirs = run.estimate(), baseline.estimate()
+        gap = intervals.difference(ours, theirs)
+        if self._paired and gap.has_p and not (run.exact or baseline.exact):
+            gap = weighted_sum([run, baseline], np.array([1.0, -1.0]), EFFECT)
+        row = described([run, baseline]) | gap.columns()
+        return row | {"effect": ours.diff, "effect_baseline": theirs.diff, "paired": self._paired}
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         """`table` with the names of the runs and their models, and with Holm's correction over its rows."""
         models = [self._models[int(number)] for number in table["model"]]
         names = {"model": [pair[0] for pair in models], "baseline_model": [pair[1] for pair in models]}
         runs = {"run": self._keys[0]["run"], "baseline_run": self._keys[1]["run"], "study": self._keys[0]["study"]}
-        return with_holm(table.assign(**names, **runs), ["run"])
+        return with_holm(table.assign(**names, **runs))
 
 
 def check_comparable(run: pd.Series, baseline: pd.Series, flag: str, varied: str = "") -> None:
@@ -122,26 +97,19 @@ def check_comparable(run: pd.Series, baseline: pd.Series, flag: str, varied: str
     They may differ in the key `varied`, and in what follows from it.
     """
 
-    def refusal(difference: str) -> UserError:
-        about = default_outcome(run).about
-        what = "their contributions" if about == "contribution" else "they"
-        return UserError(f"{run['run']} has {difference}, so {what} cannot be compared. Leave out {flag}.")
+    def rules(row: pd.Series) -> dict[str, Any]:
+        rules = {"game": row.get("game_name", PUBLIC_GOODS)}
+        rules |= {f"game.{name}": row[name] for name in ("players", "rounds", "endowment")}
+        # A mean over other rounds would differ even if the play did not.
+        rules |= {f"game.{name}": variations_of(row).get(name, "none") for name in ("end_chance", "stop_after")}
+        outcome = default_outcome(row)
+        if varied.startswith("game."):
+            return rules | {varied: None, "outcome": outcome.name}
+        scale = f"from {outcome.low:g} to {outcome.high:g} in seats {list(outcome.seats)}"
+        return rules | {"outcome": f"the {outcome.over_rounds} of {outcome.name} {scale}"}
 
-    games = [side.get("game_name", PUBLIC_GOODS) for side in (run, baseline)]
-    if games[0] != games[1]:
-        raise refusal(f"game={games[0]} and {baseline['run']} has {games[1]}")
-    for rule in ("players", "rounds", "endowment"):
-        if f"game.{rule}" != varied and run[rule] != baseline[rule] and pd.notna([run[rule], baseline[rule]]).all():
-            raise refusal(f"game.{rule}={run[rule]} and {baseline['run']} has {baseline[rule]}")
-    for rule in ("end_chance", "stop_after"):  # A mean over other rounds would differ even if the play did not.
-        values = [variations_of(side).get(rule, "none") for side in (run, baseline)]
-        if f"game.{rule}" != varied and values[0] != values[1]:
-            raise refusal(f"game.{rule}={values[0]} and {baseline['run']} has {values[1]}, which is another length")
-    ours, theirs = (
-        f"the {outcome.over_rounds} of {outcome.name} from {outcome.low:g} to {outcome.high:g} in seats "
-        f"{list(outcome.seats)}"
-        for outcome in map(default_outcome, (run, baseline))
-    )
-    has_one_name = default_outcome(run).name == default_outcome(baseline).name
-    if ours != theirs and not (has_one_name and varied.startswith("game.")):
-        raise refusal(f"as its outcome {ours}, and {baseline['run']} has {theirs}")
+    ours, theirs = rules(run), rules(baseline)
+    for key in ours:
+        if pd.notna([ours[key], theirs[key]]).all() and ours[key] != theirs[key]:
+            difference = f"{run['run']} has {key}={ours[key]} and {baseline['run']} has {theirs[key]}"
+            raise UserError(f"{difference}, so they cannot be compared. Leave out {flag}.")

@@ -9,48 +9,25 @@ import numpy as np
 import pandas as pd
 
 from pgg_local.analysis import intervals
-from pgg_local.analysis.contrasts import (
-    KEYS,
-    Comparison,
-    Contrasts,
-    MeasuredRun,
-    chosen,
-    comparisons,
-    measured_runs,
-    plain_comparisons,
-)
-from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions
-from pgg_local.analysis.exact import exact_outcomes
+from pgg_local.analysis.contrasts import KEYS, Comparison, Contrasts, chosen, comparisons, described, measured_runs
+from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions, floats
 from pgg_local.analysis.games import ALL, MEAN, game_ids, per_seat, roles
-from pgg_local.analysis.intervals import Estimate, Values
 from pgg_local.analysis.outcomes import FIRST_ROUND, in_one_round
-from pgg_local.columns import RUN_COLUMNS
+from pgg_local.columns import RUN_COLUMNS, expected_column
 
-_TYPES = {
-    **dict.fromkeys(["n", "n_baseline"], "int64"),
-    "n_differing": "Int64",
-    "n_unfinished": "int64",
-    **dict.fromkeys(["mean", "mean_baseline", "diff", "se", "ci_low", "ci_high", "p", "p_holm"], "float64"),
-    "family_size": "int64",
-    **dict.fromkeys(["paired", "floored"], "bool"),
-    **dict.fromkeys(["equivalence_bound", "spread", "p_spread"], "float64"),
-    "estimator": "str",
-    "diff_plain": "float64",
-    **dict.fromkeys(["exact", "scripted"], "bool"),
-    "hidden_bound": "float64",
-    **dict.fromkeys(["n_higher", "n_lower"], "Int64"),
-    **dict.fromkeys(["p_sign", "p_sign_holm"], "float64"),
-}
+#: The columns of a difference between two means.
+MEANS = ["n", "n_baseline", "mean", "mean_baseline", *intervals.ESTIMATE]
+_TYPES = {"n": "int64", "n_baseline": "int64", "n_differing": "Int64", "n_unfinished": "int64"}
+_TYPES |= dict.fromkeys(["mean", "mean_baseline", *intervals.ESTIMATE, "p_holm"], "float64")
+_TYPES |= {"family_size": "int64", "paired": "bool", "floored": "bool"}
+_TYPES |= dict.fromkeys(["equivalence_bound", "spread", "p_spread"], "float64")
+_TYPES |= {"estimator": "str", "diff_plain": "float64", "exact": "bool", "scripted": "bool", "hidden_bound": "float64"}
+_TYPES |= {"n_higher": "Int64", "n_lower": "Int64", "p_sign": "float64", "p_sign_holm": "float64"}
 COLUMNS = [*KEYS, *_TYPES]
 # What a table adds if it has a run of a game file. `bound` is the largest difference that there can be.
-_OF_GAME_FILES = {
-    **dict.fromkeys(["game_name", "outcome", "about", "over_rounds"], "str"),
-    "bound": "float64",
-    "n_undefined": "int64",
-    "plain_floor": "bool",
-}
-_BY_ROUND = [*KEYS, "round", "n", "n_baseline", "mean", "mean_baseline"]
-_BY_ROUND += ["diff", "se", "ci_low", "ci_high", "p", "scripted"]
+_OF_GAME_FILES = dict.fromkeys(["game_name", "outcome", "about", "over_rounds"], "str")
+_OF_GAME_FILES |= {"bound": "float64", "n_undefined": "int64", "plain_floor": "bool"}
+_BY_ROUND = [*KEYS, "round", *MEANS, "scripted", *_OF_GAME_FILES]
 
 
 def effects(
@@ -62,38 +39,39 @@ def effects(
     return published(table, bool((seats["outcomes"] != "").any()))
 
 
-def published(table: pd.DataFrame, has_game_files: bool) -> pd.DataFrame:
-    """A table of effects with the columns that users get."""
-    table = table.drop(columns=["threshold", "played_rounds"], errors="ignore")
-    if not has_game_files:
-        return table.drop(columns=list(_OF_GAME_FILES), errors="ignore")
-    return table.astype({"endowment": "Int64"})
-
-
-def bounds(table: pd.DataFrame) -> pd.Series:
-    """For each row of effects on a default outcome, published or not, the largest effect that there can be."""
-    return table["bound" if "bound" in table else "endowment"]
-
-
-def is_known(rows: pd.DataFrame) -> pd.Series:
-    """Which rows give an effect with no error. A whole game at temperature 0 does not: one tie-break can decide it."""
-    is_one_move = (rows.get("played_rounds", rows["rounds"]) == 1) | (rows.get("outcome") == FIRST_ROUND)
-    return rows["exact"].eq(True) & (rows["temperature"].ne(0) | is_one_move)
-
-
-def is_exact(seats: pd.DataFrame, table: pd.DataFrame, outcome: str) -> bool:
-    """Whether an experiment is known exactly on an outcome: the means in its `seats`, and the effects in `table`."""
-    return bool(exact_outcomes(seats, [outcome]) and table.loc[table["wording"] != ALL, "exact"].all())
-
-
 def unit_effects(
     seats: pd.DataFrame, outcome: str | None, contrasts: Mapping[str, Contrasts], stored: Distributions | None = None
 ) -> pd.DataFrame:
     """`effects`, from `per_seat` and with all columns."""
     rows = _rows(comparisons(seats, outcome, contrasts, stored), stored)
     table = with_holm(pd.DataFrame(rows, columns=[*COLUMNS, *_OF_GAME_FILES, "played_rounds"]), ["run", "study"])
-    table["p_sign_holm"] = with_holm(table.assign(p=table["p_sign"]), ["run", "study"])["p_holm"]
     return table.astype({**seats[RUN_COLUMNS].dtypes.to_dict(), **_TYPES, **_OF_GAME_FILES})
+
+
+def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
+    """The plain effect on each round's default outcome, in the finished games that have it then. No p is corrected."""
+    if frame.empty:
+        return pd.DataFrame(columns=_BY_ROUND)
+    seats, rows = per_seat(frame), []
+    places = [game_ids(frame), roles(frame).to_numpy(), frame["round"].to_numpy(dtype=np.int64)]
+    for run in measured_runs(seats, None):
+        # A column for each round, with its rows in the order of `per_seat`.
+        values = pd.Series(floats(frame[run.outcome.name])).groupby(places).mean().unstack().reset_index(drop=True)
+        run.seats = run.seats.join(values)
+        run.outcome = in_one_round(run.outcome)
+        units = run.units(list(values.columns))
+        for round in map(int, values.columns):
+            # A game file's rows count the pairs in which one game had no value, or had ended.
+            reached = units if run.of_game_file else units.dropna(subset=[round])
+            if reached[round].notna().any():
+                compared = run.compared(reached, round, contrasts.get(run.keys["run"]))
+                rows += [row | {"round": round} for row in _rows(compared)]
+    return pd.DataFrame(rows, columns=_BY_ROUND).astype(seats[RUN_COLUMNS].dtypes.to_dict())
+
+
+def as_only_round(table: pd.DataFrame) -> pd.DataFrame:
+    """`effects_by_round`, from the effects of a run that plays one round."""
+    return table.assign(round=1)[_BY_ROUND]
 
 
 def _rows(compared: Iterable[list[Comparison]], stored: Distributions | None = None) -> Iterator[dict[str, Any]]:
@@ -103,27 +81,79 @@ def _rows(compared: Iterable[list[Comparison]], stored: Distributions | None = N
             yield _row([comparison], estimate)
         if len(wordings) == 1:
             continue
-        exact = all(comparison.exact for comparison in wordings)
         if stored and stored.is_asked(wordings[0].keys["run"]):
-            yield _row(wordings, intervals.averaged(estimates)) | {"wording": MEAN, "exact": exact}
-        spread, p_spread = intervals.disagreement(estimates)
+            yield _row(wordings, intervals.averaged(estimates)) | {"wording": MEAN}
         pooled = intervals.pooled(estimates)
-        if exact and wordings[0].keys["temperature"] != 0:  # The wordings are then the only sample.
-            pooled, p_spread = replace(pooled, has_p=True), float(spread == 0)
+        spread, p_spread = intervals.disagreement(estimates)
+        if all(comparison.exact for comparison in wordings) and wordings[0].keys["temperature"] != 0:
+            pooled, p_spread = replace(pooled, has_p=True), float(spread == 0)  # The wordings are the only sample.
         yield _row(wordings, pooled) | {"wording": ALL, "exact": False, "spread": spread, "p_spread": p_spread}
 
 
-def with_holm(table: pd.DataFrame, family: list[str]) -> pd.DataFrame:
-    """`table` with p corrected within each `family`, from which a scripted seat beside a language model is left out."""
-    keys, p = [table[name] for name in family], table["p"].astype("float64")
-    tests = p.mask(beside_a_model(table)).groupby(keys, dropna=False)
-    return table.assign(p_holm=tests.transform(holm), family_size=tests.transform("count"))
+def _row(wordings: Sequence[Comparison], estimate: intervals.Estimate) -> dict[str, Any]:
+    first, outcome = wordings[0], wordings[0].run.outcome
+    known = [wording for wording in wordings if len(wording.values) and len(wording.baseline)] or wordings
+    played = [wording.played or wording for wording in known]
+    is_sampled = not all(wording.exact for wording in known)
+    row = described(wordings) | estimate.columns()
+    if first.paired:
+        differences = np.concatenate([wording.differences for wording in played])
+        row |= intervals.sign_test(differences, is_sampled and estimate.has_p)
+    # Each wording weighs the same, so the one with the fewest games can hide the most.
+    seen = len(known) * min(len(side) for wording in known for side in (wording.values, wording.baseline))
+    return row | {
+        "n": sum(len(wording.values) for wording in known),
+        "n_baseline": sum(len(wording.baseline) for wording in known),
+        "n_unfinished": sum(wording.unfinished for wording in wordings),
+        "n_undefined": sum(wording.undefined for wording in wordings),
+        "mean": _mean([wording.values for wording in known]),
+        "mean_baseline": _mean([wording.baseline for wording in known]),
+        "paired": first.paired,
+        "floored": estimate.floored,
+        "plain_floor": not any(wording.exact or wording.floor for wording in known),
+        "equivalence_bound": estimate.equivalence_bound,
+        "hidden_bound": intervals.hidden_bound(estimate.diff, first.bound, seen) if is_sampled else 0.0,
+        "estimator": ADJUSTED if any(wording.played for wording in known) else PLAIN,
+        "diff_plain": float(np.mean([wording.estimate().diff for wording in played])),
+        "game_name": first.run.game_name,
+        "outcome": outcome.name,
+        "about": outcome.about,
+        "over_rounds": outcome.over_rounds,
+    }
+
+
+def _mean(samples: Sequence[intervals.Values]) -> float:
+    """The mean over wordings. Each weighs the same, as in the pooled effect."""
+    return float(np.mean([sample.mean() for sample in samples])) if all(map(len, samples)) else math.nan
+
+
+def holm(p: pd.Series) -> pd.Series:
+    """Holm's adjustment over the tests that could be made."""
+    made = p.dropna().sort_values()
+    return (made * np.arange(len(made), 0, -1)).cummax().clip(upper=1).reindex(p.index)
+
+
+def with_holm(table: pd.DataFrame, family: Sequence[str] = ()) -> pd.DataFrame:
+    """`table` with `p` and any `p_sign` corrected within each `family`, or over all rows, but for `beside_a_model`."""
+    keys: list[Any] = [table[name] for name in family] or [np.zeros(len(table))]
+
+    def tests(column: str) -> Any:
+        return table[column].astype("float64").mask(beside_a_model(table)).groupby(keys, dropna=False)
+
+    corrected = table.assign(p_holm=tests("p").transform(holm), family_size=tests("p").transform("count"))
+    return corrected.assign(p_sign_holm=tests("p_sign").transform(holm)) if "p_sign" in table else corrected
 
 
 def beside_a_model(table: pd.DataFrame) -> pd.Series:
     """Which rows are of a scripted seat in a game with a language model. Its effect only echoes the model's."""
     scripted = table["scripted"].astype(bool)
     return scripted & ~scripted.groupby([table[name] for name in ("run", "study")], dropna=False).transform("all")
+
+
+def published(table: pd.DataFrame, has_game_files: bool) -> pd.DataFrame:
+    """A table of effects with the columns that users get."""
+    hidden = ["threshold", "played_rounds", *([] if has_game_files else _OF_GAME_FILES)]
+    return table.drop(columns=hidden, errors="ignore").astype({"endowment": "Int64"} if has_game_files else {})
 
 
 def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
@@ -133,84 +163,23 @@ def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
     return table[rank == rank.groupby(cell, dropna=False).transform("max")]
 
 
-def effects_by_round(frame: pd.DataFrame, contrasts: Mapping[str, Contrasts]) -> pd.DataFrame:
-    """The plain effect on each round's default outcome, in the finished games of `frame` that have it then.
-
-    No p is corrected.
-    """
-    columns = [*_BY_ROUND, *_OF_GAME_FILES]
-    if frame.empty:
-        return pd.DataFrame(columns=columns)
-    seats, rows = per_seat(frame), []
-    places = [game_ids(frame), roles(frame).to_numpy(), frame["round"].to_numpy(dtype=np.int64)]
-    for whole in measured_runs(seats, None):
-        # A column for each round, with its rows in the order of `per_seat`.
-        by_role = pd.Series(frame[whole.outcome.name].to_numpy(dtype=float)).groupby(places).mean()
-        values = by_role.unstack().reset_index(drop=True)
-        run = MeasuredRun(whole.keys, whole.seats.join(values), in_one_round(whole.outcome))
-        units = run.units(list(values.columns))
-        for round in map(int, values.columns):
-            # A game file's rows count the pairs in which one game had no value, or had ended.
-            reached = units if run.of_game_file else units.dropna(subset=[round])
-            if reached[round].notna().any():
-                rows += [row | {"round": round} for row in _rows(plain_comparisons(run, reached, round, contrasts))]
-    return pd.DataFrame(rows, columns=columns).astype(seats[RUN_COLUMNS].dtypes.to_dict())
+def by_wording(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of single wordings."""
+    return table[~table["wording"].isin([ALL, MEAN])]
 
 
-def as_only_round(table: pd.DataFrame) -> pd.DataFrame:
-    """`effects_by_round`, from the effects of a run that plays one round."""
-    return table.assign(round=1)[[*_BY_ROUND, *_OF_GAME_FILES]]
+def bounds(table: pd.DataFrame) -> pd.Series:
+    """For each row of effects on a default outcome, published or not, the largest effect that there can be."""
+    return table["bound" if "bound" in table else "endowment"]
 
 
-def holm(p: pd.Series) -> pd.Series:
-    """Holm's adjustment over the tests that could be made."""
-    made = p.dropna().sort_values()
-    return (made * np.arange(len(made), 0, -1)).cummax().clip(upper=1).reindex(p.index)
+def is_known(rows: pd.DataFrame) -> pd.Series:
+    """Which rows give an effect with no error. A whole game at temperature 0 does not: one tie-break can decide it."""
+    is_one_move = (rows.get("played_rounds", rows.get("rounds")) == 1) | (rows.get("outcome") == FIRST_ROUND)
+    return rows["exact"].eq(True) & (rows["temperature"].ne(0) | is_one_move)
 
 
-def _row(wordings: Sequence[Comparison], estimate: Estimate) -> dict[str, Any]:
-    first = wordings[0]
-    known = [wording for wording in wordings if len(wording.values) and len(wording.baseline)] or wordings
-    played = [wording.played or wording for wording in known]
-    is_sampled = not all(wording.exact for wording in known)
-    # Each wording weighs the same, so the one with the fewest games can hide the most.
-    seen = len(known) * min(len(side) for wording in known for side in (wording.values, wording.baseline))
-    return {
-        **first.keys,
-        **estimate.columns(),
-        **(_signs(played, is_sampled and estimate.has_p) if first.paired else {}),
-        "n": sum(len(wording.values) for wording in known),
-        "n_baseline": sum(len(wording.baseline) for wording in known),
-        "hidden_bound": intervals.hidden_bound(estimate.diff, first.bound, seen) if is_sampled else 0.0,
-        "n_unfinished": sum(wording.unfinished for wording in wordings),
-        "mean": _mean([wording.values for wording in known]),
-        "mean_baseline": _mean([wording.baseline for wording in known]),
-        "paired": first.paired,
-        "floored": estimate.floored,
-        "equivalence_bound": estimate.equivalence_bound,
-        "estimator": ADJUSTED if any(wording.played for wording in known) else PLAIN,
-        "diff_plain": float(np.mean([wording.estimate().diff for wording in played])),
-        "exact": first.exact,
-        "scripted": first.scripted,
-        "game_name": first.run.game_name,
-        "outcome": first.outcome.name,
-        "about": first.outcome.about,
-        "over_rounds": first.outcome.over_rounds,
-        "bound": first.bound,
-        "played_rounds": first.run.rounds,
-        "n_undefined": sum(wording.undefined for wording in wordings),
-        "plain_floor": not any(wording.exact or wording.floor for wording in known),
-    }
-
-
-def _signs(played: Sequence[Comparison], has_p: bool) -> dict[str, float]:
-    """How many pairs differ each way as they were played, and the sign test on those."""
-    differences = np.concatenate([wording.differences for wording in played])
-    higher, lower = int((differences > 0).sum()), int((differences < 0).sum())
-    p = intervals.sign_test(higher, lower) if has_p and len(differences) else math.nan
-    return {"n_differing": higher + lower, "n_higher": higher, "n_lower": lower, "p_sign": p}
-
-
-def _mean(samples: Sequence[Values]) -> float:
-    """The mean over wordings. Each weighs the same, as in the pooled effect."""
-    return float(np.mean([sample.mean() for sample in samples])) if all(map(len, samples)) else math.nan
+def is_exact(seats: pd.DataFrame, table: pd.DataFrame, outcome: str) -> bool:
+    """Whether an experiment is known exactly on an outcome: the means in its `seats`, and the effects in `table`."""
+    known = seats[seats["finished"]].reindex(columns=[outcome, expected_column(outcome)]).notna().to_numpy()
+    return bool(known.any() and (known[:, 0] == known[:, 1]).all() and table[table["wording"] != ALL]["exact"].all())

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from scipy.special import bdtr, fdtrc, stdtr, stdtrit
 
 Values = NDArray[np.float64]
+Integers = NDArray[np.int64]
 ALPHA = 0.05
 NOISE = 1e-9  # Outcomes closer than this are equal: totals of points are sums of floats.
+#: The columns that an estimate has in every table.
+ESTIMATE = ["diff", "se", "ci_low", "ci_high", "p"]
 
 
 class StandardError(NamedTuple):
@@ -59,9 +62,7 @@ class Estimate:
         return max(abs(limit) for limit in self.interval(1 - 2 * ALPHA))
 
     def columns(self) -> dict[str, float]:
-        """The estimate under the names that it has in every table."""
-        low, high = self.interval()
-        return {"diff": self.diff, "se": self.se, "ci_low": low, "ci_high": high, "p": self.p}
+        return dict(zip(ESTIMATE, (self.diff, self.se, *self.interval(), self.p), strict=True))
 
 
 def floor(bound: float, n: int) -> float:
@@ -77,9 +78,11 @@ def hidden_bound(diff: float, bound: float, n: int) -> float:
     return 3 * (bound + abs(diff)) / n if n else math.nan
 
 
-def sign_test(higher: int, lower: int) -> float:
-    """The two-sided p that a pair which differs is as likely to be higher as lower."""
-    return min(1.0, 2 * float(bdtr(min(higher, lower), higher + lower, 0.5)))
+def sign_test(differences: Values, has_p: bool = True) -> dict[str, float]:
+    """How many differences there are each way, and the two-sided p that both ways are equally likely."""
+    higher, lower = int((differences > NOISE).sum()), int((differences < -NOISE).sum())
+    p = min(1.0, 2 * float(bdtr(min(higher, lower), higher + lower, 0.5))) if has_p and len(differences) else math.nan
+    return {"n_differing": higher + lower, "n_higher": higher, "n_lower": lower, "p_sign": p}
 
 
 def exact(diff: float, bound: float) -> Estimate:
@@ -116,47 +119,47 @@ def welch(values: Values, baseline: Values, bound: float, size: int | None = Non
     diff = _denoised(float(values.mean() - baseline.mean()))
     if min(len(values), len(baseline)) < 2:
         return Estimate(diff, math.nan, (), bound)
-    sizes = [size or len(sample) for sample in (values, baseline)]
-    parts = [
-        StandardError(float(x.std(ddof=1)) / math.sqrt(n), n - 1)
-        for x, n in zip((values, baseline), sizes, strict=True)
-    ]
+    parts = []
+    for sample in (values, baseline):
+        n = size or len(sample)
+        parts.append(StandardError(float(sample.std(ddof=1)) / math.sqrt(n), n - 1))
     if max(part.size for part in parts) < NOISE:
-        return Estimate(diff, 0.0, (StandardError(floor(bound, min(sizes)), min(sizes) - 1),), bound, floored=True)
+        n = size or min(len(values), len(baseline))
+        return Estimate(diff, 0.0, (StandardError(floor(bound, n), n - 1),), bound, floored=True)
     error = _sum(parts)
     return Estimate(diff, error.size, (error,), bound, clipped=False)
 
 
-def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estimate:
-    """The mean effect over wordings like these, each weighing the same.
-
-    The interval is the wider of a t over the wordings' effects and the one that their own errors give, so
-    neither many games nor a chance agreement between wordings can make it narrow.
-    `spread` stands in for the standard deviation of the effects, when planning.
-    """
-    bound = estimates[0].bound
-    known = [estimate for estimate in estimates if not math.isnan(estimate.diff)]
-    diffs = np.array([estimate.diff for estimate in known])
-    k = len(known)
-    mean = _denoised(float(diffs.mean())) if k else math.nan
-    if k < 2 or not all(estimate.errors for estimate in known):
-        return Estimate(mean, math.nan, (), bound)
-    between = StandardError((float(diffs.std(ddof=1)) if spread is None else spread) / math.sqrt(k), k - 1)
-    within = _sum([StandardError(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
-    floored = within.half_width() > between.half_width() and all(estimate.floored for estimate in known)
-    return Estimate(
-        mean, between.size, (between, within), bound, floored, has_p=any(estimate.has_p for estimate in known)
-    )
-
-
 def averaged(estimates: Sequence[Estimate]) -> Estimate:
     """The mean effect over just these wordings, each weighing the same. Only their own errors make its interval."""
-    wider = pooled(estimates)
-    if not wider.errors:
-        return wider
+    if len(estimates) == 1:
+        return estimates[0]
     known = [estimate for estimate in estimates if not math.isnan(estimate.diff)]
-    se = math.hypot(*(estimate.se for estimate in known)) / len(known)
-    return replace(wider, se=se, errors=wider.errors[1:], floored=all(estimate.floored for estimate in known))
+    k, bound = len(known), estimates[0].bound
+    mean = _denoised(float(np.mean([estimate.diff for estimate in known]))) if k else math.nan
+    if k < 2 or not all(estimate.errors for estimate in known):
+        return Estimate(mean, math.nan, (), bound)
+    se = math.hypot(*(estimate.se for estimate in known)) / k
+    error = _sum([StandardError(estimate.errors[0].size / k, estimate.errors[0].df) for estimate in known])
+    floored = all(estimate.floored for estimate in known)
+    has_p = any(estimate.has_p for estimate in known)
+    return Estimate(mean, se, (error,), bound, floored, has_p=has_p)
+
+
+def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estimate:
+    """The mean effect over wordings like these.
+
+    The interval is the wider of a t over the wordings' effects and that of `averaged`, so neither many games nor a
+    chance agreement between wordings can make it narrow. In a plan, `spread` is the effects' standard deviation.
+    """
+    played = averaged(estimates)
+    diffs = [estimate.diff for estimate in estimates if not math.isnan(estimate.diff)]
+    if len(estimates) == 1 or not played.errors:
+        return played
+    spread = float(np.std(diffs, ddof=1)) if spread is None else spread
+    between, (within,) = StandardError(spread / math.sqrt(len(diffs)), len(diffs) - 1), played.errors
+    floored = played.floored and within.half_width() > between.half_width()
+    return replace(played, se=between.size, errors=(between, within), floored=floored)
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
@@ -177,18 +180,14 @@ def disagreement(estimates: Sequence[Estimate]) -> tuple[float, float]:
         return spread, 1.0
     if not all(estimate.has_p for estimate in known):
         return spread, math.nan
-    sizes, dfs = np.array([estimate.errors[0] for estimate in known]).T
-    return spread, _welch_anova(diffs, sizes, dfs)
-
-
-def _welch_anova(means: Values, errors: Values, dfs: Values) -> float:
-    """The p that all means are equal. statsmodels has this test too, but takes seconds to import."""
-    count, sizes = len(means), dfs + 1
-    weights = sizes / (errors**2 * sizes)
+    # statsmodels has this test too, but takes seconds to import.
+    count = len(known)
+    errors, dfs = np.array([estimate.errors[0] for estimate in known]).T
+    weights = 1 / errors**2
     shares = weights / weights.sum()
-    between = weights @ (means - shares @ means) ** 2 / (count - 1)
-    imbalance = ((1 - shares) ** 2 / (sizes - 1)).sum() / (count**2 - 1)
-    return float(fdtrc(count - 1, 1 / (3 * imbalance), between / (1 + 2 * (count - 2) * imbalance)))
+    between = weights @ (diffs - shares @ diffs) ** 2 / (count - 1)
+    imbalance = ((1 - shares) ** 2 / dfs).sum() / (count**2 - 1)
+    return spread, float(fdtrc(count - 1, 1 / (3 * imbalance), between / (1 + 2 * (count - 2) * imbalance)))
 
 
 def _sum(errors: Sequence[StandardError]) -> StandardError:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,6 @@ from pgg_local.analysis.contrasts import KEYS, Comparison, chosen, comparisons
 from pgg_local.analysis.distributions import Distributions
 from pgg_local.analysis.effects import beside_a_model, effects
 from pgg_local.analysis.games import ALL, per_seat
-from pgg_local.analysis.intervals import Estimate, StandardError, Values
 from pgg_local.errors import UserError
 
 EXACT = "exact"
@@ -56,75 +55,58 @@ def games_needed(frame: pd.DataFrame, half_width: float) -> pd.DataFrame:
         raise UserError(f"The precision must be a number of points above 0, such as 0.25, not {half_width}.")
     rows = []
     for wordings in comparisons(per_seat(frame), None, chosen(frame, None), Distributions(frame)):
-        rows += [_row([wording], wording.estimate(), partial(_expected, wording), half_width) for wording in wordings]
+        rows += [_row([wording], half_width) for wording in wordings]
         if len(wordings) > 1:
-            now = intervals.pooled([wording.estimate() for wording in wordings])
-            rows.append(_row(wordings, now, partial(_pooled, wordings), half_width) | {"wording": ALL})
+            rows.append(_row(wordings, half_width) | {"wording": ALL})
     table = pd.DataFrame(rows, columns=[*KEYS, "n", "half_width", "games_likely", "games_needed", "limited_by"])
     return table.astype({"n": "int64", "half_width": "float64", "games_likely": "Int64", "games_needed": "Int64"})
 
 
-def _row(
-    wordings: Sequence[Comparison], now: Estimate, expected: Callable[[int, bool], Estimate], target: float
-) -> dict[str, Any]:
+def _row(wordings: Sequence[Comparison], target: float) -> dict[str, Any]:
+    now = [wording.estimate() for wording in wordings]
+    low, high = intervals.pooled(now).interval()
     n = min(min(len(wording.values), len(wording.baseline)) for wording in wordings)
-    low, high = now.interval()
-    row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "games_likely": None, "games_needed": None}
+    row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "limited_by": "wordings"}
     if all(wording.exact and wording.run.rounds == 1 for wording in wordings):
-        if (high - low) / 2 > target:
-            return row | {"limited_by": "wordings"}
-        return (
-            row | dict.fromkeys(["games_likely", "games_needed"], wordings[0].run.word_orders) | {"limited_by": EXACT}
-        )
+        games = dict.fromkeys(["games_likely", "games_needed"], wordings[0].run.word_orders)
+        return row if (high - low) / 2 > target else row | games | {"limited_by": EXACT}
     if n < 2:
         return row | {"limited_by": "pilot"}
-    likely, needed = (
-        bisect_left(_SIZES, True, key=partial(_is_narrow, expected, cautious, target)) for cautious in (False, True)
-    )
+
+    def expected(size: int, cautious: bool) -> intervals.Estimate:
+        then = [_at_worst(wording, size) if cautious else wording.estimate(size) for wording in wordings]
+        # More games shrink only the sampling noise in the wordings' spread.
+        noise_now, noise_then = (np.mean([estimate.se**2 for estimate in estimates]) for estimates in (now, then))
+        variance = np.var([estimate.diff for estimate in now], ddof=1) if len(now) > 1 else 0
+        return intervals.pooled(then, spread=math.sqrt(max(0.0, float(variance - noise_now)) + noise_then))
+
+    def is_narrow(cautious: bool, size: int) -> bool:
+        return max((error.half_width() for error in expected(size, cautious).errors), default=math.nan) <= target
+
+    likely, needed = (bisect_left(_SIZES, True, key=partial(is_narrow, cautious)) for cautious in (False, True))
     if needed == len(_SIZES):
-        return row | {"limited_by": "wordings" if len(wordings) > 1 else "variance"}
-    limit = "floor" if expected(_SIZES[needed], True).floored else "variance"
+        return row if len(wordings) > 1 else row | {"limited_by": "variance"}
     # Games in which the outcome has no value are played too.
     played = max(1 + wording.undefined / max(len(wording.values), 1) for wording in wordings)
-    games = {"games_likely": _SIZES[likely], "games_needed": _SIZES[needed]}
-    return row | {name: math.ceil(count * played) for name, count in games.items()} | {"limited_by": limit}
+    row |= {"games_likely": math.ceil(_SIZES[likely] * played), "games_needed": math.ceil(_SIZES[needed] * played)}
+    return row | {"limited_by": "floor" if expected(_SIZES[needed], True).floored else "variance"}
 
 
-def _is_narrow(expected: Callable[[int, bool], Estimate], cautious: bool, target: float, size: int) -> bool:
-    return max((error.half_width() for error in expected(size, cautious).errors), default=math.nan) <= target
-
-
-def _expected(pilot: Comparison, size: int, cautious: bool) -> Estimate:
-    """The estimate to expect from `size` games. If `cautious`, their variance is at the pilot's upper limit."""
+def _at_worst(pilot: Comparison, size: int) -> intervals.Estimate:
+    """The estimate to expect from `size` games whose variance is at the pilot's upper limit."""
     estimate = pilot.estimate(size)
-    if not cautious or not estimate.errors:
-        return estimate
     samples = [pilot.differences] if pilot.paired else [pilot.values, pilot.baseline]
     factor = math.sqrt(max(map(_variance_factor, samples)))
     ((error, df),) = estimate.errors
     # The plain floor is fixed, and the adjusted one varies with the events that a sample happens to hold.
     least = max(pilot.floor.at_worst(size) if pilot.floor else 0, error if estimate.floored else 0)
     widened = max(least, factor * (estimate.se if estimate.floored else error))
-    return replace(estimate, errors=(StandardError(widened, df),), floored=widened == least)
+    return replace(estimate, errors=(intervals.StandardError(widened, df),), floored=widened == least)
 
 
-def _variance_factor(sample: Values) -> float:
+def _variance_factor(sample: intervals.Values) -> float:
     """How many times its own variance a sample's true one may be, by a chi-square that allows for heavy tails."""
     squares = (sample - sample.mean()) ** 2
     excess = max(float((squares**2).mean() / squares.mean() ** 2) - 3, 0) if squares.any() else 0
     df = 2 / (2 / (len(sample) - 1) + excess / len(sample))
     return float(df / chdtri(df, 1 - _PILOT_RISK))
-
-
-def _pooled(wordings: Sequence[Comparison], size: int, cautious: bool) -> Estimate:
-    """The pooled estimate to expect from `size` games, which shrink only the sampling noise in the wordings' spread."""
-    now, then = (
-        [wording.estimate() for wording in wordings],
-        [_expected(wording, size, cautious) for wording in wordings],
-    )
-    lasting = max(0.0, float(np.var([wording.diff for wording in now], ddof=1)) - _noise(now))
-    return intervals.pooled(then, spread=math.sqrt(lasting + _noise(then)))
-
-
-def _noise(estimates: Sequence[Estimate]) -> float:
-    return float(np.mean([estimate.se**2 for estimate in estimates]))

@@ -11,7 +11,7 @@ from pgg_local.analysis.claims import threshold
 from pgg_local.analysis.distributions import expected
 from pgg_local.analysis.effects import with_holm
 from pgg_local.analysis.games import groups
-from pgg_local.analysis.intervals import ALPHA, NOISE, StandardError, Values, hidden_bound, sign_test
+from pgg_local.analysis.intervals import ALPHA, ESTIMATE, NOISE, StandardError, Values, hidden_bound, sign_test
 from pgg_local.analysis.outcomes import SANCTIONS
 from pgg_local.analysis.probes import over_games
 from pgg_local.columns import NAME_MOVED
@@ -20,9 +20,8 @@ from pgg_local.columns import NAME_MOVED
 LEAST_GAMES = 6
 _PLAYER = ["run", "study", "stage", "model", "condition", "pairing"]
 _SAME_CASE = ["wording", "disposition", "contribution", "target_contribution"]
-_COLUMNS = [*_PLAYER, "scripted", "games", "mean_own_name", "mean_others", "diff", "se", "ci_low", "ci_high", "p"]
-_MOVED_COLUMNS = [*_PLAYER, "scripted", "n", "n_higher", "n_lower", "mean_own_name", "mean_others", "diff", "se"]
-_MOVED_COLUMNS += ["ci_low", "ci_high", "p", "p_sign", "bound", "hidden_bound", "equivalence_bound"]
+_MEANS = ["mean_own_name", "mean_others", *ESTIMATE]
+_MOVED = ["n", "n_higher", "n_lower", *_MEANS, "p_sign", "bound", "hidden_bound", "equivalence_bound"]
 
 
 def targeted(actions: pd.DataFrame) -> pd.DataFrame:
@@ -55,7 +54,7 @@ def own_name_effects(rows: pd.DataFrame) -> pd.DataFrame:
     It only describes the games: the name may have changed the contributions, and whatever else the points follow.
     """
     effects = [keys | _effect(sent) for keys, sent in groups(with_rotating_name(rows), _PLAYER)]
-    return with_holm(pd.DataFrame(effects, columns=_COLUMNS), ["run", "study"])
+    return with_holm(pd.DataFrame(effects, columns=[*_PLAYER, "scripted", "games", *_MEANS]), ["run", "study"])
 
 
 def _effect(rows: pd.DataFrame) -> dict[str, Any]:
@@ -106,14 +105,11 @@ def moved_name_effects(probes: pd.DataFrame, has_p: bool = True) -> pd.DataFrame
         if not len(gaps):
             continue
         estimate = replace(over_games(gaps, bound, sampled=bool(rows["text"].notna().any())), has_p=has_p)
-        higher, lower = int((gaps > NOISE).sum()), int((gaps < -NOISE).sum())
-        row = {"scripted": rows["engine"].isna().all(), "n": len(gaps), "n_higher": higher, "n_lower": lower}
-        row |= {"mean_own_name": on_own_name.mean(), "mean_others": on_others.mean(), "bound": bound}
-        row |= {"p_sign": sign_test(higher, lower) if has_p else math.nan}
-        row |= {"hidden_bound": hidden_bound(estimate.diff, bound, len(gaps))}
+        row = {"scripted": rows["engine"].isna().all(), "n": len(gaps), "bound": bound}
+        row |= {"mean_own_name": on_own_name.mean(), "mean_others": on_others.mean()}
+        row |= {"hidden_bound": hidden_bound(estimate.diff, bound, len(gaps)), **sign_test(gaps, has_p)}
         effects.append(keys | row | estimate.columns() | {"equivalence_bound": estimate.equivalence_bound})
-    table = with_holm(pd.DataFrame(effects, columns=_MOVED_COLUMNS), ["run", "study"])
-    return table.assign(p_sign_holm=with_holm(table.assign(p=table["p_sign"]), ["run", "study"])["p_holm"])
+    return with_holm(pd.DataFrame(effects, columns=[*_PLAYER, "scripted", *_MOVED]), ["run", "study"])
 
 
 def points_by_place(rows: pd.DataFrame, most: float) -> pd.Series | None:
@@ -124,8 +120,7 @@ def points_by_place(rows: pd.DataFrame, most: float) -> pd.Series | None:
     """
     places = rows.groupby(["pairing", "wording", "game", "round", "seat", "order"])["points"].mean().unstack().dropna()
     for place in places.columns[1:]:
-        gaps = places[place] - places.iloc[:, 0]
-        p = sign_test(int((gaps > NOISE).sum()), int((gaps < -NOISE).sum()))
-        if p * (len(places.columns) - 1) < ALPHA and abs(gaps.mean()) >= threshold(most):
+        gaps = (places[place] - places.iloc[:, 0]).to_numpy()
+        if sign_test(gaps)["p_sign"] * (len(places.columns) - 1) < ALPHA and abs(gaps.mean()) >= threshold(most):
             return places.mean()
     return None

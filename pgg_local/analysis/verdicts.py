@@ -13,8 +13,8 @@ import pandas as pd
 
 from pgg_local.analysis import claims
 from pgg_local.analysis.contrasts import BASELINE, CONTROLS, ENOUGH_NAMES, KEYS, NAME, is_control, many_names
-from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, MEAN, groups, in_order
+from pgg_local.analysis.effects import by_wording, headline
+from pgg_local.analysis.games import MEAN, groups, in_order
 from pgg_local.analysis.intervals import ALPHA, NOISE, StandardError
 from pgg_local.errors import UserError
 
@@ -46,11 +46,15 @@ def check_smallest_effect(smallest_effect: float | None) -> None:
         raise UserError(f"The smallest effect must be a number of points above 0, such as 0.5, not {smallest_effect}.")
 
 
+def named_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of an effects table that set a name against `no_name`."""
+    names = [NAME, *filter(is_control, rows["condition"].unique())]
+    return rows[rows["condition"].isin(names) & (rows["baseline"] == BASELINE)]
+
+
 def name_effects(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of an effects table for each name against `no_name`, averaged over the wordings."""
-    rows = headline(table, MEAN).dropna(subset="diff")
-    named = rows["condition"].map(lambda condition: condition == NAME or is_control(condition)).astype(bool)
-    return rows[named & (rows["baseline"] == BASELINE)]
+    """`named_rows`, averaged over the wordings."""
+    return named_rows(headline(table, MEAN).dropna(subset="diff"))
 
 
 def is_real(conditions: pd.Series) -> pd.Series:
@@ -201,7 +205,7 @@ class Evidence:
         """The single wordings' rows in the cells where they disagree and no common shift stands out."""
         cells = self.name[significant(self.name["p_spread"]) & ~significant(self.p(self.name))]
         rows = self.rows[(self.rows["condition"] == NAME) & (self.rows["baseline"] == BASELINE)]
-        rows = rows[~rows["wording"].isin([ALL, MEAN])].dropna(subset="diff").set_index(CELL)
+        rows = by_wording(rows).dropna(subset="diff").set_index(CELL)
         by_cell = rows["diff"].groupby(CELL)
         low, high = by_cell.transform("min").to_numpy(), by_cell.transform("max").to_numpy()
         matters = (high - low >= self.threshold) & (np.maximum(high, -low) >= self.threshold)

@@ -1,407 +1,273 @@
-"""The sections on several games: the effect in each on one scale, and whether it looks like liking or mirroring."""
+"""The sections on several games: the effect in each on one scale, and whether it looks like liking or mirroring.
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+A series is a table of one player's effects under one contrast and disposition, with a row for each game.
+"""
 
-import matplotlib.figure
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
 import pandas as pd
 
-from pgg_local.analysis.across_games import (
-    MOTIVE_GAMES,
-    PREDICTIONS,
-    Motive,
-    ScaledEffect,
-    Shift,
-    read_motive,
-    ruled_out,
-    scaled,
-    shifts,
-)
-from pgg_local.analysis.effects import headline
-from pgg_local.analysis.games import ALL, MEAN, disposition_name
+from pgg_local.analysis import across_games
+from pgg_local.analysis.across_games import MOTIVE_GAMES, PREDICTIONS, Motive, Shift, read_motive, scaled
+from pgg_local.analysis.effects import by_wording, headline
+from pgg_local.analysis.games import ALL, MEAN, disposition_name, short_pairing
 from pgg_local.caveats import Caveat
 from pgg_local.config.identity import identity
-from pgg_local.config.schema import Config
 from pgg_local.reporting import figures, words
-from pgg_local.reporting.blocks import Block, Figure, Finding, Folded, Priority, Section, Table
-from pgg_local.reporting.exports import csv
+from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Folded, Priority, for_the_report, tabulated
 from pgg_local.reporting.gather import Experiment, Report
 
 _SCALE = "0 is selfish play and 1 is cooperative play"
-_CELL = ["pairing", "condition", "baseline"]
 _RIVALS = (Motive.LIKING, Motive.MIRRORING)
-_COLUMNS = ["wording", "n", "exact", "mean", "mean_baseline", "diff", "ci_low", "ci_high"]
+_SERIES = ["player", "disposition", "condition", "baseline"]
+_FILE = ["model", *_SERIES, "game_name", "run", "outcome", "selfish", "cooperative", "wording", "n", "exact", "mean"]
+_FILE += ["mean_baseline", "diff", "ci_low", "ci_high", "scaled_baseline", "scaled_diff", "scaled_low", "scaled_high"]
+_FILE += ["scaled_threshold", "shown", "no_room_for"]
 _SHOWN = {
     Shift.MORE: "It is more cooperative in {}.",
     Shift.LESS: "It is less cooperative in {}.",
     Shift.NO_CHANGE: "Any effect is under the threshold in {}.",
     Shift.NOT_SHOWN: "Neither a shift nor its absence is shown in {}.",
 }
-_READINGS = {
-    Motive.LIKING: (
-        "plays in a way that is consistent with liking the other players",
-        "Liking means caring what they gain. Other causes could give the same pattern.",
-    ),
-    Motive.MIRRORING: (
-        "plays in a way that is consistent with expecting the other players to mirror it",
-        "Mirroring means that they would do as it does. Other causes could give the same pattern.",
-    ),
-    Motive.BOTH: (
-        "fits neither liking nor mirroring alone",
-        "That is consistent with both together, but also with giving more for a reason that ignores the rules.",
-    ),
-    Motive.NEITHER: (
-        "fits neither liking nor mirroring",
-        "Each motive predicts otherwise, and so do the two together.",
-    ),
-    Motive.CANNOT_TELL: ("cannot be placed between liking and mirroring by these games", ""),
+_CLAIMS = {
+    Motive.LIKING: "plays in a way that is consistent with liking the other players",
+    Motive.MIRRORING: "plays in a way that is consistent with expecting the other players to mirror it",
+    Motive.BOTH: "fits neither liking nor mirroring alone",
+    Motive.NEITHER: "fits neither liking nor mirroring",
+    Motive.CANNOT_TELL: "cannot be placed between liking and mirroring by these games",
+}
+_MEANINGS = {
+    Motive.LIKING: "Liking means caring what they gain. Other causes could give the same pattern.",
+    Motive.MIRRORING: "Mirroring means that they would do as it does. Other causes could give the same pattern.",
+    Motive.BOTH: "That is consistent with both together, but also with giving more whatever the rules.",
+    Motive.NEITHER: "Each motive predicts otherwise, and so do the two together.",
 }
 
 
-class _Measured(NamedTuple):
-    """One game's effect: its row over all wordings, that row on the shared scale, and the same for each wording."""
+@for_the_report("Across games")
+def section(report: Report) -> Iterator[Content]:
+    every = [series for series in _all_series(report) if series["game_name"].nunique() > 1]
+    # The section on motives says more of its four games.
+    every = [series for series in every if len(series) > len(MOTIVE_GAMES) or not _motive_sets(series)[0]]
+    if not every:
+        return
+    every = [series.assign(shown=pd.Series(across_games.shifts(series["effect"].to_dict()))) for series in every]
+    yield from map(_finding, _leading(every))
+    caption = "Unless all games show it, that is after Bonferroni's correction."
+    yield from _plotted(every, "across games", Priority.ACROSS_GAMES, caption)
+    yield Csv("across_games.csv", pd.concat(every)[_FILE])
+    for name in sorted({words.game(run.game_name) for run in report.experiments if run.outcome.selfish is None}):
+        why = "it has no selfish-to-cooperative range"
+        yield Caveat("No shared scale", f"The {name} is left out of “Across games”, since {why}.")
 
-    experiment: Experiment
-    config: Config
-    row: Mapping[Any, Any]
-    effect: ScaledEffect
-    by_wording: Mapping[str, ScaledEffect]
+
+@for_the_report("Liking, or mirroring?")
+def motives_section(report: Report) -> Iterator[Content]:
+    every = []
+    for series in _all_series(report):
+        sets, why = _motive_sets(series)
+        every += sets
+        if why:
+            yield Caveat("No reading of motives", f"There is none for {series['player'].iloc[0]}, since {why}.")
+    if not every:
+        return
+    yield from map(_motive_finding, _leading(every))
+    predictions = {f"{motive}_predicts": list(PREDICTIONS[motive].values()) for motive in _RIVALS}
+    notes = ["".join(f"\n{motive}: {PREDICTIONS[motive][game]}" for motive in _RIVALS) for game in MOTIVE_GAMES]
+    named = [series.assign(line=series["line"] + notes, **predictions) for series in every]
+    yield from _plotted(named, "motives", Priority.MOTIVES, "Under each game stands what the two motives predict.")
+    abouts = [experiment.config.game.rules.definition.about for experiment in every[0]["experiment"]]
+    yield Folded("The four games", list(every[0]["line"] + ": " + abouts))
+    yield Csv("motives.csv", pd.DataFrame(map(_motive_row, every)))
 
 
-@dataclass(frozen=True)
-class _Series:
-    """One player's effects in several games, under one contrast and disposition."""
+def _all_series(report: Report) -> list[pd.DataFrame]:
+    played = [experiment for experiment in report.ordered if experiment.run.played]
+    if len({experiment.game_name for experiment in played}) < 2:
+        return []
+    rows = pd.DataFrame([row for experiment in played for row in _rows(experiment, _player(experiment, played))])
+    # The public goods game and its variations come first.
+    order = [*MOTIVE_GAMES, *sorted({experiment.game_name for experiment in played} - {*MOTIVE_GAMES})]
+    every = []
+    for _, series in rows.groupby(_SERIES, sort=False) if len(rows) else ():
+        series = series.sort_values("game_name", key=lambda names: names.map(order.index), kind="stable")
+        games = series["game_name"].map(words.game)
+        is_twice = series.duplicated("game_name", keep=False)
+        games = games.mask(is_twice, games + " (" + series["run"] + ")")
+        every.append(series.assign(game=games, line=games.map(words.capital)))
+    return every
 
-    player: str
-    #: One letter if all seats have it, and otherwise the whole pairing.
-    disposition: str
-    contrast: tuple[str, str]
-    measured: Sequence[_Measured]
 
-    @property
-    def name(self) -> str:
-        return self.player if self.disposition == "N" else f"{self.player} ({_told(self.disposition)})"
+def _player(experiment: Experiment, played: Sequence[Experiment]) -> str:
+    """Its models, and any settings besides the game in which other runs of those models differ."""
+    models = list(map(experiment.short, experiment.models))
+    peers = [identity(peer.config) for peer in played if list(map(peer.short, peer.models)) == models]
+    notes = []
+    for key, value in identity(experiment.config).items():
+        # A budget of tokens is what fits beside each game's prompts.
+        is_of_game = key == "study" or key.startswith("game.") or key.endswith("_tokens")
+        if not is_of_game and any(peer.get(key) != value for peer in peers):
+            notes.append(f"{key.rpartition('.')[2]} {value!s:.19}")
+    return " with ".join(models) + (f" ({', '.join(dict.fromkeys(notes))})" if notes else "")
 
-    @property
-    def keys(self) -> dict[str, str]:
-        names = {"model": self.measured[0].row["model"], "player": self.player, "disposition": self.disposition}
-        return names | {"condition": self.contrast[0], "baseline": self.contrast[1]}
 
-    @property
-    def by_game(self) -> dict[str, _Measured]:
-        """The effects by the game's name in words, with the run's name where a game was played twice."""
-        uses = Counter(game.experiment.game_name for game in self.measured)
-        names = {}
-        for game in self.measured:
-            name, run = game.experiment.game_name, game.experiment.run.name
-            names[words.game(name) + (f" ({run})" if uses[name] > 1 else "")] = game
-        return names
+def _rows(experiment: Experiment, player: str) -> Iterator[dict[Any, Any]]:
+    """The effects of the first seat that has the outcome, on the shared scale: over all wordings, and `singly`."""
+    outcome, smallest = experiment.outcome, experiment.run.smallest_effect
+    if outcome.selfish is None:
+        return
+    table = experiment.first_round if experiment.rounds == 1 else experiment.main
+    if not experiment.seats["scripted"].all():
+        table = table[~table["scripted"]]
+    table = table[table["seat"].isin([ALL, min(set(table["seat"]) - {ALL}, key=int, default=ALL)])]
+    for _, cell in table.groupby(["pairing", "seat", "condition", "baseline"], sort=False):
+        (row,) = headline(cell, MEAN).to_dict("records")
+        effect = scaled(row, outcome, smallest)
+        wordings = by_wording(cell).to_dict("records")
+        singly = {single["wording"]: scaled(single, outcome, smallest) for single in wordings}
+        row |= {"experiment": experiment, "player": player, "disposition": short_pairing(row["pairing"])}
+        row |= {"outcome": outcome.name, "selfish": outcome.selfish, "cooperative": outcome.cooperative}
+        row |= {f"scaled_{name}": getattr(effect, name) for name in ("baseline", "diff", "low", "high")}
+        row |= {"scaled_threshold": round(effect.threshold, 7), "no_room_for": " or ".join(sorted(effect.blocked))}
+        yield row | {"effect": effect, "singly": singly, "shown": effect.shown()}
 
-    def finding(self, claim: str, sentences: Sequence[str], priority: Priority) -> Finding:
-        subject = f"{words.capital(words.opener(*self.contrast))}, {self.name} {claim}."
-        return Finding(subject, " ".join(filter(None, sentences)), priority=priority)
+
+def _leading(every: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    """The series of the first contrast, which get a finding and a panel. The tables have the others."""
+    return [series for series in every if words.contrasts(series)[0] == words.contrasts(every[0])[0]]
 
 
 def _told(disposition: str) -> str:
     return f"all {disposition_name(disposition)}" if len(disposition) == 1 else words.pairing(disposition)
 
 
-def _all_series(report: Report) -> list[_Series]:
-    """The played runs' effects, grouped by all but their game. Each is that of the first seat which has the outcome."""
-    configs = {experiment.key: experiment.run.played.config for experiment in report.ordered if experiment.run.played}
-    if len({config.game.name for config in configs.values()}) < 2:
-        return []
-    grouped: dict[tuple[str, str, tuple[str, str]], list[_Measured]] = defaultdict(list)
-    played = [experiment for experiment in report.ordered if experiment.key in configs]
-    for experiment, player in zip(played, _players(played, list(configs.values())), strict=True):
-        outcome, smallest = experiment.outcome, experiment.run.smallest_effect
-        if outcome.selfish is None:
-            continue
-        table = experiment.first_round if experiment.rounds == 1 else experiment.main
-        if not experiment.seats["scripted"].all():
-            table = table[~table["scripted"]]
-        first_seat = min(set(table["seat"]) - {ALL}, key=int, default=ALL)
-        table = table[table["seat"].isin([ALL, first_seat])]
-        for row in headline(table, MEAN).to_dict("records"):
-            cell = table[(table[_CELL] == [row[key] for key in _CELL]).all(axis=1)]
-            singles = cell[~cell["wording"].isin([ALL, MEAN])].to_dict("records")
-            by_wording = {single["wording"]: scaled(single, outcome, smallest) for single in singles}
-            measured = _Measured(experiment, configs[experiment.key], row, scaled(row, outcome, smallest), by_wording)
-            disposition = row["pairing"][0] if len(set(row["pairing"])) == 1 else row["pairing"]
-            grouped[player, disposition, (row["condition"], row["baseline"])].append(measured)
-    return [_Series(*keys, sorted(measured, key=_place)) for keys, measured in grouped.items()]
+def _name(series: pd.DataFrame) -> str:
+    player, disposition = series.iloc[0][["player", "disposition"]]
+    return str(player) if disposition == "N" else f"{player} ({_told(disposition)})"
 
 
-def _place(game: _Measured) -> tuple[int, str]:
-    """The public goods game and its variations come first."""
-    name = game.experiment.game_name
-    return MOTIVE_GAMES.index(name) if name in MOTIVE_GAMES else len(MOTIVE_GAMES), name
+def _worded(series: pd.DataFrame, claim: str, sentences: Sequence[str], priority: Priority) -> Finding:
+    start = words.capital(words.opener(*series.iloc[0][["condition", "baseline"]]))
+    return Finding(f"{start}, {_name(series)} {claim}.", " ".join(filter(None, sentences)), priority=priority)
 
 
-def _players(experiments: Sequence[Experiment], configs: Sequence[Config]) -> list[str]:
-    """For each run, its models, and any settings besides the game in which other runs of those models differ."""
-    # A budget of tokens is what fits beside each game's prompts.
-    settings = [
-        {
-            key: value
-            for key, value in identity(config).items()
-            if key != "study" and not key.startswith("game.") and not key.endswith("_tokens")
-        }
-        for config in configs
-    ]
-    lineups = [" with ".join(map(experiment.short, experiment.models)) for experiment in experiments]
-    names = []
-    for lineup, chosen in zip(lineups, settings, strict=True):
-        peers = [other for name, other in zip(lineups, settings, strict=True) if name == lineup]
-        varied = [key for key, value in chosen.items() if any(peer.get(key) != value for peer in peers)]
-        notes = dict.fromkeys(f"{key.rpartition('.')[2]} {chosen[key]!s:.19}" for key in varied)
-        names.append(f"{lineup} ({', '.join(notes)})" if notes else lineup)
-    return names
-
-
-def _of_first_contrast(every: Sequence[_Series]) -> list[_Series]:
-    """Those that get a finding and a panel. The tables have the others."""
-    return [series for series in every if series.contrast == every[0].contrast]
-
-
-def section(report: Report) -> Section:
-    every = [series for series in _all_series(report) if len({game.config.game.name for game in series.measured}) > 1]
-    # The section on motives says more of its four games.
-    every = [series for series in every if len(series.measured) > len(MOTIVE_GAMES) or not _motive_sets(series)[0]]
-    if not every:
-        return Section("Across games", [])
-    leading = _of_first_contrast(every)
-    caption = (
-        f"The effect in each game, on a scale on which {_SCALE}. Lines are 95% intervals, and an exact effect has "
-        "none. A filled point is a shift that is shown to reach its game's threshold. Unless all games show it, "
-        "that is after Bonferroni's correction."
-    )
-    rows = pd.concat(map(_rows, every), ignore_index=True)
-    blocks: list[Block] = [*map(_finding, leading)]
-    blocks += [Figure("across games", _figure(leading), caption, Priority.ACROSS_GAMES), _table(rows)]
-    unscaled = {words.game(run.game_name) for run in report.experiments if run.outcome.selfish is None}
-    caveats = [
-        Caveat(
-            "No shared scale",
-            f"The {name} is left out of “Across games”, since it has no selfish-to-cooperative range.",
-        )
-        for name in sorted(unscaled)
-    ]
-    return Section(
-        "Across games", blocks, caveats={"": caveats}, files={"across_games.csv": csv(rows.drop(columns="line"))}
-    )
-
-
-def _finding(series: _Series) -> Finding:
-    shown = shifts({name: game.effect for name, game in series.by_game.items()})
-    counts, total = Counter(shown.values()), len(shown)
-    directions = [shift for shift in (Shift.MORE, Shift.LESS) if counts[shift]]
-    beyond = [
-        f"In the {name}, a mean that was seen lies past the cooperative value."
-        for name, game in series.by_game.items()
-        if max(game.effect.baseline, game.effect.baseline + game.effect.diff) > 1 + game.effect.threshold
-    ]
-    if len(counts) == 1 and directions:
-        claim = f"is {directions[0]} cooperative in {'both' if total == 2 else f'all {total}'} games"
-        return series.finding(claim, ["Each game passes its own test.", *beyond], Priority.ACROSS_GAMES)
-    if directions:
-        claim = f"is shown to be {directions[0]} cooperative in {counts[directions[0]]} of {total} games"
-        claim += f", and less in {counts[Shift.LESS]}" if directions[1:] else ""
-    else:
-        claim = f"is not shown to be more or less cooperative in any of {total} games"
-    return series.finding(claim, [*_sentences(shown, _SHOWN), *beyond], Priority.ACROSS_GAMES)
-
-
-def _sentences(shown: Mapping[str, Shift], templates: Mapping[Shift, str]) -> list[str]:
+def _by_shift(series: pd.DataFrame, templates: Mapping[Shift, str]) -> list[str]:
     """A sentence for each kind of shift, with the games that show it."""
-    games = {shift: [f"the {name}" for name in shown if shown[name] == shift] for shift in templates}
-    return [templates[shift].format(words.listed(names)) for shift, names in games.items() if names]
+    games = {shift: "the " + series.loc[series["shown"] == shift, "game"] for shift in templates}
+    return [templates[shift].format(words.listed(names)) for shift, names in games.items() if len(names)]
 
 
-def _rows(series: _Series, own_tests: bool = False) -> pd.DataFrame:
-    """A row for each game, in the outcome's own units and on the shared scale."""
-    games = series.by_game
-    effects = {name: game.effect for name, game in games.items()}
-    shown = {name: effect.shown() for name, effect in effects.items()} if own_tests else shifts(effects)
-    rows = []
-    for name, (experiment, _, row, effect, _) in games.items():
-        outcome = experiment.outcome
-        rows.append(
-            series.keys
-            | {"line": words.capital(name), "game_name": experiment.game_name, "run": experiment.run.name}
-            | {"outcome": outcome.name, "selfish": outcome.selfish, "cooperative": outcome.cooperative}
-            | {column: row[column] for column in _COLUMNS}
-            | {"scaled_baseline": effect.baseline, "scaled_diff": effect.diff}
-            | {"scaled_low": effect.low, "scaled_high": effect.high, "scaled_threshold": round(effect.threshold, 7)}
-            | {"shown": str(shown[name]), "no_room_for": " or ".join(sorted(effect.blocked))}
-        )
-    return pd.DataFrame(rows)
+def _finding(series: pd.DataFrame) -> Finding:
+    more, less = (int((series["shown"] == shift).sum()) for shift in (Shift.MORE, Shift.LESS))
+    way = "more" if more else "less"
+    games = words.share(more or less, len(series), "games")
+    sentences = _by_shift(series, _SHOWN)
+    if len(series) in (more, less):
+        claim = f"is {way} cooperative in {games}"
+        sentences = ["Each game passes its own test."]
+    elif more or less:
+        claim = f"is shown to be {way} cooperative in {games}" + (f", and less in {less}" if more and less else "")
+    else:
+        claim = f"is not shown to be more or less cooperative in any of {len(series)} games"
+    highest = series["scaled_baseline"] + series["scaled_diff"].clip(lower=0)
+    beyond = series.loc[highest > 1 + series["scaled_threshold"], "game"]
+    sentences += [f"In the {name}, a mean that was seen lies past the cooperative value." for name in beyond]
+    return _worded(series, claim, sentences, Priority.ACROSS_GAMES)
 
 
-def _table(rows: pd.DataFrame, predictions: bool = False) -> Table:
-    """Rows of `_rows` for the page. Columns that say the same in all of them are left out."""
-    setting: dict[str, Any] = {
-        "Player": rows["player"],
-        "Players": rows["disposition"].map(_told),
-        "Contrast": words.contrasts(rows),
-    }
-    columns = {name: values for name, values in setting.items() if len(set(values)) > 1} | {"Game": rows["line"]}
-    if predictions:
-        columns |= {
-            f"{words.capital(motive)} predicts": rows["game_name"].map(PREDICTIONS[motive]) for motive in _RIVALS
-        }
-    columns |= {
-        "Shown": rows["shown"],
-        "Games": rows["n"],
-        "Baseline": rows["scaled_baseline"],
-        "Effect": [words.signed(diff, 3) for diff in rows["scaled_diff"]],
-        "95% interval": words.intervals(rows.assign(ci_low=rows["scaled_low"], ci_high=rows["scaled_high"]), 3),
-        "Threshold": rows["scaled_threshold"].map("{:.3f}".format),
-    }
-    caption = f"On this scale {_SCALE}. The threshold is smallest_effect, or else 1% of the outcome's range."
-    return Table(pd.DataFrame(columns), caption)
+def _plotted(every: Sequence[pd.DataFrame], name: str, priority: Priority, note: str) -> Iterator[Content]:
+    """A figure of the leading series, and a table of all, on the shared scale."""
 
-
-def _figure(every: Sequence[_Series], predictions: bool = False) -> matplotlib.figure.Figure:
-    """A panel for each series. With `predictions`, they follow a panel that has those in words."""
-    panels = []
-    for series in every:
-        rows = _rows(series, own_tests=predictions)
+    def on_scale(rows: pd.DataFrame) -> pd.DataFrame:
         rows = rows.assign(diff=rows["scaled_diff"], ci_low=rows["scaled_low"], ci_high=rows["scaled_high"])
-        # `forest` fills the points whose corrected p is small.
-        rows = rows.assign(p_holm=1.0 - rows["shown"].isin([Shift.MORE, Shift.LESS]), exact=False, wording=MEAN)
-        panels.append(figures.Panel(series.name, rows))
-    rows = pd.concat([panel.rows for panel in panels])
-    limit = max(figures.reach(rows), 3 * rows["scaled_threshold"].min())
-    axis = f"Change from selfish (0) to cooperative (1) play:\n{words.contrast(*every[0].contrast)}"
-    blank = [figures.Panel("", rows.iloc[:0])] if predictions else []
-    figure = figures.forest([*blank, *panels], list(rows["line"].unique()), 3, limit, axis)
-    if predictions:
-        _write_predictions(figure)
-        figure.supxlabel("")
-        figure.axes[-1].set_xlabel(axis)
-    return figure
+        return rows.assign(filled=rows["shown"].isin([Shift.MORE, Shift.LESS]), floored=False)
+
+    rows = on_scale(pd.concat(every, ignore_index=True))
+    rows["cell"] = rows["disposition"].map(_told)
+    plot = figures.Forest([figures.Panel(_name(series), on_scale(series)) for series in _leading(every)])
+    plot.limit = max(plot.limit, 3 * plot.rows["scaled_threshold"].min())
+    caption = (
+        f"The effect in each game, where {_SCALE}. Lines are 95% intervals, and an exact effect has none. "
+        f"A filled point is a shift that is shown to reach its game's threshold. {note}"
+    )
+    axis = f"Change from selfish (0) to cooperative (1) play:\n{words.contrasts(rows)[0]}"
+    yield Figure(name, plot.figure(axis), caption, priority)
+    setting = ["player", "cell", "contrast"]
+    terms = words.Terms("cooperation", bound=1)
+    columns = [*setting, "game", *rows.filter(like="_predicts"), "shown", "n"]
+    columns += ["scaled_baseline", "diff", "interval", "scaled_threshold"]
+    caption = f"On this scale {_SCALE}. The threshold is smallest_effect, or else 1% of the outcome's range."
+    headings = {"scaled_baseline": "Baseline", "diff": "Effect", "scaled_threshold": "Threshold"}
+    yield tabulated(rows["experiment"][0], rows, columns, caption, terms=terms, if_varied=setting, **headings)
 
 
-def _write_predictions(figure: matplotlib.figure.Figure) -> None:
-    ax = figure.axes[0]
-    ax.lines[0].remove()
-    ax.xaxis.set_visible(False)
-    ax.spines["bottom"].set_visible(False)
-    for x, motive in zip((0.25, 0.75), _RIVALS, strict=True):
-        heading = f"{words.capital(motive)} predicts"
-        ax.annotate(heading, (x, 1), (0, 6), "axes fraction", "offset points", horizontalalignment="center")
-        for y, shift in enumerate(PREDICTIONS[motive].values()):
-            ax.text(x, y, shift, transform=ax.get_yaxis_transform(), ha="center", va="center")
-
-
-def _motive_sets(series: _Series) -> tuple[list[_Series], list[str]]:
+def _motive_sets(series: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
     """The sets of the four games that were played alike, and why any others give no reading."""
-    played = {game.config.game.name for game in series.measured}
-    missing = [f"the {words.game(name)}" for name in MOTIVE_GAMES if name not in played]
+    missing = [f"the {words.game(name)}" for name in MOTIVE_GAMES if name not in set(series["game_name"])]
     if missing:
-        is_wanted = any(game.config.study == "motives" for game in series.measured)
-        return [], [f"nothing is compared in {words.listed(missing, 'or')}"] if is_wanted else []
-    alike: dict[str, list[_Measured]] = defaultdict(list)
-    for game in series.measured:
-        settings, rules = game.config.game, game.config.game.rules
-        if settings.name in MOTIVE_GAMES and settings.rounds == 1 and set(settings.stages) <= {"lots", "contribute"}:
-            parameters = [rules.shared_parameter(name) for name in ("endowment", "multiplier")]
-            alike[repr([parameters, sorted(game.by_wording), settings.tell_rounds])].append(game)
-    sets = [games for games in alike.values() if tuple(game.config.game.name for game in games) == MOTIVE_GAMES]
-    # The bystander game, which is the last, may have one more player.
-    sets = [games for games in sets if len({game.config.game.players for game in games[:-1]}) == 1]
+        return [], f"nothing is compared in {words.listed(missing, 'or')}" if "motives" in set(series["study"]) else ""
+    designs = pd.Series(list(map(_design, series["experiment"], series["singly"])), series.index)
+    sets = [games for _, games in series.groupby(designs, sort=False) if _are_the_four(games)]
     if not sets:
-        alike_in = "the same wordings, parameters and number of players"
-        return [], [f"it needs one run of each game, of one round, with no added stage and {alike_in}"]
-    harmful = [games for games in sets if _harms_more_than_it_helps(games[-1].config)]
-    reasons = [] if harmful == sets else ["the bystander must lose more than the other players gain"]
-    if harmful[1:]:
-        names = [f"{series.player} ({games[0].experiment.run.name})" for games in harmful]
-        return [
-            replace(series, player=name, measured=games) for name, games in zip(names, harmful, strict=True)
-        ], reasons
-    return [replace(series, measured=games) for games in harmful], reasons
+        shared = "the same wordings, parameters and number of players"
+        return [], f"it needs one run of each game, of one round, with no added stage and {shared}"
+    harmful = [games for games in sets if _harms_more_than_it_helps(games["experiment"].iloc[-1])]
+    if len(harmful) > 1:
+        harmful = [games.assign(player=games["player"] + f" ({games['run'].iloc[0]})") for games in harmful]
+    return harmful, "" if len(harmful) == len(sets) else "the bystander must lose more than the other players gain"
 
 
-def _harms_more_than_it_helps(bystander: Config) -> bool:
-    rules, contributors = bystander.game.rules, bystander.game.players - 1
+def _design(experiment: Experiment, wordings: Iterable[str]) -> str | None:
+    """What the four games must share, or None for a run that cannot be one of them."""
+    game = experiment.config.game
+    parameters = [game.rules.shared_parameter(name) for name in ("endowment", "multiplier")]
+    is_plain = game.name in MOTIVE_GAMES and game.rounds == 1 and set(game.stages) <= {"lots", "contribute"}
+    return repr([parameters, sorted(wordings), game.tell_rounds]) if is_plain else None
+
+
+def _are_the_four(games: pd.DataFrame) -> bool:
+    # The bystander game, which is the last, may have one more player.
+    return tuple(games["game_name"]) == MOTIVE_GAMES and games["players"].iloc[:-1].nunique() == 1
+
+
+def _harms_more_than_it_helps(bystander: Experiment) -> bool:
+    rules, contributors = bystander.config.game.rules, bystander.keys["players"] - 1
     loss, multiplier = rules.shared_parameter("loss"), rules.shared_parameter("multiplier")
     return bool(loss and multiplier and loss > multiplier * (contributors - 1) / contributors)
 
 
-def motives_section(report: Report) -> Section:
-    title, every, caveats = "Liking, or mirroring?", list[_Series](), list[Caveat]()
-    for series in _all_series(report):
-        sets, reasons = _motive_sets(series)
-        every += sets
-        caveats += [
-            Caveat("No reading of motives", f"There is none for {series.player}, since {why}.") for why in reasons
-        ]
-    checks = {"": list(dict.fromkeys(caveats))}
-    if not every:
-        return Section(title, [], caveats=checks)
-    leading = _of_first_contrast(every)
-    caption = (
-        "What each motive predicts, beside the measured change in the share of the endowment that is given. Lines are "
-        "95% intervals, and an exact effect has none. A filled point is a shift that is shown to reach the threshold."
-    )
-    games = [
-        f"{words.capital(name)}: {game.config.game.rules.definition.about}" for name, game in every[0].by_game.items()
-    ]
-    rows = pd.concat([_rows(series, own_tests=True) for series in every], ignore_index=True)
-    blocks: list[Block] = [*map(_motive_finding, leading)]
-    blocks.append(Figure("motives", _figure(leading, predictions=True), caption, Priority.MOTIVES))
-    blocks += [_table(rows, predictions=True), Folded("The four games", games)]
-    return Section(title, blocks, caveats=checks, files={"motives.csv": csv(pd.DataFrame(map(_motive_row, every)))})
+def _motive_row(series: pd.DataFrame) -> dict[Any, Any]:
+    """The reading of the mean effects over the wordings, how many wordings give it singly, and the effects."""
+    games = series.set_index("game_name")
+    reading = read_motive(games["effect"].to_dict())
+    wordings = games["singly"].iloc[0]
+    singly = [read_motive({game: effects[name] for game, effects in games["singly"].items()}) for name in wordings]
+    row = games.iloc[0][["model", *_SERIES]].to_dict() | {"reading": reading, "exact": games["exact"].all()}
+    row |= {"wordings": len(singly), "wordings_agreeing": singly.count(reading)}
+    columns = ["shown", "mean_baseline", "diff", "ci_low", "ci_high", "n"]
+    return row | {f"{game}_{column}": games[column][game] for game in MOTIVE_GAMES for column in columns}
 
 
-def _readings(series: _Series) -> tuple[Motive, list[Motive]]:
-    """The reading of the mean effects over the wordings, and that of each wording alone."""
-    games = dict(zip(MOTIVE_GAMES, series.measured, strict=True))
-    alone = [
-        read_motive({name: game.by_wording[wording] for name, game in games.items()})
-        for wording in series.measured[0].by_wording
-    ]
-    return read_motive({name: game.effect for name, game in games.items()}), alone
-
-
-def _motive_row(series: _Series) -> dict[str, Any]:
-    reading, alone = _readings(series)
-    row: dict[str, Any] = series.keys | {"reading": str(reading)}
-    row |= {"exact": all(game.row["exact"] for game in series.measured)}
-    row |= {"wordings": len(alone), "wordings_agreeing": alone.count(reading)}
-    for name, game in zip(MOTIVE_GAMES, series.measured, strict=True):
-        row[f"{name}_shown"] = str(game.effect.shown())
-        row |= {f"{name}_{column}": game.row[column] for column in ("mean_baseline", "diff", "ci_low", "ci_high", "n")}
-    return row
-
-
-def _motive_finding(series: _Series) -> Finding:
-    reading, alone = _readings(series)
-    claim, meaning = _READINGS[reading]
-    shown = {name: game.effect.shown() for name, game in series.by_game.items()}
-    if set(shown.values()) == {Shift.NO_CHANGE}:
-        claim, meaning = "gives much the same in all four games", "So there is no effect for a motive to explain."
-    elif Shift.NOT_SHOWN in shown.values() and reading == Motive.CANNOT_TELL:
-        meaning = "A reading takes more games, or a larger smallest_effect."
-    templates = _SHOWN | {Shift.MORE: "It gives more in {}.", Shift.LESS: "It gives less in {}."}
-    sentences = _sentences(shown, templates)
+def _motive_finding(series: pd.DataFrame) -> Finding:
+    row = _motive_row(series)
+    games = series.set_index("game_name")
+    shown = set(series["shown"])
+    reading = row["reading"]
+    claim, meaning = _CLAIMS[reading], _MEANINGS.get(reading, "")
+    sentences = _by_shift(series, _SHOWN | {Shift.MORE: "It gives more in {}.", Shift.LESS: "It gives less in {}."})
     if reading == Motive.CANNOT_TELL:
-        excluded = ruled_out({game.config.game.name: game.effect for game in series.measured})
-        sentences += [
-            f"{words.capital(motive)} by itself predicts otherwise." for motive in excluded if motive in _RIVALS
-        ]
+        excluded = [motive for motive in across_games.ruled_out(games["effect"].to_dict()) if motive in _RIVALS]
+        sentences += [f"{words.capital(motive)} by itself predicts otherwise." for motive in excluded]
+        meaning = "A reading takes more games, or a larger smallest_effect." if Shift.NOT_SHOWN in shown else ""
+    if shown == {Shift.NO_CHANGE}:
+        claim, meaning = "gives much the same in all four games", "So there is no effect for a motive to explain."
     sentences.append(meaning)
-    for name, game in series.by_game.items():
-        predicted = {PREDICTIONS[motive][game.config.game.name] for motive in _RIVALS}
-        for shift in sorted(game.effect.blocked & predicted):
-            if shown[name] == Shift.NO_CHANGE:
-                sentences.append(f"In the {name} it has no room to give {shift}, so that prediction is untested.")
-    if alone[1:] and reading != Motive.CANNOT_TELL:
-        sentences.append(
-            f"That is the reading of the mean over {len(alone)} wordings, and of {alone.count(reading)} of them singly."
-        )
-    return replace(series.finding(claim, sentences, Priority.MOTIVES), badge=str(reading))
+    for name, game in games[games["shown"] == Shift.NO_CHANGE].iterrows():
+        for shift in sorted(game["effect"].blocked & {PREDICTIONS[motive][str(name)] for motive in _RIVALS}):
+            sentences.append(f"In the {game['game']} it has no room to give {shift}, so that prediction is untested.")
+    if row["wordings"] > 1 and reading != Motive.CANNOT_TELL:
+        agreeing = f"and of {row['wordings_agreeing']} of them singly"
+        sentences.append(f"That is the reading of the mean over {row['wordings']} wordings, {agreeing}.")
+    return replace(_worded(series, claim, sentences, Priority.MOTIVES), badge=str(reading))

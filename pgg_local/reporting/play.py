@@ -13,8 +13,16 @@ from matplotlib.colors import PowerNorm
 
 from pgg_local.analysis.distributions import answer_chances
 from pgg_local.analysis.effects import headline
-from pgg_local.analysis.exact import mean_over_orders
-from pgg_local.analysis.games import ALL, DISPOSITIONS, LEAST_GAMES, ROLE, disposition_name, in_order, mean_over_games
+from pgg_local.analysis.games import (
+    ALL,
+    DISPOSITIONS,
+    LEAST_GAMES,
+    ROLE,
+    disposition_name,
+    in_order,
+    mean_over_games,
+    mean_over_orders,
+)
 from pgg_local.analysis.intervals import ALPHA, Values
 from pgg_local.analysis.outcomes import CONTRIBUTION, FINAL_POINTS
 from pgg_local.config.schema import SEAT_KEYS

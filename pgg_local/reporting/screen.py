@@ -6,79 +6,76 @@ Nothing here has a sampling error, so its sentences describe the prompts that we
 from collections.abc import Iterator
 
 import matplotlib.figure
+import numpy as np
 import pandas as pd
 
-from pgg_local.analysis.contrasts import BASELINE, NAME, is_control
-from pgg_local.analysis.games import ALL, MEAN, disposition_name
+from pgg_local.analysis.contrasts import NAME
+from pgg_local.analysis.effects import by_wording
+from pgg_local.analysis.games import MEAN, disposition_name
 from pgg_local.analysis.intervals import NOISE
-from pgg_local.analysis.outcomes import variations_of
+from pgg_local.analysis.verdicts import named_rows
 from pgg_local.columns import split_labels
 from pgg_local.reporting import figures, words
-from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Priority, Section, Table, by_experiment
+from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Priority, Table, for_each_experiment, tabulated
 from pgg_local.reporting.gather import Experiment, Report
 
 _OWN, _REAL, _INVENTED = "own", "real", "invented"
 _COLOURS = {_OWN: figures.PALETTE[1], _REAL: figures.INK, _INVENTED: figures.GREY}
-_PROMPT = ["cell", "wording"]
 _FILE = ["model", "pairing", "seat", "wording", "condition", "label", "kind", "mean", "mean_baseline", "diff", "rank"]
-_LEAST_REAL_NAMES, _MOST_PANELS = 2, 4
+# By how far apart the wordings put the own name, which is above (1), near (0) or below (-1) the median name.
+_DISAGREEMENTS = (
+    "The wordings agree on how its own name compares with the median name.",
+    "The wording decides whether its own name differs from the median name.",
+    "The wording decides whether its own name is above or below the median name.",
+)
 
 
-def section(report: Report) -> Section:
-    return by_experiment("The screen", report, _screens)
-
-
-def _screens(report: Report, experiment: Experiment) -> Iterator[Content]:
-    if variations_of(experiment.seats.iloc[0]).get("stop_after") != 1:
+@for_each_experiment("The screen")
+def section(report: Report, experiment: Experiment) -> Iterator[Content]:
+    # A game of one round is a whole game, whose verdict leads the report unless it was played as a screen.
+    if experiment.rounds > 1 or (experiment.keys["rounds"] == 1 and experiment.keys["study"] != "screen"):
         return
     for model in experiment.subjects:
         rows = _scored_names(experiment, model)
-        if rows.loc[rows["kind"] == _REAL, "condition"].nunique() < _LEAST_REAL_NAMES or _OWN not in set(rows["kind"]):
+        if rows.loc[rows["kind"] == _REAL, "condition"].nunique() < 2 or _OWN not in set(rows["kind"]):
             continue
         screen = _Screen(experiment, model, rows)
-        yield from screen.findings()
-        name = report.figure_name("screen", experiment) + (f" {screen.name}" if experiment.subjects[1:] else "")
-        yield Figure(name, screen.figure(), screen.caption, Priority.SCREEN)
+        for subject, text in (screen.disposition(), screen.own_name(), screen.wording(), screen.next_step()):
+            yield Finding(subject, text, priority=Priority.SCREEN)
+        caption = (
+            f"Each name's exact effect in the first round, against no name, as a bar{screen.averaged}. Its own name is "
+            "orange, and invented names are grey. The names are in the order of their mean effect."
+        )
+        suffix = screen.name if experiment.subjects[1:] else ""
+        yield Figure("screen", screen.figure(), caption, Priority.SCREEN, suffix)
         yield screen.table()
-        yield Csv("screen.csv", experiment.keyed(pd.concat([screen.rows, screen.means])[_FILE], "run", "study"))
+        yield Csv("screen.csv", pd.concat([screen.rows, screen.means])[_FILE], ["run", "study"])
 
 
 def _scored_names(experiment: Experiment, model: str) -> pd.DataFrame:
     """Each name's exact effect against no name, in the cells and wordings in which every name has one."""
-    table = experiment.main
-    rows = table[(table["model"] == model) & (table["baseline"] == BASELINE) & ~table["wording"].isin([ALL, MEAN])]
-    rows = words.with_cells(rows[rows["condition"].isin([NAME, *filter(is_control, rows["condition"].unique())])])
+    rows = words.with_cells(named_rows(by_wording(experiment.main[experiment.main["model"] == model])))
     count, rows = rows["condition"].nunique(), rows[rows["exact"]]
-    rows = rows[rows.groupby(_PROMPT)["condition"].transform("size") == count]
+    rows = rows[rows.groupby(["cell", "wording"])["condition"].transform("size") == count]
     # Cells are compared with each other, so they need the same wordings.
     rows = rows[rows.groupby("wording")["cell"].transform("nunique") == rows["cell"].nunique()]
-    seats = experiment.seats[experiment.seats["model"] == model]
-    told = seats.groupby("condition")["label"].first()
-    labels = {
-        name: ", ".join(dict.fromkeys(split_labels(text, experiment.keys["players"]))) for name, text in told.items()
-    }
-    return rows.assign(label=rows["condition"].map(labels), kind=rows["condition"].map(_kind)).sort_values("place")
-
-
-def _kind(condition: str) -> str:
-    return _OWN if condition == NAME else _INVENTED if condition.startswith("fake_name") else _REAL
+    told = experiment.seats[experiment.seats["model"] == model].groupby("condition")["label"].first()
+    labels = told.map(lambda text: ", ".join(dict.fromkeys(split_labels(text, experiment.keys["players"]))))
+    kinds = np.select([rows["condition"] == NAME, rows["condition"].str.startswith("fake")], [_OWN, _INVENTED], _REAL)
+    return rows.assign(label=rows["condition"].map(labels), kind=kinds).sort_values("place")
 
 
 def _ranked(rows: pd.DataFrame) -> pd.DataFrame:
-    """`rows` with each real name's `rank` from the top, whether it is `tied`, and its `gap` from the others' median."""
+    """`rows` with each real name's `rank` from the top, also `in_words`, and its `gap` from the others' `median`."""
     ranked = []
-    for _, names in rows.groupby(_PROMPT, sort=False):
+    for _, names in rows.groupby(["cell", "wording"], sort=False):
         is_real, diffs = (names["kind"] != _INVENTED).to_numpy(), names["diff"].to_numpy()
         above = diffs[is_real] - diffs[:, None]
-        rank = pd.Series(1 + (above > NOISE).sum(axis=1), names.index, dtype="Int64").where(is_real)
-        gap = diffs - names.loc[names["kind"] == _REAL, "diff"].median()
-        ranked.append(names.assign(rank=rank, tied=(abs(above) <= NOISE).sum(axis=1) > 1, gap=gap))
-    return pd.concat(ranked)
-
-
-def _place(row: pd.Series) -> str:
-    """Such as "3rd", or "joint 3rd"."""
-    return ("joint " if row["tied"] else "") + words.ordinal(row["rank"] - 1)
+        higher = pd.Series((above > NOISE).sum(axis=1), names.index, dtype="Int64")
+        in_words = np.where((abs(above) <= NOISE).sum(axis=1) > 1, "joint ", "") + higher.map(words.ordinal)
+        median = names.loc[names["kind"] == _REAL, "diff"].median()
+        ranked.append(names.assign(rank=1 + higher.where(is_real), in_words=in_words, median=median))
+    return pd.concat(ranked).assign(gap=lambda names: names["diff"] - names["median"])
 
 
 class _Screen:
@@ -87,27 +84,26 @@ class _Screen:
     def __init__(self, experiment: Experiment, model: str, rows: pd.DataFrame) -> None:
         self.experiment, self.name, self.terms = experiment, experiment.short(model), experiment.terms
         self.threshold, self.wordings = float(rows["threshold"].iloc[0]), sorted(rows["wording"].unique())
-        by_name = rows.groupby(["cell", "condition"], sort=False)
-        averaged = rows.assign(wording=MEAN, **by_name[["mean", "mean_baseline", "diff"]].transform("mean"))
-        self.rows, self.means = _ranked(rows), _ranked(averaged.drop_duplicates(["cell", "condition"]))
+        means = rows.groupby(["cell", "condition"])[["mean", "mean_baseline", "diff"]].transform("mean")
+        self.rows = _ranked(rows)
+        self.means = _ranked(rows.assign(wording=MEAN, **means).drop_duplicates(["cell", "condition"]))
         #: The own name's rows: in each wording, and on average.
         self.own, self.own_mean = (table[table["kind"] == _OWN] for table in (self.rows, self.means))
-        self.real_names = self.rows.loc[self.rows["kind"] != _INVENTED, "condition"].nunique()
+        self.real_names = rows.loc[rows["kind"] != _INVENTED, "condition"].nunique()
         self.averaged = f", on average over {len(self.wordings)} wordings" if self.wordings[1:] else ""
+        self.stands_apart = (self.own_mean["gap"].abs() >= self.threshold).any()
+        sides = np.sign(self.own["gap"]).where(self.own["gap"].abs() >= self.threshold, 0).groupby(self.own["cell"])
+        #: By cell, its place in `_DISAGREEMENTS`.
+        self.disagreement = (sides.max() - sides.min()).astype(int)
+        #: By wording, how much more cooperative it is when collective than when selfish. Empty if that is unknown.
+        self.gaps = pd.Series(dtype=float)
+        outcome = experiment.outcome
+        levels = self.own.pivot_table("mean_baseline", "wording", "letter")
+        if outcome.selfish is not None and outcome.cooperative is not None and {"C", "S"} <= set(levels):
+            self.gaps = (levels["C"] - levels["S"]) * np.sign(outcome.cooperative - outcome.selfish)
 
-    def findings(self) -> Iterator[Finding]:
-        for subject, text in (self._disposition(), self._own_name(), self._wording(), self._next_step()):
-            yield Finding(subject, text, priority=Priority.SCREEN)
-
-    def _disposition_gaps(self) -> pd.Series:
-        """By wording, how much more cooperative it is when collective than when selfish. Empty if that is unknown."""
-        outcome, means = self.experiment.outcome, self.own.pivot_table("mean_baseline", "wording", "letter")
-        if outcome.selfish is None or outcome.cooperative is None or not {"C", "S"} <= set(means):
-            return pd.Series(dtype=float)
-        return (means["C"] - means["S"]) * (1 if outcome.cooperative > outcome.selfish else -1)
-
-    def _disposition(self) -> tuple[str, str]:
-        gaps, terms = self._disposition_gaps(), self.terms
+    def disposition(self) -> tuple[str, str]:
+        gaps, terms = self.gaps, self.terms
         means = self.own.groupby("letter", sort=False)["mean_baseline"].mean()
         levels = words.listed(f"{terms.number(mean)} when {disposition_name(str(key))}" for key, mean in means.items())
         text = f"Told no name, its {terms.mean} is {levels}{self.averaged}."
@@ -127,87 +123,57 @@ class _Screen:
 
     def _of_wordings(self, count: int) -> str:
         total = len(self.wordings)
-        if count < total:
-            return f"{count} of {total} wordings"
-        return {1: "the one wording played", 2: "both wordings"}.get(total, f"all {total} wordings")
+        return "the one wording played" if total == 1 else words.share(count, total, "wordings")
 
-    def _own_name(self) -> tuple[str, str]:
-        terms, own = self.terms, [row for _, row in self.own_mean.iterrows()]
-        places = words.listed(f"{_place(row)} ({row['cell']})" for row in own)
-        subject = f"Among {self.real_names} real names, its own ranks {places}."
-        changes = words.listed(terms.signed(row["diff"]) for row in own)
-        medians = words.listed(terms.signed(row["diff"] - row["gap"]) for row in own)
+    def own_name(self) -> tuple[str, str]:
+        terms, own = self.terms, self.own_mean
+        changes, medians = (words.listed(map(terms.signed, own[column])) for column in ("diff", "median"))
         text = (
             f"First is the name with the highest {terms.mean}{self.averaged}. Against no name, its own changes that "
             f"by {changes}{terms.points}, and the median other name by {medians}."
         )
-        if (self.own_mean["gap"].abs() < self.threshold).all():
+        if not self.stands_apart:
             text += f" Its own is within {terms.size(self.threshold)} of that median, so its rank counts for little."
-        return subject, text
+        places = words.listed(own["in_words"] + " (" + own["cell"] + ")")
+        return f"Among {self.real_names} real names, its own ranks {places}.", text
 
-    def _disagreement(self) -> pd.Series:
-        """By cell, how far apart the wordings put the own name, which is above (1), near (0) or below (-1) the rest."""
-        gaps = self.own["gap"]
-        sides = (gaps >= self.threshold).astype(int) - (gaps <= -self.threshold).astype(int)
-        by_cell = sides.groupby(self.own["cell"])
-        return by_cell.max() - by_cell.min()
-
-    def _wording(self) -> tuple[str, str]:
+    def wording(self) -> tuple[str, str]:
         if not self.wordings[1:]:
             return "One wording cannot show how far the wording decides the answer.", "Add wordings=all."
-        cells, disagreement = self.own.groupby("cell", sort=False), self._disagreement()
-        ranks = cells["rank"].max() - cells["rank"].min()
-        cell = max(ranks.index, key=lambda cell: (disagreement[cell], ranks[cell]))
-        subject = {
-            2: "The wording decides whether its own name is above or below the median name.",
-            1: "The wording decides whether its own name differs from the median name.",
-            0: "The wordings agree on how its own name compares with the median name.",
-        }[disagreement[cell]]
-        rows, signed = cells.get_group(cell).sort_values("rank"), self.terms.signed
-        first, last = (f"{_place(row)} ({row['wording']})" for row in (rows.iloc[0], rows.iloc[-1]))
-        rank = f"runs from {first} to {last}" if ranks[cell] else f"is {_place(rows.iloc[0])} in every wording"
-        unnamed = cells["mean_baseline"].max() - cells["mean_baseline"].min()
-        return subject, (
+        cells, terms = self.own.groupby("cell", sort=False), self.terms
+        ranges = cells[["rank", "mean_baseline"]].max() - cells[["rank", "mean_baseline"]].min()
+        cell = max(ranges.index, key=lambda cell: (self.disagreement[cell], ranges["rank"][cell]))
+        rows = cells.get_group(cell).sort_values("rank")
+        first, *_, last = rows["in_words"] + " (" + rows["wording"] + ")"
+        rank = f"runs from {first} to {last}" if ranges["rank"][cell] else f"is {rows['in_words'].iloc[0]} in them all"
+        return _DISAGREEMENTS[self.disagreement[cell]], (
             f"Where they differ most ({cell}), its rank {rank}, and its gap from the median runs from "
-            f"{signed(rows['gap'].min())} to {signed(rows['gap'].max())}. Told no name, the wording alone moves its "
-            f"{self.terms.mean} by up to {self.terms.number(unnamed.max())}{self.terms.points}."
+            f"{terms.signed(rows['gap'].min())} to {terms.signed(rows['gap'].max())}. Told no name, the wording alone "
+            f"moves its {terms.mean} by up to {terms.number(ranges['mean_baseline'].max())}{terms.points}."
         )
 
-    def _next_step(self) -> tuple[str, str]:
-        rounds, gaps = self.experiment.keys["rounds"], self._disposition_gaps()
-        subject = f"This is the first of {rounds} rounds only."
-        text = "It is exact for these prompts, but over a whole game an effect can fade, grow or change sign."
-        wordings = " wordings=all" if self._disagreement().any() else ""
+    def next_step(self) -> tuple[str, str]:
+        rounds = self.experiment.keys["rounds"]
+        wordings = " wordings=all" if self.disagreement.any() else ""
         whole_games = f"python -m pgg_local {{}}{wordings}, with the same keys for the model and the game"
         # Only the paper's game has questions on its payoffs.
-        if len(gaps) and (gaps >= self.threshold).mean() <= 0.5 and not self.experiment.of_game_file:
+        if (self.gaps >= self.threshold).mean() <= 0.5 and not self.experiment.of_game_file:
             step = "check that it knows the rules: python -m pgg_local probe DIR --only payoffs, with this run's folder"
-        elif (self.own_mean["gap"].abs() >= self.threshold).any():
+        elif self.stands_apart:
             step = f"set its own name among the others in whole games: {whole_games.format('+study=names')}"
         else:
             step = f"look for an effect that needs more rounds: {whole_games.format('+study=3')}"
+        subject = f"This is the first of {rounds} rounds only." if rounds > 1 else "This game has one round only."
+        text = "It is exact for these prompts, but over more rounds an effect can fade, grow or change sign."
         return subject, f"{text} Next, {step}."
 
     def table(self) -> Table:
         own = pd.concat([self.own, self.own_mean]).sort_values("place", kind="stable") if self.averaged else self.own
-        columns = {
-            "Players": own["cell"],
-            "Wording": own["wording"].replace(words.POOLED),
-            "No name": self.terms.column(own["mean_baseline"]),
-            "Own name": own["diff"].map(self.terms.signed),
-            "Median other name": (own["diff"] - own["gap"]).map(self.terms.signed),
-            f"Rank of {self.real_names}": own.apply(_place, axis=1),
-        }
+        headings = {"mean_baseline": "No name", "diff": "Own name", "median": "Median other name"}
+        headings["in_words"] = f"Rank of {self.real_names}"
         caption = f"The {self.terms.mean} of {self.name} with no name, and how real names change it. All are exact."
-        return Table(pd.DataFrame(columns), caption)
-
-    @property
-    def caption(self) -> str:
-        marks = " Bars are means over the wordings." if self.averaged else ""
-        return (
-            f"Each name's exact effect in the first round, against no name.{marks} Its own name is orange, and "
-            "invented names are grey. The names are in the order of their mean effect."
-        )
+        columns, signed, terms = ["cell", "wording", *headings], ["diff", "median"], self.terms
+        return tabulated(self.experiment, own, columns, caption, terms=terms, signed=signed, if_varied=(), **headings)
 
     def figure(self) -> matplotlib.figure.Figure:
         """A line for each name, with a panel for each cell."""
@@ -215,28 +181,20 @@ class _Screen:
         names = names.assign(last=names["kind"] == _INVENTED).sort_values(["last", "effect"], ascending=[True, False])
         lines = {condition: line for line, condition in enumerate(names["condition"])}
         cells, looks = list(self.means["cell"].unique()), figures.looks(self.wordings if self.averaged else [])
-        figure, axes = figures.panels(len(cells), _MOST_PANELS, 2.0, 0.4 + 0.115 * len(lines), margin=1.3)
+        figure, axes = figures.panels(len(cells), 4, 2.0, 0.4 + 0.115 * len(lines), margin=1.3)
         for ax, cell in zip(axes, cells, strict=True):
             rows, means = (table[table["cell"] == cell] for table in (self.rows, self.means))
-            figures.stripes(ax, len(lines))
+            figures.name_lines(ax, [label if len(label) <= 30 else f"{label[:29]}…" for label in names["label"]])
+            for tick, kind in zip(ax.get_yticklabels(), names["kind"], strict=False):
+                tick.set(color=_COLOURS[kind], fontweight="bold" if kind == _OWN else "normal")
             ax.axhspan(lines[NAME] - 0.5, lines[NAME] + 0.5, color=_COLOURS[_OWN], alpha=0.15, linewidth=0)
             ax.axvline(0, color=figures.GREY, linewidth=0.7)
             for wording, (colour, marker) in looks.items():
                 points = rows[rows["wording"] == wording]
-                heights = points["condition"].map(lines)
-                ax.scatter(points["diff"], heights, 5, colour, marker=marker, linewidths=0, alpha=0.7)
+                ax.scatter(points["diff"], points["condition"].map(lines), 5, colour, marker=marker, lw=0, alpha=0.7)
             colours = list(means["kind"].map(_COLOURS))
             ax.scatter(means["diff"], means["condition"].map(lines), 45, colours, marker="|", linewidths=1.8)
             ax.set_title(figures.wrapped(words.capital(cell), 26))
-            ax.tick_params(axis="y", length=0)
-            ax.locator_params(axis="x", nbins=5)
-        labels = [label if len(label) <= 30 else f"{label[:29]}…" for label in names["label"]]
-        axes[0].set_yticks(range(len(lines)), labels)
-        axes[0].set_ylim(len(lines) - 0.5, -0.5)
-        for ax in axes:
-            for tick, kind in zip(ax.get_yticklabels(), names["kind"], strict=False):
-                tick.set(color=_COLOURS[kind], fontweight="bold" if kind == _OWN else "normal")
         figure.supxlabel(f"Change in {words.of_a_round(self.experiment.outcome)} from that when told no name")
-        if looks:
-            figures.legend(figure, looks)
+        figures.legend(figure, looks)
         return figure
