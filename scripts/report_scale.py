@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pgg_local.store import manifest
-from pgg_local.store.folder import open_folder
+from pgg_local.store.folder import ImportedFolder, open_folder
 from pgg_local.store.tables import DECISIONS
 
 
@@ -24,7 +24,7 @@ def multiply(source: Path, folder: Path, times: int) -> int:
     imported = manifest.read_import(source)
     if imported is None:
         sys.exit(f"{source} is not an import. Give a folder that import-paper wrote.")
-    manifest.create_imported(folder, imported)
+    ImportedFolder(folder, imported).write({}, {})
     table, column = open_folder(source).decisions(), DECISIONS.get_field_index("game")
     with pq.ParquetWriter(folder / "imported.parquet", DECISIONS, compression="zstd") as writer:
         # Each study and lineup stays together, as in a real import.

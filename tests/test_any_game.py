@@ -166,7 +166,7 @@ def test_the_short_way_to_the_papers_rows_agrees_with_playing_the_rules(cli, sta
     cli("model=lively.yaml", "games=2", "game.rounds=3", "game.multiplier=1.7", f"game.stages={stages}", "out=run")
     run = RunFolder.open(Path("run"))
     rows = tables.GameRows(run.prompts)
-    played = (rows._file_decisions(key, run.journal.rounds(key), 3) for key in sorted(run.journal))
+    played = (rows._file_decisions(tables.StoredGame(key, run.journal.rounds(key), 3)) for key in sorted(run.journal))
     (table,) = tables.in_batches(played, tables.DECISIONS, tables.run_columns(run.config) | {"run": "run"})
     assert table.equals(run.decisions())
 
@@ -218,7 +218,7 @@ def test_replay_catches_a_changed_lot_and_a_lost_outcome(play):
     run = play()
     actions = run.actions().to_pylist()
     actions[0]["value"] = 3 - actions[0]["value"]
-    changed = type(run.actions()).from_pylist(actions, run.action_schema)
+    changed = type(run.actions()).from_pylist(actions, run.actions().schema)
     tables.write_table(run.path / tables.ACTIONS_FILE, changed.schema, [changed])
     fewer = tables.read_parquet(run.path / tables.DECISIONS_FILE).drop_columns("markup")
     tables.write_table(run.path / tables.DECISIONS_FILE, fewer.schema, [fewer])

@@ -17,7 +17,6 @@ from pgg_local.reporting import humans as people_section
 from pgg_local.reporting.blocks import Figure, Finding
 from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
-from pgg_local.store.load import load_actions
 from pgg_local.workflows import report
 from pgg_local.workflows.humans.importer import import_humans
 from pgg_local.workflows.humans.seats import probe_humans
@@ -101,7 +100,9 @@ class TestImport:
         assert json.loads(rows["variations"][0])["punish"] == {"most": 10, "cost": 1, "impact": 3, "capped": True}
         assert set(rows["city"]) == {"Zürich"}
         assert not rows["failed"].any()
-        aimed = load_actions([folder])[["run", "seat", "target", "value", "contribution", "target_contribution"]]
+        aimed = pgg_local.load(folder, table="actions")[
+            ["run", "seat", "target", "value", "contribution", "target_contribution"]
+        ]
         assert aimed.to_numpy().tolist()[:2] == [["people", 0, 1, 10, 20, 0], ["people", 1, 0, 1, 0, 20]]
         assert pd.read_csv(folder / "participants.csv")["player"].tolist() == ["Ann", "Bob"]
 
@@ -142,8 +143,8 @@ class TestImport:
             ("20,Bob", "20,Ann", "row 2 has target Ann, which is no other player"),
             ("20,Bob", "20,", "row 2 has no target"),
             ("g,1,Ann", "g,-1,Ann", "row 2 has round '-1'"),
-            ("g,1,Ann", "NA,1,Ann", "row 2 has group NA, which stands for a missing value"),
-            ("1,Zürich", "1,Bonn", "row 3 puts group g in Bonn"),
+            ("g,1,Ann", "NA,1,Ann", "row 2 has group 'NA', which stands for a missing value"),
+            ("1,Zürich", "1,Bonn", "rows 2 and 3 give group g two cities, Zürich and Bonn"),
             ("1,Zürich", "1,Zürich,7", "more cells than the header"),
             ("player", "who", "has no column called player"),
             ("city", "Round", "two columns called round"),
@@ -161,7 +162,7 @@ class TestImport:
         [
             (r"0,1,0,\d+,3,", "player 0 in round 1 of group 0 has no row for target 3"),
             (r"2,3,", "no row for player 0 in round 3 of group 2"),
-            (r"2,\d,3,", "group 2 has 3 players"),
+            (r"2,\d,3,", "group 2 in round 1 has 3 players"),
         ],
     )
     def test_a_group_is_whole(self, imported, dropped, message):
@@ -170,7 +171,7 @@ class TestImport:
 
     @pytest.mark.parametrize(("city", "encoding"), [("Zürich", "cp1252"), ("Łódź", "cp1250")])
     def test_a_name_in_a_legacy_encoding_is_never_guessed(self, imported, city, encoding):
-        with pytest.raises(UserError, match="row 2 has a city with letters that need the sheet saved as CSV UTF-8"):
+        with pytest.raises(UserError, match=r"row 2 has city .*, whose letters need the sheet saved as CSV UTF-8"):
             imported(SMALL.replace("Zürich", city).encode(encoding))
 
     def test_an_id_that_looks_like_a_formula_stays_text(self, imported):
@@ -188,7 +189,7 @@ class TestImport:
             "with_punishment": 40,
             "without_punishment": 0,
         }
-        aimed = load_actions([folder]).query("value > 0")
+        aimed = pgg_local.load(folder, table="actions").query("value > 0")
         assert set(zip(aimed["study"], aimed["seat"], aimed["target"], strict=True)) == {("with_punishment", 0, 2)}
         assert imported(dryad(dryad_rows()).replace(",", ";").replace("\r", "\r\n").encode("utf-16")) == folder
         with pytest.raises(UserError, match="Leave out --multiplier"):
@@ -197,11 +198,11 @@ class TestImport:
     @pytest.mark.parametrize(
         ("change", "message"),
         [
-            (lambda rows: rows[:-1], "player 11 in round 10 of group 1 of the P-experiment .* has 2 rows"),
-            (lambda rows: [*rows, rows[0]], "has 4 rows"),
-            (lambda rows: rows[::-1], "out of the downloaded order"),
+            (lambda rows: rows[:-1], r"player 11 in round 10 of group 1 of the P-experiment .* \[8, 9\], where"),
+            (lambda rows: [*rows, rows[0]], r"otherscontribution \[9, 10, 11, 9\]"),
+            (lambda rows: rows[::-1], r"\[10, 9, 8\], where .* out of the downloaded order"),
             (lambda rows: [*rows[:-1], rows[-1][:-1] + "3"], "row 244 has recpun 3, but the others put 0"),
-            (lambda rows: [rows[0][:-1] + "1,", *rows[1:]], "row 5 has punishment in the N-experiment"),
+            (lambda rows: [rows[0][:-1] + "1,", *rows[1:]], "row 5 has punishment '1', but the N-experiment had"),
             (lambda rows: [rows[0].replace("8,9", "8,7"), *rows[1:]], r"otherscontribution \[7, 10, 11\]"),
         ],
     )
@@ -288,7 +289,7 @@ class TestLabFiles:
             (PAIR.format("profit", 19.7, 26), {}, "row 2 has profit '19.7', where these rules give 20"),
             (PAIR.format("profit", "high", 26), {}, "row 2 has profit 'high', which is not a number"),
             (PAIR.format("punishment_received", 0, 2), {}, "punishment_received, which does not tell who"),
-            (BY_COLUMN.replace("1,1,3,", "1,1,7,"), {}, "do not tell whom row 2 punishes"),
+            (BY_COLUMN.replace("1,1,3,", "1,1,7,"), {}, "do not tell who punishes the player of row 4"),
             (BY_COLUMN.replace("20,,0", "20,1,0"), {}, "row 2 has punish_1 '1', which is aimed at no other player"),
             (SMALL + "h,1,Cy,0,Di,,Bonn\nh,1,Di,0,Cy,,Bonn", {}, "every punishment of group h is blank"),
             (SESSIONS + "A,2,2,1,0\nA,1,2,2,0", {}, "group A/1 in round 1 has 2 players (1, 2), where the"),

@@ -188,7 +188,7 @@ def test_replay_finds_an_edited_punishment(cli):
     cli("model=coin.yaml", "game.stages=contribute,punish", *SMALL)
     table = pd.read_parquet("run/actions.parquet")
     table.assign(value=table["value"] + 1).to_parquet("run/actions.parquet")
-    assert "actions.parquet differs" in cli("replay", "run").out
+    assert "actions.parquet in round 1 of game 0" in cli("replay", "run").out
     (path,) = Path("run/journal").iterdir()
     *lines, last = path.read_bytes().splitlines(keepends=True)
     content = unseal(last)
@@ -196,7 +196,7 @@ def test_replay_finds_an_edited_punishment(cli):
     choice = content["stages"]["punish"][1]["choices"][0]
     choice["value"] = (choice["value"] + 1) % 11
     path.write_bytes(b"".join([*lines, seal(content)[0]]))
-    assert "seat 1: the punish value is" in cli("replay", "run").out
+    assert "seat 1: the punishment is" in cli("replay", "run").out
 
 
 def test_a_message_stays_one_quoted_line(cli, plant, small_model):

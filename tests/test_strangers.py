@@ -298,9 +298,13 @@ class TestPeople:
     @pytest.mark.parametrize(
         ("change", "message"),
         [
-            (lambda table: table.drop(9), "in round 2 has 3 players"),
+            (lambda table: table.drop(9), "no row for player 2 in round 2 of population s0"),
+            (lambda table: table.assign(group=table["group"].mask(table.index == 9, 7)), "in round 2 has 3 players"),
             (lambda table: table.query("not (round == 2 and group == 1)"), "there is no row for player"),
-            (lambda table: pd.concat([table, table[:1].assign(group=9)]), "in a second group in round 1"),
+            (
+                lambda table: pd.concat([table, table[:1].assign(group=9)]),
+                "player 1 in round 1 of population s0 two groups",
+            ),
             (lambda table: table.assign(belief=table["belief"] + 0.5), "give --column belief="),
         ],
     )

@@ -16,12 +16,13 @@ import pyarrow.parquet as pq
 from pgg_local.columns import GAME_COLUMNS
 from pgg_local.errors import UserError
 from pgg_local.play.design import GameKey
-from pgg_local.store import files, formats, manifest, tables
+from pgg_local.store import files, manifest, tables
 from pgg_local.store.folder import Folder, RunFolder
 
 TABLE, RECORD = tables.DECISIONS_FILE, "report.json"
 _SOURCE = b"pgg_local"
 _REPORT_FILES = ("effects.csv", "effects.tex", "report.html")
+# The list of the files that the last report wrote.
 _WRITTEN = "figures/.written"
 # The CSV files that a report or an import may come to write.
 _CSV_FILES = re.compile(
@@ -36,68 +37,59 @@ class JournalBehindTableError(UserError):
     """The table holds rounds that the journal, as it was read, does not."""
 
 
-def lost_decisions(folder: Folder) -> int:
-    """How many decisions the table holds that the journal lacks."""
+def loss_notice(folder: Folder) -> str | None:
+    """What to say if the table holds decisions that the journal lacks."""
     if not isinstance(folder, RunFolder):
-        return 0
+        return None
     try:
         rows = tables.read_parquet(folder.path / TABLE, [*GAME_COLUMNS, "round"])
         games = rows.drop_null().group_by(GAME_COLUMNS).aggregate([("round", "max")]).to_pylist()
     except (OSError, KeyError, pa.ArrowException):
-        return 0
-    ahead = [game.pop("round_max") - folder.journal.length(GameKey(**game)) for game in games]
-    return sum(rounds for rounds in ahead if rounds > 0) * folder.config.game.seat_count
+        return None
+    lost = sum(max(game.pop("round_max") - folder.journal.length(GameKey(**game)), 0) for game in games)
+    held = f"{folder.path / TABLE} holds {lost * folder.config.game.seat_count:,} decisions that the journal lacks"
+    return f"{held}. Restore journal/, or play them again with `resume`." if lost else None
 
 
 def refuse_lost_decisions(folder: Folder) -> None:
     """Refuse to build on a journal that lacks rounds of the table, which may then be their only copy."""
-    lost = lost_decisions(folder)
-    if lost:
-        raise JournalBehindTableError(
-            f"{folder.path / TABLE} holds {lost:,} decisions that the journal lacks, so it and the report are kept. "
-            f"Restore journal/, or play them again with `resume`. To report on the rest, use `report --out DIR`."
-        )
+    notice = loss_notice(folder)
+    if notice:
+        raise JournalBehindTableError(f"{notice} It and the report are kept. To report on the rest, give --out DIR.")
 
 
 def write_decisions(folder: Folder) -> None:
     def parts() -> Iterator[pa.Table]:
         yield from folder.decision_batches()
-        # At the last moment, since another process may have written a fuller one meanwhile.
-        refuse_lost_decisions(folder)
+        refuse_lost_decisions(folder)  # At the last moment, since another process may have written a fuller one.
 
     metadata = {_SOURCE: json.dumps(folder.source())} if isinstance(folder, RunFolder) else {}
     tables.write_table(folder.path / TABLE, folder.decision_schema.with_metadata(metadata), parts())
     if folder.has_actions:
-        described = folder.action_schema.with_metadata(metadata)
-        tables.write_table(folder.path / tables.ACTIONS_FILE, described, folder.action_batches())
+        schema = tables.action_schema(folder.config) if isinstance(folder, RunFolder) else tables.ACTIONS
+        tables.write_table(folder.path / tables.ACTIONS_FILE, schema.with_metadata(metadata), folder.action_batches())
 
 
-def write_report(
-    out: Path, content: Mapping[str, bytes], folders: Sequence[Folder], options: Mapping[str, Any]
-) -> None:
+def write_report(out: Path, content: Mapping[str, bytes], folders: Sequence[Folder], options: dict[str, Any]) -> None:
     """Write the files of a report on `folders`, and remove those of an earlier report that this one lacks."""
     if out.resolve() == folders[0].path.resolve():
         refuse_lost_decisions(folders[0])
     for name, data in content.items():
         with files.replacing(out / name) as draft:
             draft.write_bytes(data)
-    _remove_others(out, [Path(name).stem if name.startswith("figures/") else name for name in content])
-    record = {
-        "options": dict(options),
-        "sources": {folder.name: folder.source() for folder in folders if isinstance(folder, RunFolder)},
-        "files": {name: _hash(content[name]) for name in _REPORT_FILES if name in content},
-    }
-    files.write_text(out / RECORD, files.json_text(record))
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    written = dict.fromkeys(Path(name).stem if name.startswith("figures/") else name for name in content)
+    old = _written(out) - written.keys()
+    files.write_text(out / _WRITTEN, "\n".join(written))
+    for path in [*out.glob("*.csv"), *out.glob("figures/*.png"), *out.glob("figures/*.pdf")]:
+        if (path.name if path.suffix == ".csv" else path.stem) in old:
+            path.unlink(missing_ok=True)
+    sources = {folder.name: folder.source() for folder in folders if isinstance(folder, RunFolder)}
+    hashes = {name: hashlib.sha256(content[name]).hexdigest() for name in _REPORT_FILES if name in content}
+    files.write_text(out / RECORD, files.json_text({"options": options, "sources": sources, "files": hashes}))
 
 
 def _written(out: Path) -> set[str]:
-    """The names of the files that the last report wrote in `out`."""
-    record = out / _WRITTEN
-    return set(record.read_text(encoding="utf-8").split()) if record.exists() else set()
+    return set((out / _WRITTEN).read_text(encoding="utf-8").split()) if (out / _WRITTEN).exists() else set()
 
 
 def is_reserved(path: Path) -> bool:
@@ -107,24 +99,16 @@ def is_reserved(path: Path) -> bool:
     return is_ours and (name in _written(folder) or bool(_CSV_FILES.fullmatch(name)))
 
 
-def _remove_others(out: Path, written: Sequence[str]) -> None:
-    record, old = out / _WRITTEN, _written(out) - set(written)
-    files.write_text(record, "\n".join(dict.fromkeys(written)))
-    figures = [path for path in record.parent.iterdir() if path.stem in old and path.suffix in (".png", ".pdf")]
-    for path in [*figures, *(path for path in out.glob("*.csv") if path.name in old)]:
-        path.unlink(missing_ok=True)
-
-
-def _part(record: Mapping[str, Any], name: str) -> dict[str, Any]:
-    part = record.get(name)
-    return part if isinstance(part, dict) else {}
+def recorded(folder: Path, part: str) -> dict[str, Any]:
+    """The `options`, `sources` or `files` of the report in a folder."""
+    content = files.read_json(folder / RECORD).get(part)
+    return content if isinstance(content, dict) else {}
 
 
 def report_options(folder: Path) -> dict[str, Any]:
     """The options that `report` was last given for a run's own folder."""
-    options = _part(files.read_json(folder / RECORD), "options")
     known = ("drop_failed", "drop_all_zero", "smallest_effect", "estimator", "keywords")
-    return {name: options[name] for name in known if name in options}
+    return {name: value for name, value in recorded(folder, "options").items() if name in known}
 
 
 def forget_option(folder: Path, name: str) -> None:
@@ -144,27 +128,22 @@ def table_is_behind(run: RunFolder) -> bool:
             return bool(json.loads(metadata[_SOURCE]) != source)
     except (OSError, ValueError):
         return False
-    return formats.unlabelled_table_is_behind(metadata, stored.num_rows, source["decisions"])
+    # The first release's table does not record its source, so its size must tell. One from pandas is not ours.
+    return b"pandas" not in metadata and stored.num_rows != source["decisions"]
 
 
 def stale(run: RunFolder) -> list[str]:
     """The derived files that are out of date, or have been changed since they were built."""
     table = [TABLE] if table_is_behind(run) else []
-    report = [name for name in _REPORT_FILES if (run.path / name).exists()]
-    record = files.read_json(run.path / RECORD)
-    if not record and run.stored and formats.has_unrecorded_report(run.stored.format) and (run.path / TABLE).exists():
-        return table + report if table else []
-    if list(_part(record, "sources").values()) != [run.source()]:
-        return table + report
-    hashes = _part(record, "files")
-    return table + [name for name in report if hashes.get(name) != _hash((run.path / name).read_bytes())]
+    report = {name: (run.path / name).read_bytes() for name in _REPORT_FILES if (run.path / name).exists()}
+    if run.stored and run.stored.format == 1 and (run.path / TABLE).exists() and not files.read_json(run.path / RECORD):
+        return [*table, *report] if table else []  # The first release built its report with its table, and no record.
+    is_current = list(recorded(run.path, "sources").values()) == [run.source()]
+    hashes = recorded(run.path, "files") if is_current else {}
+    return table + [name for name, content in report.items() if hashes.get(name) != hashlib.sha256(content).hexdigest()]
 
 
 def stale_notice(run: RunFolder) -> str | None:
-    lost = lost_decisions(run)
-    if lost:
-        return f"{TABLE} holds {lost:,} decisions that the journal lacks. Restore journal/, or play them with `resume`."
     names = stale(run)
-    if not names:
-        return None
-    return f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if len(names) > 1 else 'it'}."
+    rebuilt = f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if names[1:] else 'it'}." if names else None
+    return loss_notice(run) or rebuilt

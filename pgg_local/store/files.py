@@ -3,33 +3,44 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[Path]:
+def replacing(path: Path, place: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
+    """Yield a draft to write, with the same suffix, which then takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield draft
+        place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft to write, with the same suffix, which then takes the place of `path`."""
-    with _draft(path) as draft:
-        yield draft
-        draft.replace(path)
+def _place_if_new(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    except OSError:  # FAT and some network mounts have no hard links.
+        if not path.exists():
+            draft.replace(path)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        _write_durably(draft, text)
+def create(path: Path, text: str) -> None:
+    """Write `path` unless it exists. Of several processes that race, the first wins."""
+    write_text(path, text, _place_if_new)
+
+
+def write_text(path: Path, text: str, place: Callable[[Path, Path], object] = Path.replace) -> None:
+    with replacing(path, place) as draft, draft.open("wb") as file:
+        file.write(text.encode("utf-8", "surrogateescape"))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def json_text(content: Any) -> str:
@@ -44,23 +55,3 @@ def read_json(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}
-
-
-def create(path: Path, text: str) -> None:
-    """Write `path` unless it exists. Of several processes that race, the first wins."""
-    with _draft(path) as draft:
-        _write_durably(draft, text)
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            pass
-        except OSError:  # FAT and some network mounts have no hard links.
-            if not path.exists():
-                draft.replace(path)
-
-
-def _write_durably(path: Path, text: str) -> None:
-    with path.open("wb") as file:
-        file.write(text.encode("utf-8", "surrogateescape"))
-        file.flush()
-        os.fsync(file.fileno())

@@ -1,8 +1,7 @@
-"""A run folder, opened for reading."""
+"""A run folder, opened for reading. It gives the same tables whether its games were played in it or imported."""
 
 import logging
 import os
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from pgg_local.play import design
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Game, Round, game_length
 from pgg_local.play.prompts import Prompts
-from pgg_local.store import files, formats, manifest, tables
+from pgg_local.store import files, manifest, tables
 from pgg_local.store.journal import Journal, check_headers, mixed_error
 from pgg_local.store.log import Results
 
@@ -30,6 +29,8 @@ log = logging.getLogger(__name__)
 
 #: The `kind` in the source of games that people played.
 HUMANS = "humans"
+# What the columns that format 1 lacks hold for the paper's games, where they are not empty.
+_OF_THE_PAPER = {"finished": True, "scripted": False, "length": 20, "forced_close": False, "estimator": "plain"}
 
 
 class Progress(NamedTuple):
@@ -41,35 +42,20 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Folder(ABC):
-    """A run folder, with the tables that it gives whether its games were played here or imported."""
-
+class _Folder:
     path: Path
 
     @property
     def name(self) -> str:
         return run_name(self.path)
 
-    @property
-    def decision_schema(self) -> pa.Schema:
-        return tables.DECISIONS
-
-    @property
-    def action_schema(self) -> pa.Schema:
-        return tables.ACTIONS
-
-    @property
-    @abstractmethod
-    def has_actions(self) -> bool:
-        """Whether its games have any answer besides a contribution."""
-
-    @abstractmethod
     def decision_batches(self) -> Iterator[pa.Table]:
         """The table of decisions, a part at a time."""
+        raise NotImplementedError
 
-    @abstractmethod
     def action_batches(self) -> Iterator[pa.Table]:
-        """The table of actions, a part at a time. There is at least one part, which may be empty."""
+        """The table of all answers besides a plain contribution. There is at least one part, which may be empty."""
+        raise NotImplementedError
 
     def decisions(self) -> pa.Table:
         return pa.concat_tables(self.decision_batches())
@@ -85,22 +71,22 @@ class _Folder(ABC):
 
 @dataclass(frozen=True)
 class ImportedFolder(_Folder):
-    """Games that were played elsewhere. They have tables, and no config or journal."""
+    """Games that people played, or the paper's logs. They have tables, and no config or journal."""
 
     source: dict[str, Any]
 
     @property
     def of_humans(self) -> bool:
-        """Whether people played them. Otherwise they are the paper's logs."""
         return self.source.get("kind") == HUMANS
 
     @property
-    def decision_schema(self) -> pa.Schema:
-        return tables.DECISIONS_AMONG_STRANGERS if formats.imports_strangers(self.source) else tables.DECISIONS
+    def has_actions(self) -> bool:
+        return any("punish" in study["game"]["stages"] for study in self.source.get("studies", {}).values())
 
     @property
-    def has_actions(self) -> bool:
-        return self.of_humans and any("punish" in study["game"]["stages"] for study in self.source["studies"].values())
+    def decision_schema(self) -> pa.Schema:
+        has_strangers = any("populations" in study for study in self.source.get("studies", {}).values())
+        return tables.DECISIONS_AMONG_STRANGERS if has_strangers else tables.DECISIONS
 
     def decision_batches(self) -> Iterator[pa.Table]:
         return self._read(tables.IMPORTED_DECISIONS, self.decision_schema)
@@ -112,16 +98,32 @@ class ImportedFolder(_Folder):
 
     def _read(self, name: str, schema: pa.Schema) -> Iterator[pa.Table]:
         """A table that the import wrote, under the name that its folder has now."""
+        shared = {} if self.of_humans else {column: _OF_THE_PAPER.get(column) for column in tables.NEW_IN_FORMAT_2}
+        shared["run"], names = self.name, schema.names
         try:
             with (self.path / name).open("rb") as file:
                 for batch in pq.ParquetFile(file).iter_batches():
-                    table = pa.Table.from_batches([batch.set_column(0, "run", pa.repeat(self.name, len(batch)))])
-                    if not self.of_humans:
-                        table = tables.with_new_columns(table)
-                    yield table.select(schema.names).cast(schema)
+                    added = {key: pa.repeat(value, len(batch)) for key, value in shared.items()}
+                    yield pa.table({key: added[key] if key in added else batch[key] for key in names}, schema=schema)
         except (FileNotFoundError, KeyError, ValueError):
             command = "import-humans" if self.of_humans else "import-paper"
             raise UserError(f"{self.path / name} is missing or damaged. Run {command} again.") from None
+
+    def write(self, parquet: Mapping[str, pa.Table], text: Mapping[str, str]) -> None:
+        """Write the record of the source and these files, unless the folder holds other games."""
+        held = manifest.read_import(self.path) if manifest.exists(self.path) else self.source
+        if not held or held.get("sha256") != self.source["sha256"]:
+            raise UserError(f"{self.path} already holds other games. Choose another --out.")
+        format = 2 if self.decision_schema is tables.DECISIONS else 3
+        record = {"format": format, "kind": "imported", "created": manifest.now(), "source": self.source}
+        try:
+            # run.json goes first, so that the same command mends a folder that is half written.
+            for name, content in {manifest.NAME: files.json_text(record), **text}.items():
+                files.write_text(self.path / name, content)
+            for name, table in parquet.items():
+                tables.write_table(self.path / name, table.schema, [table])
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,7 @@ class RunFolder(_Folder):
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        return cls.of(path, manifest.read_played(path))
-
-    @classmethod
-    def of(cls, path: Path, stored: manifest.Manifest) -> "RunFolder":
+        stored = manifest.read_played(path)
         for message in stored.damage:
             log.warning("%s", message)
         return cls(path, stored.config, stored.cells, stored.fingerprint, stored)
@@ -150,11 +149,14 @@ class RunFolder(_Folder):
         return other
 
     @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.config)
+
+    @cached_property
     def journal(self) -> Journal:
         """The journal, which every reader gets from here. One that holds another experiment's games is refused."""
         journal = Journal(self.path, self.fingerprint)
-        check_headers(self.path, self.config)
-        for name, key, round in journal.spot_checks():
+        for name, key, round in journal.spot_checks(check_headers(self.path, self.config)):
             if self._sent_other_text(key, journal.rounds(key)[:round]):
                 raise mixed_error(self.path, name, f"{key} was sent other text than run.json gives")
         return journal
@@ -174,47 +176,34 @@ class RunFolder(_Folder):
         sizes = {"journal": self.journal.digest(), "decisions": decisions}
         return sizes | self.config.model_dump(mode="json", include=set(ANALYSIS_KEYS))
 
-    @cached_property
-    def prompts(self) -> Prompts:
-        return Prompts(self.config)
-
     def game(self, key: GameKey) -> Game:
         """A game as the journal leaves it."""
         return Game.after(self.prompts, key, self.journal.rounds(key))
 
     @property
-    def decision_schema(self) -> pa.Schema:
-        return tables.decision_schema(self.config)
-
-    @property
-    def action_schema(self) -> pa.Schema:
-        return tables.action_schema(self.config)
-
-    @property
     def has_actions(self) -> bool:
         return len(self.config.game.stages) > 1 or not isinstance(self.config.game, PublicGoodsSettings)
 
+    @property
+    def decision_schema(self) -> pa.Schema:
+        return tables.decision_schema(self.config)
+
     def decision_batches(self, games: Iterable[GameKey] | None = None) -> Iterator[pa.Table]:
-        """The decisions of `games`, or of all, a part at a time."""
         for message in self.journal.damage[:3]:
             log.warning("%s: %s, and is left out.", self.path, message)
         unplanned = [key for key in self.journal if not self.is_planned(key)]
         if unplanned:
-            raise UserError(
-                f"the journal of {self.path} holds {unplanned[0]}, which run.json does not plan. Restore run.json."
-            )
+            raise UserError(f"{self.path} holds {unplanned[0]}, which run.json does not plan. Restore run.json.")
         rows = tables.GameRows(self.prompts).decisions
-        yield from self._batches(rows, self.journal if games is None else games, self.decision_schema)
+        return self._batches(rows, self.journal if games is None else games, self.decision_schema)
 
     def action_batches(self) -> Iterator[pa.Table]:
         rows = tables.GameRows(self.prompts).actions
-        return self._batches(rows, self.journal if self.has_actions else (), self.action_schema)
+        return self._batches(rows, self.journal if self.has_actions else (), tables.action_schema(self.config))
 
-    def _batches(
-        self, rows: Callable[..., Iterable[tables.Record]], games: Iterable[GameKey], schema: pa.Schema
-    ) -> Iterator[pa.Table]:
-        by_game = (rows(key, self.journal.rounds(key), self.length(key)) for key in sorted(games))
-        return tables.in_batches(by_game, schema, tables.run_columns(self.config) | {"run": self.name})
+    def _batches(self, rows: Callable[..., Any], keys: Iterable[GameKey], schema: pa.Schema) -> Iterator[pa.Table]:
+        games = (tables.StoredGame(key, self.journal.rounds(key), self.length(key)) for key in sorted(keys))
+        return tables.in_batches(map(rows, games), schema, tables.run_columns(self.config) | {"run": self.name})
 
     def is_planned(self, key: GameKey) -> bool:
         return key.game < self.cells.get(key.cell, 0)
@@ -229,10 +218,6 @@ class RunFolder(_Folder):
     def unfinished(self, shard: int = 0, shards: int = 1) -> Iterator[GameKey]:
         """The games of a shard that have rounds left to play."""
         return (key for key in design.games(self.cells, shard, shards) if not self.is_finished(key))
-
-    def unfinished_shards(self, shards: int) -> list[int]:
-        dealt = enumerate(design.paired_games(self.cells))
-        return sorted({number % shards for number, keys in dealt if not all(map(self.is_finished, keys))})
 
     def progress(self) -> dict[Cell, Progress]:
         counts = Counter((key.cell, self.is_finished(key)) for key in self.journal if self.is_planned(key))
@@ -256,28 +241,13 @@ def open_human_games(path: Path) -> ImportedFolder | None:
     return folder if folder.of_humans else None
 
 
-def write_import(out: Path, source: dict[str, Any], parquet: Mapping[str, pa.Table], text: Mapping[str, str]) -> None:
-    """Write imported games as a run folder, with the record of their `source` and their files by name."""
-    try:
-        manifest.create_imported(out, source)  # First, so that the same command mends a folder that is half written.
-        for name, table in parquet.items():
-            tables.write_table(out / name, table.schema, [table])
-        for name, content in text.items():
-            files.write_text(out / name, content)
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
-
-
 def open_folders(paths: Sequence[Path]) -> list[Folder]:
     """Folders that are to share a table, in which only their names tell them apart."""
     if not paths:
         raise UserError("no run folder was given. Give one or more.")
     name, count = Counter(map(run_name, paths)).most_common(1)[0]
     if count > 1:
-        raise UserError(
-            f"{count} of the run folders are called {name}, which would give duplicate rows. "
-            "Give each run once, by a name of its own."
-        )
+        raise UserError(f"{count} of the run folders are called {name}, which would give duplicate rows. Rename one.")
     return [open_folder(path) for path in paths]
 
 

@@ -7,18 +7,18 @@ import hashlib
 import json
 import logging
 import os
+import re
 import time
 import uuid
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 log = logging.getLogger(__name__)
 
-_SEAL = b',"hash":"'
-_HASH_LENGTH = 16
-_TAIL = len(_SEAL) + _HASH_LENGTH + len(b'"}')
+_SEAL = b',"hash":"%s"}'
+_SEAL_LENGTH = len(_SEAL % (b"0" * 16))
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 # A killed process loses nothing that it wrote. A machine that crashes loses what was not yet synced.
 _SYNC_SECONDS = 2.0
@@ -35,23 +35,20 @@ class Line(NamedTuple):
 
 
 def short_hash(body: bytes) -> str:
-    return hashlib.sha256(body).hexdigest()[:_HASH_LENGTH]
+    return hashlib.sha256(body).hexdigest()[:16]
 
 
 def seal(content: dict[str, Any]) -> tuple[bytes, str]:
     """The line for `content`, which is ASCII, and its hash."""
     body = _ENCODER.encode(content).encode("ascii")[:-1]
     sealed = short_hash(body)
-    return b'%s%s%s"}\n' % (body, _SEAL, sealed.encode()), sealed
+    return body + _SEAL % sealed.encode() + b"\n", sealed
 
 
 def unseal(line: bytes) -> dict[str, Any] | None:
     """The content of a line, or None if it has changed since it was written."""
     line = line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
-    body, tail = line[:-_TAIL], line[-_TAIL:]
-    if tail != b'%s%s"}' % (_SEAL, short_hash(body).encode()):
-        return None
-    return dict(json.loads(line))
+    return json.loads(line) if line.endswith(_SEAL % short_hash(line[:-_SEAL_LENGTH]).encode()) else None
 
 
 def log_files(folder: Path) -> list[Path]:
@@ -59,25 +56,17 @@ def log_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.jsonl"))
 
 
-def read_lines(path: Path) -> Generator[Line, None, None]:
+def read_lines(path: Path) -> Iterator[Line]:
     """The lines of a file, less blank ones and a last one that a kill has torn."""
     offset = 0
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
-            content, whole = unseal(text), text.endswith(b"\n")
-            if content or (text.strip() and (whole or _is_json(text))):
+            content, has_end = unseal(text), text.endswith(b"\n")
+            if content or (text.strip() and (has_end or re.search(rb'"hash": ?"\w*"}', text))):
                 yield Line(number, offset, text, content)
-            if not whole:
+            if not has_end:
                 return  # Its writer may be at work, and the rest of the line must not be read as another.
             offset += len(text)
-
-
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
-        return False
-    return True
 
 
 class LogWriter:
@@ -85,8 +74,7 @@ class LogWriter:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.jsonl"
-        self._file = self._path.open("xb", buffering=0)
+        self._file = (folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.jsonl").open("xb", 0)
         self._synced = time.monotonic()
         self._failure: OSError | None = None
 
@@ -101,7 +89,7 @@ class LogWriter:
             if time.monotonic() - self._synced > _SYNC_SECONDS:
                 self.sync()
         except OSError as error:
-            error.filename, self._failure = str(self._path), error
+            error.filename, self._failure = self._file.name, error
             raise
         return sealed
 
@@ -134,9 +122,8 @@ class Results:
             contents = [line.content for line in read_lines(path)]
             for content in filter(None, contents):
                 self.answers.setdefault(content["key"], content["answer"])
-            damaged = contents.count(None)
-            if damaged:
-                log.warning("%s has damaged or edited lines (%d), which count as not yet asked.", path, damaged)
+            if None in contents:
+                log.warning("%s has damaged lines (%d), which count as not yet asked.", path, contents.count(None))
 
     def add(self, writer: LogWriter, answers: Iterable[tuple[str, Answer]]) -> None:
         for key, answer in answers:

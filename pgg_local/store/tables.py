@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS, expected_column, lineup
-from pgg_local.config.game import PUBLIC_GOODS, PublicGoodsSettings
+from pgg_local.columns import GAME_COLUMNS, GENERAL, RUN_COLUMNS, expected_column, lineup, needs_general_estimator
+from pgg_local.config.game import PublicGoodsSettings
 from pgg_local.config.identity import seat_names
 from pgg_local.config.schema import Config
 from pgg_local.game.formula import Number, number
@@ -28,8 +28,8 @@ from pgg_local.game.rules import seated
 from pgg_local.game.state import Field, Matching, SeatRound
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import NOT_ASKED, Choice, Decision, Game, Round, game_length
-from pgg_local.play.prompts import Prompts, SeatPrompts
-from pgg_local.store import files, formats
+from pgg_local.play.prompts import Prompts
+from pgg_local.store import files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,27 +76,25 @@ ACTIONS = pa.unify_schemas(
         schema(forced_close="bool", finished="bool", scripted="bool"),
     ]
 )
-FORMAT_1_COLUMNS = DECISIONS.names[: DECISIONS.names.index(formats.FIRST_NEW_COLUMN)]
+NEW_IN_FORMAT_2 = DECISIONS.names[DECISIONS.names.index("finished") :]
+#: The decisions of people whose groups changed.
+DECISIONS_AMONG_STRANGERS = pa.unify_schemas([DECISIONS, schema(role="int", group="int", belief="int")])
+_OF_GAME_FILES = schema(game_name="text", role="int", word_order="int")
 # The columns that the public goods game fills, and that any game may have as outcomes.
 _MEASURES = ("contribution", "pool", "punishment_sent", "punishment_received", "reward_sent", "reward_received")
 # The stages of the public goods game in which points are sent, and what their columns are called.
 _SANCTIONS = {"punish": "punishment", "reward": "reward"}
 # The columns that the analysis and the export add.
 _DERIVED = re.compile(r"first_round|final_points|by_round|(game|pair|player)_id|others_last|expected|p_\d+")
-_OF_GAME_FILES = schema(game_name="text", role="int", word_order="int")
-#: The decisions of people whose groups changed.
-DECISIONS_AMONG_STRANGERS = pa.unify_schemas([DECISIONS, schema(role="int", group="int", belief="int")])
 
 
 def decision_schema(config: Config) -> pa.Schema:
     """The columns of a run's decisions. A game file adds two for each outcome: its value, and its expected value."""
     if isinstance(config.game, PublicGoodsSettings):
         return DECISIONS
-    rules, fields = config.game.rules, {field.name: field for field in (*DECISIONS, *_OF_GAME_FILES)}
     added = schema(outcomes="text", answer_index="int", drawn_length="int", word_orders="int")
-    fields |= {field.name: field for field in added}
-    if config.game.population:
-        fields["group"] = pa.field("group", pa.int64())
+    groups = schema(group="int") if config.game.population else ()
+    rules, fields = config.game.rules, {field.name: field for field in (*DECISIONS, *_OF_GAME_FILES, *added, *groups)}
     for name in rules.outcomes:
         is_taken = (name in fields and name not in _MEASURES) or _DERIVED.fullmatch(name)
         if is_taken or expected_column(name) in rules.outcomes:
@@ -108,234 +106,197 @@ def decision_schema(config: Config) -> pa.Schema:
 def action_schema(config: Config) -> pa.Schema:
     if isinstance(config.game, PublicGoodsSettings):
         return ACTIONS
-    parts = [ACTIONS, _OF_GAME_FILES, schema(field="text", options="texts", drawn="bool")]
-    return pa.unify_schemas([*parts, schema(group="int", target_place="int")] if config.game.population else parts)
+    groups = schema(group="int", target_place="int") if config.game.population else ()
+    return pa.schema([*ACTIONS, *_OF_GAME_FILES, *schema(field="text", options="texts", drawn="bool"), *groups])
 
 
 def run_columns(config: Config) -> Record:
     """The values that all rows of a config share, but for the run's name."""
     game, rules = config.game, config.game.rules
-    multiplier, endowment = rules.shared_parameter("multiplier"), rules.shared_parameter("endowment")
+    multiplier = rules.shared_parameter("multiplier")
     variations = game.variations | game.model_dump(include={"stop_after"})
     return {
-        "study": config.study,
+        **config.model_dump(include={"study", "temperature", "seed", "decoding", "smallest_effect"}),
+        **game.model_dump(include={"rounds", "players"}),
         "lineup": lineup(seat_names(config)),
-        **config.model_dump(include={"temperature", "seed", "decoding", "smallest_effect"}),
         "multiplier": float(multiplier) if isinstance(multiplier, int | Fraction) else None,
-        "endowment": _whole(endowment),
-        "rounds": game.rounds,
-        "players": game.players,
+        "endowment": _whole(rules.shared_parameter("endowment")),
         "failed": False,
         "variations": json.dumps(variations) if variations else None,
         "contrasts": json.dumps(config.contrasts, ensure_ascii=False) if config.contrasts else None,
-        "estimator": config.estimator or formats.default_column(config),
+        "estimator": config.estimator or (GENERAL if needs_general_estimator(game.variations) else "adjusted"),
         "game_name": game.name,
         "word_orders": rules.word_orders,
         "outcomes": json.dumps([outcome._asdict() for outcome in rules.outcomes.values()], ensure_ascii=False),
     }
 
 
+class StoredGame(NamedTuple):
+    """The rounds that a game has so far, and its `length` once it is finished."""
+
+    key: GameKey
+    rounds: Sequence[Round]
+    length: int
+    #: The groups of strangers, where they were not drawn from the seed.
+    matching: Matching | None = None
+
+
 class _Answer(NamedTuple):
-    """One field of a seat's round, with how it came by its value."""
+    """One field of a seat's round. A lot has no place in a reply, and no decision that holds it."""
 
     stage: str
     field: Field
     choice: Choice
-    #: Its place in the reply, and the decision that holds it. A lot has neither.
     order: int | None = None
     decision: Decision = NOT_ASKED
 
-    @property
-    def is_one_choice(self) -> bool:
-        """Whether it is a number or word that the seat chose, and not one for each other player."""
-        return self.order is not None and self.field.target is None and not self.field.tokens
-
 
 class GameRows:
-    """Builds the rows of a config's games, whoever played them. A game's `length` is its rounds once it is finished.
+    """Builds the rows of a config's games, whoever played them.
 
     A game file is played again from its journal. That takes three times as long as the rows of formats 1 and 2 need,
     since there a seat's gain follows from a few whole numbers, and is worked out once for each set of them.
     """
 
-    def __init__(self, prompts: Prompts, matching: Matching | None = None) -> None:
-        """`matching` gives the groups of strangers, where they were not drawn from the seed."""
-        self._matching = matching
+    def __init__(self, prompts: Prompts) -> None:
         self._prompts, self._config, self._rules = prompts, prompts.config, prompts.rules
-        self._seats, self._names = self._config.seats, seat_names(self._config)
-        self._is_game_file = not isinstance(self._config.game, PublicGoodsSettings)
+        self._names = seat_names(self._config)
         self._outcome_by_answer = lru_cache(maxsize=4096)(self._rules.outcome_by_answer)
-        self._main_field, stages = self._rules.main_field, self._rules.stages
-        self._before_main = set(itertools.takewhile(lambda name: self._main_field not in stages[name].ask, stages))
         self._gain = lru_cache(maxsize=2**16)(self._work_out_gain)
+        is_papers = isinstance(self._config.game, PublicGoodsSettings)
+        self.decisions = self._paper_decisions if is_papers else self._file_decisions
+        self.actions = self._paper_actions if is_papers else self._file_actions
 
-    def decisions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        return (self._file_decisions if self._is_game_file else self._paper_decisions)(key, rounds, length)
+    def _seat_columns(self, game: StoredGame) -> list[Record]:
+        """For each seat of one group, the columns that are the same in every round, and its `texts`."""
+        key, orders = game.key, self._rules.word_orders
+        shared = key._asdict() | {"length": game.length, "finished": len(game.rounds) >= game.length}
+        shared["word_order"] = key.game % orders if orders > 1 else None
+        seats = []
+        for seat, model in enumerate(self._config.seats):
+            own = {"seat": seat, "role": seat, "model": self._names[seat], "scripted": model.scripted}
+            own |= {"disposition": key.pairing[seat], "texts": self._prompts.of(key.cell, seat, key.game)}
+            seats.append(shared | own)
+        return seats
 
-    def actions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        return (self._file_actions if self._is_game_file else self._paper_actions)(key, rounds, length)
+    def _action(self, turn: Record, choice: Choice, is_text: bool, order: int | None, decision: Decision) -> Record:
+        """One field's row. What the model wrote before its reply stands once, with the reply's first field."""
+        row = turn | {"order": order, "probabilities": choice.probabilities, "legal_mass": choice.legal_mass}
+        row["text" if isinstance(choice.value, str) else "value"] = choice.value
+        row["text_truncated"] = choice.truncated if is_text else None
+        if choice.target is not None:
+            label = turn["texts"].labels(turn["round"])[choice.target]
+            row |= {"target_place": choice.target, "target_label": label}
+            row["target_has_own_name"] = label == self._config.seats[turn["role"]].display_name
+        return row | _written(decision) if order == 0 else row
 
-    def _paper_decisions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        seats = self._seat_columns(key, len(rounds), length)
-        texts = [self._prompts.of(key.cell, seat, key.game) for seat in range(len(seats))]
-        totals: list[Number] = [0] * len(seats)
-        sanctions = [stage for stage in self._rules.stages if stage in _SANCTIONS]
-        for round, played in enumerate(rounds, 1):
+    def _paper_decisions(self, game: StoredGame) -> Iterator[Record]:
+        seats, totals = self._seat_columns(game), defaultdict[int, Number](int)
+        for round, played in enumerate(game.rounds, 1):
             pool = sum(decision.choices[0].value for decision in played["contribute"])
-            points = {stage: _sent_and_received(played[stage]) for stage in sanctions}
+            points = {stage: _sent_and_received(played[stage]) for stage in self._rules.stages if stage in _SANCTIONS}
             for seat, decision in enumerate(played["contribute"]):
-                (choice,), own_points = decision.choices, [(stage, *points[stage][seat]) for stage in sanctions]
+                (choice,), own_points = decision.choices, [(stage, *points[stage][seat]) for stage in points]
                 gain = self._gain(choice.value, pool, *own_points)
                 totals[seat] += gain
-                row = {
-                    **seats[seat],
-                    **_written(decision),
-                    "round": round,
-                    "label": texts[seat].recorded_label(round),
-                    "contribution": choice.value,
-                    "pool": pool,
-                    "gain": float(gain),
-                    "total": float(totals[seat]),
-                    "probabilities": choice.probabilities,
-                    "legal_mass": choice.legal_mass,
-                }
+                row = seats[seat] | _written(decision)
+                row.update(round=round, label=row["texts"].recorded_label(round), contribution=choice.value, pool=pool)
+                row.update(gain=float(gain), total=float(totals[seat]))
+                row.update(probabilities=choice.probabilities, legal_mass=choice.legal_mass)
                 for stage, sent, received in own_points:
                     row[f"{_SANCTIONS[stage]}_sent"], row[f"{_SANCTIONS[stage]}_received"] = sent, received
                 yield row
 
     def _work_out_gain(self, contribution: int, pool: int, *sanctions: tuple[str, int, int]) -> Number:
         """A seat's gain, by the formulas of the game's file. A sanction is a stage, with points sent and received."""
-        stages = self._rules.stages
-        (scope,) = seated([self._rules.constants(1)[0] | {"contribution": contribution, "pool": pool, "gain": 0}])
-
-        def pay(stage: str) -> Any:
-            formula = stages[stage].pay
-            return formula(scope) if formula else 0
-
-        scope.values["gain"] = pay("contribute")
+        stages: Any = self._rules.stages
+        (scope,) = seated([self._rules.constants(1)[0] | {"contribution": contribution, "pool": pool}])
+        scope.values["gain"] = stages["contribute"].pay(scope)
         for stage, sent, received in sanctions:
             (field,) = stages[stage].ask
             scope.values[field], scope.received[field] = [sent], {0: received}
             for name, formula in stages[stage].let.items():
                 scope.values[name] = formula(scope)
-            scope.values["gain"] += pay(stage)
+            scope.values["gain"] += stages[stage].pay(scope)
         return number(scope.values["gain"])
 
-    def _paper_actions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        seats = self._seat_columns(key, len(rounds), length)
-        texts = [self._prompts.of(key.cell, seat, key.game) for seat in range(len(seats))]
-        stages = [stage for stage in self._rules.stages if stage != "contribute"]
-        for round, played in enumerate(rounds, 1):
-            given = [decision.choices[0].value for decision in played["contribute"]]
-            for stage, seat in itertools.product(stages, range(len(seats))):
+    def _paper_actions(self, game: StoredGame) -> Iterator[Record]:
+        seats, stages = self._seat_columns(game), [stage for stage in self._rules.stages if stage != "contribute"]
+        for round, played in enumerate(game.rounds, 1):
+            given = {seat: decision.choices[0].value for seat, decision in enumerate(played["contribute"])}
+            for stage, seat in itertools.product(stages, given):
                 turn = seats[seat] | {"round": round, "stage": stage, "contribution": given[seat]}
-                decision = played[stage][seat]
-                for order, choice in enumerate(decision.choices):
-                    row = turn | _choice_columns(choice, stage == "talk", order, decision)
-                    if choice.target is not None:
-                        row |= self._target_columns(texts[seat].labels(round), seat, choice.target)
-                        row |= {"target": choice.target, "target_contribution": given[choice.target]}
-                    yield row
+                for order, choice in enumerate(played[stage][seat].choices):
+                    row = self._action(turn, choice, stage == "talk", order, played[stage][seat])
+                    yield row | {"target": choice.target, "target_contribution": given.get(choice.target)}
 
-    def _target_columns(self, labels: Mapping[int, str], role: int, place: int) -> Record:
-        return {"target_label": labels[place], "target_has_own_name": labels[place] == self._seats[role].display_name}
+    def _replayed(self, stored: StoredGame) -> Iterator[tuple[Record, SeatRound, list[_Answer]]]:
+        """By round and then by seat: the columns that name the seat's round, and its values and answers."""
+        game, by_role = Game(self._prompts, stored.key, matching=stored.matching), self._seat_columns(stored)
+        answers: dict[tuple[int, int], list[_Answer]] = defaultdict(list)
+        for decisions in game.replay(stored.rounds):
+            for seat, decision in enumerate(decisions):
+                answers[game.round, seat] += _answers(game, seat, decision)
+        for (round, seat), own_answers in answers.items():
+            finished = game.history[seat][round - 1]
+            row = by_role[seat % len(by_role)] | {"seat": seat, "round": round, "group": finished.group_number}
+            yield row | {name: _whole(finished.values.get(name)) for name in _MEASURES}, finished, own_answers
 
-    def _file_decisions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        drawn_length = game_length(self._config, key)
-        for row, texts, finished, answers in self._seat_rounds(key, rounds, length):
-            values, main = finished.values, self._main_answer(answers)
-            row |= {"label": texts.recorded_label(row["round"]), "drawn_length": drawn_length}
-            row |= {"gain": float(values["gain"]), "total": float(values["total"])}
-            row |= {name: _whole(values.get(name)) for name in _MEASURES}
+    def _file_decisions(self, game: StoredGame) -> Iterator[Record]:
+        stages, main_field = self._rules.stages, self._rules.main_field
+        before_main = set(itertools.takewhile(lambda name: main_field not in stages[name].ask, stages))
+        drawn_length = game_length(self._config, game.key)
+        for row, finished, answers in self._replayed(game):
+            row |= {"label": row["texts"].recorded_label(row["round"]), "drawn_length": drawn_length}
+            row |= {"gain": float(finished.values["gain"]), "total": float(finished.values["total"])}
+            row |= _all_written([answer.decision for answer in answers if answer.order == 0])
+            # The numbers and words that the seat chose. The row has the main one's distribution, or else the first's.
+            chosen = [answer for answer in answers if answer.order is not None and answer.field.target is None]
+            chosen = [answer for answer in chosen if not answer.field.is_text]
+            main = min(chosen, key=lambda answer: answer.field.name != main_field, default=None)
             if main:
                 row |= {"probabilities": main.choice.probabilities, "legal_mass": main.choice.legal_mass}
             # An answer before the main field may decide whether that is asked, which would bias the adjusted estimator.
-            if main and main.stage not in self._before_main:
+            if main and main.stage not in before_main:
                 row["answer_index"] = main.field.values.index(main.choice.value)
-            turns = [answer.decision for answer in answers if answer.order == 0]
-            yield row | _all_written(turns) | self._outcomes(row, finished, answers)
+            yield row | self._outcomes(row, finished, chosen)
 
-    def _main_answer(self, answers: Sequence[_Answer]) -> _Answer | None:
-        """The answer whose distribution a seat's row has: to the game's main field, or else its first of that kind."""
-        first = None
-        for answer in answers:
-            if answer.is_one_choice:
-                if answer.field.name == self._main_field:
-                    return answer
-                first = first or answer
-        return first
-
-    def _outcomes(self, row: Record, finished: SeatRound, answers: Sequence[_Answer]) -> Record:
+    def _outcomes(self, row: Record, finished: SeatRound, chosen: Sequence[_Answer]) -> Record:
         """Each outcome, and its mean over the stored distribution where one answer decides it."""
         columns: Record = dict.fromkeys(self._rules.outcomes)
-        chosen = [(answer.field, answer.choice.probabilities) for answer in answers if answer.is_one_choice]
         for name, value in finished.outcomes.items():
             columns[name] = float(value)
-            for field, probabilities in chosen:
+            for _, field, choice, _, _ in chosen:
                 values = self._outcome_by_answer(name, row["round"], row["role"], field.name, field.values)
-                if values and probabilities:
-                    weighted = zip(probabilities, values, strict=True)
+                if values and choice.probabilities:
+                    weighted = zip(choice.probabilities, values, strict=True)
                     columns[expected_column(name)] = math.fsum(chance * float(value) for chance, value in weighted)
         return columns
 
-    def _file_actions(self, key: GameKey, rounds: Sequence[Round], length: int) -> Iterator[Record]:
-        seat_rounds, stages = self._seat_rounds(key, rounds, length), list(self._rules.stages)
-        given: dict[int, list[int | None]] = {}
-        for shared, _, finished, _ in seat_rounds:
-            given.setdefault(shared["round"], []).append(_whole(finished.values.get("contribution")))
-        rows: list[Record] = []
-        for shared, texts, finished, answers in seat_rounds:
-            round, seat = shared["round"], shared["seat"]
+    def _file_actions(self, game: StoredGame) -> Iterator[Record]:
+        rows, stages = [], list(self._rules.stages)
+        for turn, finished, answers in self._replayed(game):
             for stage, field, choice, order, decision in answers:
-                row = shared | _choice_columns(choice, field.is_text, order, decision)
-                row |= {"stage": stage, "field": field.name, "drawn": order is None, "contribution": given[round][seat]}
+                row = self._action(turn, choice, field.is_text, order, decision)
+                row |= {"stage": stage, "field": field.name, "drawn": order is None}
                 row["options"] = None if field.is_text else _options(field.values)
                 if field.target is not None:
-                    target = finished.members[field.target]
-                    row |= self._target_columns(texts.labels(round), shared["role"], field.target)
-                    row |= {"target": target, "target_place": field.target, "target_contribution": given[round][target]}
+                    row["target"] = finished.members[field.target]
+                    row["target_contribution"] = _whole(finished.group[field.target].get("contribution"))
                 rows.append(row)
         yield from sorted(rows, key=lambda row: (row["round"], stages.index(row["stage"])))
 
-    def _seat_rounds(
-        self, key: GameKey, rounds: Sequence[Round], length: int
-    ) -> list[tuple[Record, SeatPrompts, SeatRound, list[_Answer]]]:
-        """By round and then by seat: the columns that name the seat's round, and its texts, values and answers."""
-        game = Game(self._prompts, key, matching=self._matching)
-        answers: list[list[list[_Answer]]] = [[[] for _ in game.seats] for _ in rounds]
-        for decisions in game.replay(rounds):
-            for seat, decision in enumerate(decisions):
-                answers[game.round - 1][seat] += _answers(game, seat, decision)
-        by_role, seat_rounds = self._seat_columns(key, len(rounds), length), []
-        for index, seat in itertools.product(range(len(rounds)), game.seats):
-            finished = game.state.history[seat][index]
-            row = by_role[seat % len(by_role)] | {"seat": seat, "round": index + 1}
-            if self._config.game.population:
-                row["group"] = finished.group_number
-            seat_rounds.append((row, game.conversations[seat].prompts, finished, answers[index][seat]))
-        return seat_rounds
 
-    def _seat_columns(self, key: GameKey, played: int, length: int) -> list[Record]:
-        """For each seat of one group, the columns that are the same in every round."""
-        of_game, orders = key._asdict() | {"length": length, "finished": played >= length}, self._rules.word_orders
-        of_game["word_order"] = key.game % orders if orders > 1 else None
-        return [
-            of_game
-            | {"seat": seat, "role": seat, "model": name, "disposition": key.pairing[seat], "scripted": model.scripted}
-            for seat, (name, model) in enumerate(zip(self._names, self._seats, strict=True))
-        ]
-
-
-def _answers(game: Game, seat: int, decision: Decision) -> list[_Answer]:
+def _answers(game: Game, seat: int, decision: Decision) -> Iterator[_Answer]:
     """A seat's lots and answers in the stage that `game` has reached, in the order in which they were given."""
-    stage, fields, lots = game.state.stage, game.state.fields[seat], game.state.lots[seat]
-    drawn = [
-        _Answer(stage, field, Choice(value, (1 / len(field.values),) * len(field.values))) for field, value in lots
-    ]
-    choices = [(field, decision.choice(field)) for field in fields]
+    for field, value in game.lots[seat]:
+        chances = (1 / len(field.values),) * len(field.values)
+        yield _Answer(game.stage, field, Choice(value, chances, target=field.target))
+    choices = [(field, decision.choice(field)) for field in game.fields[seat]]
     if len(decision.choices) > 1:
         choices.sort(key=lambda pair: decision.choices.index(pair[1]))
-    return drawn + [_Answer(stage, field, choice, order, decision) for order, (field, choice) in enumerate(choices)]
+    for order, (field, choice) in enumerate(choices):
+        yield _Answer(game.stage, field, choice, order, decision)
 
 
 def _whole(value: Any) -> int | None:
@@ -344,36 +305,17 @@ def _whole(value: Any) -> int | None:
 
 def _written(decision: Decision) -> Record:
     """What a model wrote before its reply."""
-    return {
-        "reasoning": decision.reasoning,
-        "truncated": decision.truncated,
-        "thinking": decision.thinking,
-        "forced_close": decision.forced_close,
-    }
+    _, _, reasoning, truncated, thinking, forced_close = decision
+    return {"reasoning": reasoning, "truncated": truncated, "thinking": thinking, "forced_close": forced_close}
 
 
 def _all_written(turns: Sequence[Decision]) -> Record:
     """What a model wrote in all of its turns in a round, in their order."""
-
-    def joined_texts(texts: Sequence[str | None]) -> str | None:
-        return None if all(text is None for text in texts) else "\n\n".join(filter(None, texts))
-
-    return {
-        "reasoning": joined_texts([turn.reasoning for turn in turns]),
-        "truncated": any(turn.truncated for turn in turns),
-        "thinking": joined_texts([turn.thinking for turn in turns]),
-        "forced_close": any(turn.forced_close for turn in turns),
-    }
-
-
-def _choice_columns(choice: Choice, is_text: bool, order: int | None, decision: Decision) -> Record:
-    """One field's row. What the model wrote before its reply stands once, with the reply's first field."""
-    if is_text:
-        row = {"order": order, "text": choice.value, "text_truncated": choice.truncated}
-    else:
-        row = {"order": order, "probabilities": choice.probabilities, "legal_mass": choice.legal_mass}
-        row["text" if isinstance(choice.value, str) else "value"] = choice.value
-    return row | _written(decision) if order == 0 else row
+    row: Record = {flag: any(getattr(turn, flag) for turn in turns) for flag in ("truncated", "forced_close")}
+    for kind in ("reasoning", "thinking"):
+        texts = [getattr(turn, kind) for turn in turns if getattr(turn, kind) is not None]
+        row[kind] = "\n\n".join(filter(None, texts)) if texts else None
+    return row
 
 
 def _sent_and_received(decisions: Sequence[Decision]) -> list[tuple[int, int]]:
@@ -382,8 +324,7 @@ def _sent_and_received(decisions: Sequence[Decision]) -> list[tuple[int, int]]:
     for decision in decisions:
         for choice in decision.choices:
             received[choice.target] += choice.value
-    sent = [sum(choice.value for choice in decision.choices) for decision in decisions]
-    return [(points, received[seat]) for seat, points in enumerate(sent)]
+    return [(sum(choice.value for choice in own.choices), received[seat]) for seat, own in enumerate(decisions)]
 
 
 @lru_cache(maxsize=256)
@@ -395,10 +336,9 @@ def in_batches(games: Iterable[Iterable[Record]], schema: pa.Schema, shared: Map
     """The rows of `games` as tables of some whole games each, with the `shared` values in every row."""
 
     def table(rows: Sequence[Record]) -> pa.Table:
-        columns = {
-            name: [shared[name]] * len(rows) if name in shared else [row.get(name) for row in rows]
-            for name in schema.names
-        }
+        columns = [
+            [shared[name]] * len(rows) if name in shared else [row.get(name) for row in rows] for name in schema.names
+        ]
         return pa.table(columns, schema=schema)
 
     rows: list[Record] = []
@@ -408,15 +348,6 @@ def in_batches(games: Iterable[Iterable[Record]], schema: pa.Schema, shared: Map
             yield table(rows)
             rows = []
     yield table(rows)
-
-
-def with_new_columns(table: pa.Table) -> pa.Table:
-    """The paper's games, with the columns that format 1 lacks."""
-    table = table.select(FORMAT_1_COLUMNS)
-    for name in DECISIONS.names[len(FORMAT_1_COLUMNS) :]:
-        values = pa.repeat(formats.NEW_COLUMNS_OF_PAPER.get(name), len(table))
-        table = table.append_column(name, table["rounds"] if name == "length" else values)
-    return table
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
@@ -434,15 +365,6 @@ def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> Non
     ):
         for part in parts:
             writer.write_table(part)
-
-
-def joined(tables: Iterable[pa.Table]) -> pa.Table:
-    """The rows of several runs. Where some are of a game file, all get its columns, and the name of their game."""
-    table = pa.concat_tables(tables, promote_options="permissive")
-    if "game_name" not in table.column_names:
-        return table
-    place = table.column_names.index("game_name")
-    return table.set_column(place, "game_name", table["game_name"].fill_null(PUBLIC_GOODS))
 
 
 def to_frame(table: pa.Table) -> "pd.DataFrame":

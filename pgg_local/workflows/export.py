@@ -25,17 +25,14 @@ def export(paths: Sequence[Path], out: Path) -> int:
     table = flat_table(load_decisions(paths))
     if unfinished := table.loc[~table["finished"], "game_id"].nunique():
         log.warning("%d games are unfinished. They are in the table, where `finished` is false.", unfinished)
+    # True and false become 1 and 0, which R, Stata and spreadsheets all read alike.
+    table = table.astype(dict.fromkeys(table.select_dtypes("bool").columns, "int8"))
     with files.replacing(out) as draft:
         if suffix == ".csv":
-            draft.write_bytes(csv(_with_numbers_for_flags(table)).encode())
+            draft.write_bytes(csv(table).encode())
         else:
-            _write_stata(_with_numbers_for_flags(table), draft)
+            _write_stata(table, draft)
     return len(table)
-
-
-def _with_numbers_for_flags(table: pd.DataFrame) -> pd.DataFrame:
-    """True and false as 1 and 0, which R, Stata and spreadsheets all read alike."""
-    return table.astype(dict.fromkeys(table.select_dtypes("bool").columns, "int8"))
 
 
 def _write_stata(table: pd.DataFrame, path: Path) -> None:

@@ -12,11 +12,9 @@ from pgg_local.play.game import Decision
 from pgg_local.store import formats, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.store.journal import check_headers
-from pgg_local.workflows import trust
-from pgg_local.workflows.plan import Plan, make_plan
+from pgg_local.workflows import run, trust
+from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.resume import REQUESTED, amended
-from pgg_local.workflows.run import finish, play, register, undoing_false_starts
-from pgg_local.workflows.trust import refuse_code_from
 
 log = logging.getLogger(__name__)
 
@@ -26,49 +24,38 @@ class Agreement:
     """Counts over what both runs hold."""
 
     #: Whether scripted seats were left out. Beside a model they would only pad its agreement.
-    models_only: bool = False
+    models_only: bool
+    #: The games of the first run that the second lacks.
+    unmatched: int
     games: int = 0
     same_games: int = 0
-    #: The games of the first run that the second lacks.
-    unmatched: int = 0
     moves: int = 0
     same_moves: int = 0
     reasonings: int = 0
     same_reasonings: int = 0
-    #: Decisions that were scored after the same prompt and the same reasoning.
+    #: The distributions that followed the same text: how many, their largest gap, and their summed total variation.
     distributions: int = 0
-    #: The largest gap in any one probability, and the sum of the total variation distances.
     largest_gap: float = 0.0
     total_distance: float = 0.0
 
-    def add_game(self, pairs: Sequence[tuple[Decision, Decision]]) -> None:
-        """Count one game, from each of its decisions as both runs made it."""
-        moves = [move for old, new in pairs for move in zip(old.choices, new.choices, strict=False)]
-        same = sum(old.value == new.value for old, new in moves)
-        self.games += 1
-        self.same_games += same == len(moves)
-        self.moves += len(moves)
-        self.same_moves += same
-        for old, new in pairs:
-            if old.prompt != new.prompt:
-                continue
-            same_text = (old.thinking, old.reasoning) == (new.thinking, new.reasoning)
-            if old.reasoning is not None or old.thinking is not None:
-                self.reasonings += 1
-                self.same_reasonings += same_text
-            if same_text:
-                self._add_distributions(old, new)
-
-    def _add_distributions(self, old: Decision, new: Decision) -> None:
-        for old_choice, new_choice in zip(old.choices, new.choices, strict=False):
-            before, after = old_choice.probabilities or (), new_choice.probabilities or ()
-            if len(before) == len(after) > 0:
-                gaps = [abs(first - second) for first, second in zip(before, after, strict=True)]
+    def add(self, old: Decision, new: Decision) -> bool:
+        """Count a decision as both runs made it. Returns whether all its moves agree."""
+        same_text = (old.prompt, old.thinking, old.reasoning) == (new.prompt, new.thinking, new.reasoning)
+        if old.prompt == new.prompt and (old.reasoning is not None or old.thinking is not None):
+            self.reasonings += 1
+            self.same_reasonings += same_text
+        same_so_far = True  # The fields after a different answer follow other text.
+        for first, second in zip(old.choices, new.choices, strict=False):
+            before, after = first.probabilities or (), second.probabilities or ()
+            if same_text and same_so_far and len(before) == len(after) > 0:
+                gaps = [abs(chance - other) for chance, other in zip(before, after, strict=True)]
                 self.distributions += 1
                 self.largest_gap = max(self.largest_gap, *gaps)
                 self.total_distance += sum(gaps) / 2
-            if old_choice.value != new_choice.value:  # The later fields follow other text.
-                return
+            self.moves += 1
+            self.same_moves += first.value == second.value
+            same_so_far &= first.value == second.value
+        return same_so_far
 
 
 def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
@@ -77,12 +64,11 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     released = formats.from_first_release(check_headers(folder, stored.config))
     if out.resolve() == folder.resolve():
         raise UserError("--out is the run itself. Give a new folder.")
-    config, new = amended(stored.config, keys, out, manifest.is_uneven(stored))
-    refuse_code_from(folder, config, keys)
+    config, new = amended(stored.config, keys, out, stored)
+    trust.refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new else stored.cells, here=True)
-    if released:
-        for correction in plan.corrections:
-            log.warning("the runs may disagree, since an earlier release played the first. %s", correction)
+    for correction in plan.corrections if released else ():
+        log.warning("the runs may disagree, since an earlier release played the first. %s", correction)
     # A folder that grew has cells that are no product of lists. They are asked for as they were at first.
     requests = manifest.asked_for(stored)
     if new or (plan.cells == design.cells(config) and not any(request.precision for request in requests)):
@@ -90,21 +76,19 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     kept = [key for key in REQUESTED if key not in ("smallest_effect", "estimator")]
     asked = [plan.config.model_copy(update={key: getattr(request, key) for key in kept}) for request in requests]
     # No job is written here, so nobody has confirmed a stranger's lines of shell. They do not become the user's own.
-    typed = overrides.parse(keys)
-    for_jobs = trust.risky_in_slurm(config.slurm)
+    typed, for_jobs = overrides.parse(keys), trust.risky_in_slurm(config.slurm)
     unconfirmed = [setting for setting in for_jobs if setting.key not in typed and not trust.is_own(folder, setting)]
-    with undoing_false_starts([plan]):
-        plan = register(replace(plan, resumes=asked), asked)
+    with run.undoing_false_starts([plan]):
+        plan = run.register(replace(plan, resumes=asked), asked)
         trust.note_as_own(out, [setting for setting in trust.risky(plan.config) if setting not in unconfirmed])
-        play(*([_as_held(plan, folder)] if plan.has_precision and not new else []), plan)
-    finish(plan)
+        if plan.has_precision and not new:  # It might stop before it has all the games that the first run holds.
+            held = {key.cell: key.game + 1 for key in sorted(RunFolder.open(folder).journal)}
+            as_held = replace(plan, config=plan.config.model_copy(update={"precision": None}), cells=held, resumes=())
+            run.play(as_held, plan)
+        else:
+            run.play(plan)
+    run.finish(plan)
     return compare(folder, out)
-
-
-def _as_held(plan: Plan, folder: Path) -> Plan:
-    """The plan for just the games that `folder` holds. A new run to a precision may stop before it has them all."""
-    cells = {key.cell: key.game + 1 for key in sorted(RunFolder.open(folder).journal)}
-    return replace(plan, config=plan.config.model_copy(update={"precision": None}), cells=cells, resumes=())
 
 
 def compare(first: Path, second: Path) -> Agreement:
@@ -117,5 +101,7 @@ def compare(first: Path, second: Path) -> Agreement:
     for key in sorted(set(old.journal) & set(new.journal)):
         rounds = zip(old.journal.rounds(key), new.journal.rounds(key), strict=False)
         stages = [(before[name], after[name]) for before, after in rounds for name in before if name in after]
-        agreement.add_game([(before[seat], after[seat]) for before, after in stages for seat in seats])
+        agreeing = [agreement.add(before[seat], after[seat]) for before, after in stages for seat in seats]
+        agreement.games += 1
+        agreement.same_games += all(agreeing)
     return agreement

@@ -22,34 +22,39 @@ log = logging.getLogger(__name__)
 REQUESTED = ("conditions", "pairings", "wordings", "games", "precision", *ANALYSIS_KEYS)
 
 
-def amended(config: Config, keys: Sequence[str], folder: Path, uneven: bool) -> tuple[Config, bool]:
-    """The config to play in `folder`, and whether the keys ask for something new."""
+def amended(config: Config, keys: Sequence[str], out: Path, whole: manifest.Manifest | None) -> tuple[Config, bool]:
+    """The config to play in `out`, and whether the keys ask for something new. It may stand for a `whole` folder."""
     changed = amend(config, keys)
     if changed.out:
         raise UserError("out= has no place here, since the command names its folder. Leave it out.")
     new = [key for key in REQUESTED if getattr(changed, key) != getattr(config, key)]
-    if uneven and new and design.cells(changed) == design.cells(config):
-        raise UserError(
-            f"the cells of this run differ in size, and {new[0]}= here would fill them all. "
-            "Add it to the command that played them."
-        )
-    return changed.model_copy(update={"out": str(folder)}), bool(new)
+    if whole and new and design.cells(changed) == design.cells(config):
+        has_caps = not config.precision and any(request.precision for request in manifest.asked_for(whole))
+        if has_caps or whole.cells != design.cells(config):
+            raise UserError(
+                f"the cells of this run differ in size, and {new[0]}= here would fill them all. "
+                "Add it to the command that played them."
+            )
+    return changed.model_copy(update={"out": str(out)}), bool(new)
 
 
 def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = None, quick: bool = False) -> Plan:
     """The plan for all games of `folder`, or those of one request. Keys such as `engine` hold for this start alone."""
-    stored = manifest.read_played(folder)
-    requested = _request(folder, request) if request else None
+    stored, path = manifest.read_played(folder), folder / "requests" / f"{request}.json"
+    if request and not path.exists():
+        raise UserError(f"{path} is missing. Restore it from a copy, or leave out --request.")
+    requested = manifest.read_request(path) if request else None
+    if request and not requested:
+        log.warning("%s is damaged, so this plays what run.json asks for.", path)
     # A request plays its own games, and leaves the analysis settings as the folder has them now.
-    asked = requested.model_copy(update=dict.fromkeys(ANALYSIS_KEYS)) if requested else stored.config
-    config, is_new = amended(asked, keys, folder, not requested and manifest.is_uneven(stored))
-    whole_folder = not is_new and not requested
+    asked = requested.config.model_copy(update=dict.fromkeys(ANALYSIS_KEYS)) if requested else stored.config
+    config, is_new = amended(asked, keys, folder, None if requested else stored)
     if not quick:
         refuse_code_from(folder, config, keys)
-    cells = stored.cells if whole_folder else design.cells(config)
+    cells = design.cells(config) if requested else stored.cells
     plan = make_plan(config, cells=None if is_new else cells, quick=quick)
     stated = frozenset(overrides.parse(keys)).intersection(ANALYSIS_KEYS)
-    plan = replace(plan, stated=stated, resumes=manifest.asked_for(stored) if whole_folder else ())
+    plan = replace(plan, stated=stated, resumes=() if is_new or requested else manifest.asked_for(stored))
     lasting = {key: getattr(plan.config, key) for key in (*REQUESTED, "labels", "templates", "wording_files")}
     return register(plan, [asked.model_copy(update=lasting)] if is_new else [])
 
@@ -72,15 +77,3 @@ def plan_resumes(runs: Sequence[tuple[Path, str | None]], keys: Sequence[str]) -
 
 def has_games_left(plan: Plan) -> bool:
     return any(ShardGames(plan, plan.config.shard, plan.config.shards).unfinished())
-
-
-def _request(folder: Path, name: str) -> Config | None:
-    """The config of a request, or None if it is damaged, in which case all of the folder's games are played."""
-    path = manifest.request_path(folder, name)
-    if not path.exists():
-        raise UserError(f"{path} is missing. Restore it from a copy, or leave out --request.")
-    request = manifest.read_request(path)
-    if request:
-        return request.config
-    log.warning("%s is damaged, so this plays what run.json asks for.", path)
-    return None

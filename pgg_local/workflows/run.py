@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
 from pgg_local.config.compose import Job, launch
+from pgg_local.config.identity import treatment
 from pgg_local.config.schema import Config
 from pgg_local.engines.base import Engine
 from pgg_local.engines.files import hub, weights
@@ -26,7 +26,7 @@ from pgg_local.play.loop import play_games
 from pgg_local.play.players import seat_players
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import RunFolder
-from pgg_local.store.journal import Journal, JournalWriter, describe_play
+from pgg_local.store.journal import Header, Journal, JournalWriter
 from pgg_local.terminal import progress, showing_messages
 from pgg_local.workflows import report, trust
 from pgg_local.workflows.describe import announce, caveats_at_start, first_move_noise
@@ -51,7 +51,7 @@ def run_sweep(jobs: Sequence[Job]) -> Iterator[Plan]:
     if launched:
         require_launchable(jobs)
     with undoing_false_starts(plans):
-        yield from _launch_all(plans, launched) if launched else run_all(plans)
+        yield from _launch_all(plans, launched) if launched else _run_all(plans)
 
 
 @contextmanager
@@ -65,12 +65,8 @@ def undoing_false_starts(plans: Sequence[Plan]) -> Iterator[None]:
         yield
     except UserError:
         for plan in new:
-            # Another process may have made the folder meanwhile, for another experiment.
-            is_ours = manifest.request_paths(plan.folder) == [
-                manifest.request_path(plan.folder, manifest.request_name(plan.config))
-            ]
-            if is_ours and not any(Journal(plan.folder, plan.fingerprint)):
-                manifest.remove(plan.folder)
+            if not any(Journal(plan.folder, plan.fingerprint)):
+                manifest.withdraw(plan.folder, plan.config)
         raise
 
 
@@ -83,29 +79,26 @@ def _launch_all(plans: Sequence[Plan], launched: Sequence[DictConfig]) -> Iterat
         if error:
             log.warning("%s failed: %s", plan.folder, error)
         elif _is_last_of_its_report(plan, plans):
-            # Its job may have ended before another that added to the same report.
-            if plan.parent or folders.count(plan.folder) > 1:
+            if plan.parent or folders.count(plan.folder) > 1:  # Its job may have ended before another of its report.
                 finish(plan)
             yield plan
-    failures = [error for error in errors if error]
-    if failures:
-        raise failures[0]
+    if any(errors):
+        raise next(filter(None, errors))
 
 
 def _run_job(configs: Sequence[Config], parents: Sequence[Path | None], number: int) -> None:
     """Play one job of a sweep, in a process that a launcher started, or in the caller's own."""
     with showing_messages():
-        plan = make_plan(configs[number], here=True)
-        if parents[number]:
-            play(register(plan))
-        else:
-            list(run_all([plan]))
+        plan = register(make_plan(configs[number], here=True))
+        play(plan)
+        if not parents[number]:
+            finish(plan)
 
 
-def run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
+def _run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
     """Play each plan, and yield it when its files are written. Those of one lineup go together, so it loads once."""
-    lineups = list(map(_lineup, plans))
-    ordered = sorted(plans, key=lambda plan: lineups.index(_lineup(plan)))
+    lineups = [list(dict.fromkeys((model.id, model.dtype) for model in plan.seats)) for plan in plans]
+    ordered = [plans[number] for number in sorted(range(len(plans)), key=lambda number: lineups.index(lineups[number]))]
     with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
         for plan in ordered:
             play_missing(register(plan), pool)
@@ -118,11 +111,6 @@ def run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
 
 def _is_last_of_its_report(plan: Plan, plans: Sequence[Plan]) -> bool:
     return not plan.parent or plan is [peer for peer in plans if peer.parent == plan.parent][-1]
-
-
-def _lineup(plan: Plan) -> list[tuple[object, ...]]:
-    """The models of a plan, however many seats each takes."""
-    return list(dict.fromkeys((model.id, model.dtype) for model in plan.seats))
 
 
 def register(plan: Plan, from_folder: Sequence[Config] | None = None) -> Plan:
@@ -152,18 +140,10 @@ def finish(plan: Plan) -> None:
     if plan.config.shards > 1:
         return
     if not plan.has_precision:
-        _warn_of_other_games(plan)
+        asked, held = sum(plan.cells.values()), sum(with_due_games(RunFolder.open(plan.folder)).cells.values())
+        if held > asked:
+            log.warning("%s", f"the report covers the whole folder: {held:,} games, not only this command's {asked:,}.")
     report.write_results(plan.report_folder)
-
-
-def _warn_of_other_games(plan: Plan) -> None:
-    stored = manifest.read_played(plan.folder)
-    asked, held = sum(plan.cells.values()), sum(stored.cells.values())
-    if held > asked:  # Some of those may only be caps.
-        held = sum(with_due_games(RunFolder.of(plan.folder, stored)).cells.values())
-    if held > asked:
-        counts = f"{held:,} games, not only this command's {asked:,}"
-        log.warning("the report covers the whole folder: %s.", counts)
 
 
 def play_missing(plan: Plan, pool: EnginePool) -> None:
@@ -177,39 +157,26 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
         return
     if not os.access(plan.folder, os.W_OK):  # Known before the weights load, which can take an hour.
         raise UserError(f"{plan.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
-    total, done = _decisions(shard)
+    total, done = shard.decisions()
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
     models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine, config.sampler), strict=True))
-    details = _engine_details(plan, models, first_move_noise(shard.run, models, total))
-    caveats = [*plan.caveats, *caveats_at_start(shard.run, models)]
-    header = {"shard": config.shard, "shards": config.shards, "engines": details, "caveats": caveats}
-    header |= describe_play(config, corrected=bool(plan.corrections))
-    if 0 in models and not plan.seats[0].url and (folder := hub.folder_at_hand(plan.seats[0])):
-        header["parameters"] = weights.count_parameters(folder, plan.specs[0].checkpoint.architecture)
-    deciding = decisions_a_round(config)
-    while True:
+    header, most = _header(plan, shard.run, models, total), MOST_SEATS // config.game.seat_count
+    while any(shard.unfinished()):
         # A writer continues the journal as it was indexed, so each look at the intervals starts a new file.
-        with JournalWriter(shard.run.journal, header) as journal, progress(total, done, "decisions") as bar:
+        with JournalWriter(shard.run.journal, header) as journal, progress(*shard.decisions(), "decisions") as bar:
+            record = partial(_record, journal, bar.update, config, decisions_a_round(config))
             games = map(shard.run.game, shard.unfinished())
-            record = partial(_record, journal, bar.update, config, deciding)
-            most = MOST_SEATS // config.game.seat_count
             run_async(play_games(games, seat_players(config, models), record, most, caches(plan, models)))
-        if not shard.refresh():
+        if not plan.has_precision:
             return
-        total, done = _decisions(shard)
+        shard.refresh()
 
 
 def _record(journal: JournalWriter, count: Callable[[int], object], config: Config, seats: int, game: Game) -> None:
-    journal.append(game.key, game.round - 1, game.last_round, game.state.ended_early)
-    unplayed = game_length(config, game.key) - game.length if game.state.ended_early else 0
+    journal.append(game.key, game.round - 1, game.last_round, game.ended_early)
+    unplayed = game_length(config, game.key) - game.length if game.ended_early else 0
     count((1 + unplayed) * seats)
-
-
-def _decisions(shard: ShardGames) -> tuple[int, int]:
-    """How many decisions are due, and how many of them are made."""
-    run, players = shard.run, decisions_a_round(shard.run.config)
-    return sum(map(run.length, shard.games())) * players, sum(map(run.journal.length, shard.games())) * players
 
 
 def caches(plan: Plan, models: Mapping[int, LanguageModel]) -> list[Cache]:
@@ -224,19 +191,21 @@ def caches(plan: Plan, models: Mapping[int, LanguageModel]) -> list[Cache]:
     ]
 
 
-def _engine_details(
-    plan: Plan, models: Mapping[int, LanguageModel], noise: Mapping[LanguageModel, float]
-) -> list[dict[str, Any]]:
-    """How each seat is played. The last entry stands for all the seats that follow it."""
-    seats = []
+def _header(plan: Plan, run: RunFolder, models: Mapping[int, LanguageModel], decisions: int) -> Header:
+    """What the journal records of a start. The last of its `engines` stands for all the seats that follow."""
+    config, engines, noise = plan.config, [], first_move_noise(run, models, decisions)
     for seat, settings in enumerate(plan.seats):
         model = models.get(seat)
-        details: dict[str, Any] = {"model": settings.name, **(model.engine.details if model else _SCRIPTED)}
+        engines.append({"model": settings.name, **(model.engine.details if model else _SCRIPTED)})
         if model and plan.specs[seat].checkpoint.runs_own_code:
-            details["own_code"] = True
+            engines[seat]["own_code"] = True
         if model and model in noise:
-            details["batch_noise"] = noise[model]
-        seats.append(details)
-    while len(seats) > 1 and seats[-2] == seats[-1]:
-        seats.pop()
-    return seats
+            engines[seat]["batch_noise"] = noise[model]
+    while len(engines) > 1 and engines[-2] == engines[-1]:
+        engines.pop()
+    caveats = [*plan.caveats, *caveats_at_start(run, models)]
+    header = {"shard": config.shard, "shards": config.shards, "engines": engines, "caveats": caveats}
+    header |= {"played": treatment(config), "sampler": config.sampler, "corrected": bool(plan.corrections)}
+    if 0 in models and not plan.seats[0].url and (folder := hub.folder_at_hand(plan.seats[0])):
+        header["parameters"] = weights.count_parameters(folder, plan.specs[0].checkpoint.architecture)
+    return header

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,42 +24,57 @@ from pgg_local.play.prompts import Prompts
 from pgg_local.reporting.exports import csv
 from pgg_local.reporting.words import counted, listed
 from pgg_local.store import manifest, tables
-from pgg_local.store.folder import HUMANS, ImportedFolder, run_name, write_import
-from pgg_local.store.tables import GameRows, Record
-from pgg_local.workflows.humans.groups import Group, by_study, read_groups
-from pgg_local.workflows.humans.sheet import Row, Sheet, read_sheet
+from pgg_local.store.folder import HUMANS, ImportedFolder, run_name
+from pgg_local.store.tables import GameRows, Record, StoredGame, run_columns
+from pgg_local.workflows.humans.groups import read_games
+from pgg_local.workflows.humans.sheet import Sheet, read_sheet
 
 # What a table holds of people's moves. An import's hash is taken over these, so a further one makes it another import.
 _RULE_COLUMNS = ("multiplier", "endowment", "rounds", "players", "variations")
-_TURN_COLUMNS = ("round", "seat", "disposition", "finished", "contribution")
+_TURN_COLUMNS = ("condition", "pairing", "game", "length", "round", "seat", "disposition", "finished", "contribution")
 _DECISION_COLUMNS = (*_TURN_COLUMNS, "pool", "gain", "total", "punishment_sent", "punishment_received")
 _ACTION_COLUMNS = (*_TURN_COLUMNS, "stage", "target", "target_contribution", "value")
-_STRANGER_COLUMNS = ("role", "group", "belief")
+_STRANGER_COLUMNS = (*_DECISION_COLUMNS, "role", "group", "belief")
 _OF_PEOPLE: Record = {"wording": "lab", "decoding": HUMAN, "model": PEOPLE, "estimator": "plain"}
 _OF_PEOPLE |= dict.fromkeys(("scripted", "truncated", "failed", "forced_close"), False)
+_TURN = ["study", "game", "round", "seat"]
 # The data of the published experiments settle neither of these.
 _OPEN_RULES = ("punish.capped", "feedback")
 # Stata's floats, and files that keep six significant digits, are off by less than this.
 _LEAST_TOLERANCE = 0.001
 _MOST_ENDOWMENT = 100
-_STAGES = ("believe", "contribute", "pay_belief", "punish")
 
 
-class PersonRound(NamedTuple):
-    """What one person did in a round. `points` are its punishments, by the target's seat."""
+class LabGame(NamedTuple):
+    """The rounds of a game that people played, and the seats of each group in each of them."""
 
-    contribution: int
-    belief: int | None
-    points: Mapping[int, int]
+    rounds: list[Round]
+    groups: list[list[list[int]]]
+
+    def matching(self, round: int) -> list[list[int]]:
+        return self.groups[round - 1]
 
 
-class _SettledGame(NamedTuple):
-    """A group, with its rows of each table."""
-
-    group: Group
-    decisions: list[Record]
-    actions: list[Record]
-    people: list[tuple[object, ...]]
+def lab_games(moves: Sequence[Any], points: Sequence[Any]) -> dict[tuple[str, int], LabGame]:
+    """By study and number, the games in the rows of a table of decisions and of one of punishments."""
+    value = {tuple(row[name] for name in (*_TURN, "target")): row["value"] for row in points}
+    rounds = defaultdict(list)
+    for move in sorted(moves, key=lambda move: (move["round"], move["seat"])):
+        rounds[move["study"], move["game"], move["round"]].append(move)
+    games = {(study, game): LabGame([], []) for study, game, _ in rounds}
+    for (study, game, round), seats in rounds.items():
+        numbers = [move.get("group") or 0 for move in seats]
+        groups = [[seat for seat, own in enumerate(numbers) if own == number] for number in range(max(numbers) + 1)]
+        played: dict[str, list[Decision]] = defaultdict(list, pay_belief=[NOT_ASKED] * len(seats))
+        for seat, move in enumerate(seats):
+            aimed = [value.get((study, game, round, seat, other)) for other in places(groups[numbers[seat]], seat)]
+            choices = [Choice(given, target=place) for place, given in enumerate(aimed) if given is not None]
+            played["punish"].append(Decision(tuple(choices)))
+            played["contribute"].append(Decision((Choice(move["contribution"]),)))
+            played["believe"].append(NOT_ASKED if move.get("belief") is None else Decision((Choice(move["belief"]),)))
+        games[study, game].rounds.append(played)
+        games[study, game].groups.append(groups)
+    return games
 
 
 def human_config(game: Mapping[str, Any], keys: Sequence[str] = ()) -> Config:
@@ -67,12 +84,16 @@ def human_config(game: Mapping[str, Any], keys: Sequence[str] = ()) -> Config:
     return compose(["study=ingroup", f"conditions=[{','.join(conditions)}]", *rules, *keys])
 
 
-def prompts_by_game(study: Mapping[str, Any], keys: Sequence[str] = ()) -> list[Prompts]:
+def study_config(study: Record, keys: Sequence[str] = ()) -> Config:
+    """The config of an imported study's first game."""
+    return human_config(study["game"] | {"population": study.get("populations", [None])[0]}, keys)
+
+
+def prompts_by_game(config: Config, study: Record) -> list[Prompts]:
     """For each game of an imported study, its rules and texts. Those of strangers have the size of its population."""
-    if "populations" not in study:
-        return [Prompts(human_config(study["game"], keys))] * int(study["games"])
-    sizes = study["populations"]
-    by_size = {size: Prompts(human_config(study["game"] | {"population": size}, keys)) for size in set(sizes)}
+    sizes = study.get("populations", [None] * study["games"])
+    games = {size: config.game.model_copy(update={"population": size}) for size in sizes}
+    by_size = {size: Prompts(config.model_copy(update={"game": game})) for size, game in games.items()}
     return [by_size[size] for size in sizes]
 
 
@@ -85,129 +106,90 @@ def import_humans(
 ) -> Record:
     """Write the games in a file as the run folder `out`, and return what its run.json says of them.
 
-    `stated` has the `game.*` keys that the user gave, and `columns` the names that the user gave for some columns.
+    The user gave the `game.*` keys that are `stated`, the names of some `columns`, and the `worksheet`.
     """
     human_config(published().rules | dict(stated))  # So that a rule is refused before a move that breaks it.
-    sheet = read_sheet(path, columns or {}, worksheet)
-    rules = LabRules(sheet, stated)
-    groups = read_groups(sheet, rules.values["endowment"], rules.values["punish.most"])
-    rules.check_against(groups)
-    studies: dict[str, Record] = {}
-    games: list[_SettledGame] = []
-    for study, members in by_study(groups).items():
-        studies[study] = {"games": len(members), "game": rules.game(members)}
-        if members[0].meetings:
-            studies[study]["populations"] = [len(group.players) for group in members]
-        games += _settle(study, prompts_by_game(studies[study]), members)
-    rules_used = [rules.describe(name, study["game"]) for name, study in studies.items()]
-    notes = [*_columns_used(sheet), *sheet.notes, *rules_used, _check_payoffs(sheet, games, rules_used)]
-    decisions = [row for settled in games for row in settled.decisions]
-    actions = [row for settled in games for row in settled.actions]
-    people = [person for settled in games for person in settled.people]
-    digest = hashlib.sha256(json.dumps([studies, people, decisions, actions], sort_keys=True).encode()).hexdigest()
-    source = {"kind": HUMANS, **_description(sheet, studies), "sha256": digest, "studies": studies}
-    source |= {"games": len(groups), "decisions": len(decisions), "notes": notes}
+    try:
+        sheet = read_sheet(path, columns or {}, worksheet)
+        rules = _LabRules(sheet, stated)
+        rows, points = read_games(sheet, rules.values["endowment"], rules.values["punish.most"])
+        studies = rules.studies(rows)
+        decisions, actions = _settle(studies, rows, points)
+        rules_used = [rules.describe(name, study["game"]) for name, study in studies.items()]
+        notes = [*_columns_used(sheet), *sheet.notes, *rules_used, _check_payoffs(sheet, rows, decisions, rules_used)]
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    seats = rows.drop_duplicates(["title", "seat"]).sort_values(["strangers", "punishes", "game", "seat"])
+    people = seats.assign(group=seats["name"], city=seats["city"].astype(object).where(seats["city"] != "", None))
+    people = people[["study", "game", "seat", "group", "player", "city"]]
+    content = json.dumps([studies, people.to_numpy().tolist(), decisions, actions], sort_keys=True)
+    source = {
+        "kind": HUMANS,
+        **_description(path, sheet, studies),
+        "sha256": hashlib.sha256(content.encode()).hexdigest(),
+    }
+    source |= {"studies": studies, "games": rows["title"].nunique(), "decisions": len(decisions), "notes": notes}
     other = next(out.glob("[!.]*"), None)
     if other and not manifest.exists(out):
         raise UserError(f"{out} holds {other.name} but is not a run folder. Choose a new or empty --out.")
     folder = ImportedFolder(out, source)
-    parquet = {
-        tables.IMPORTED_DECISIONS: pa.Table.from_pylist(decisions, folder.decision_schema),
-        tables.IMPORTED_ACTIONS: pa.Table.from_pylist(actions, folder.action_schema),
-    }
-    participants = pd.DataFrame(people, columns=["study", "game", "seat", "group", "player", "city"])
-    write_import(out, source, parquet, {"participants.csv": csv(participants)})
+    parquet = {tables.IMPORTED_DECISIONS: pa.Table.from_pylist(decisions, folder.decision_schema)}
+    parquet[tables.IMPORTED_ACTIONS] = pa.Table.from_pylist(actions, tables.ACTIONS)
+    folder.write(parquet, {"participants.csv": csv(people)})
     return source
 
 
 def _columns_used(sheet: Sheet) -> Iterator[str]:
     if sheet.is_dryad:
         return
-    names = [name if name == role else f"{name} as {role}" for role, name in sheet.rows[0].columns.items()]
+    names = [name if name == role else f"{name} as {role}" for role, name in sheet.columns.items()]
     yield f"Columns read: {', '.join(names)}."
-    if sheet.unread():
-        yield f"These columns are not read: {', '.join(sheet.unread())}."
+    if sheet.unread:
+        yield f"These columns are not read: {', '.join(sheet.unread)}."
 
 
-def _rounds(group: Group) -> list[Round]:
-    rounds, names = [], group.players
-    for number, round in enumerate(group.rounds, 1):
-        moves = {
-            seat: PersonRound(
-                group.contributions[round, names[seat]],
-                group.beliefs.get((round, names[seat])),
-                {other: group.points[round, names[seat], names[other]] for other in seats if other != seat}
-                if group.punishes
-                else {},
-            )
-            for seats in group.matching(number)
-            for seat in seats
-        }
-        rounds.append(as_round(moves, group.matching(number)))
-    return rounds
-
-
-def as_round(moves: Mapping[int, PersonRound], groups: Sequence[Sequence[int]]) -> Round:
-    """What the people did in a round, by seat, as the decisions of its stages. One that was not played has none."""
-    played: dict[str, list[Decision]] = {stage: [NOT_ASKED] * len(moves) for stage in _STAGES}
-    for group in groups:
-        for seat in group:
-            contribution, belief, points = moves[seat]
-            aimed = [(place, other) for place, other in enumerate(places(group, seat)) if other in points]
-            played["contribute"][seat] = Decision((Choice(contribution),))
-            played["punish"][seat] = Decision(tuple(Choice(points[other], target=place) for place, other in aimed))
-            if belief is not None:
-                played["believe"][seat] = Decision((Choice(belief),))
-    return played
-
-
-def _settle(study: str, prompts: Sequence[Prompts], groups: Sequence[Group]) -> Iterator[_SettledGame]:
-    builders = {texts: GameRows(texts) for texts in prompts}
-    for number, (texts, group) in enumerate(zip(prompts, groups, strict=True)):
-        config, builder, rounds = texts.config, builders[texts], _rounds(group)
-        key = GameKey(HUMAN, "N" * config.game.players, config.wordings[0], number)
-        shared = key._asdict() | _select(tables.run_columns(config), _RULE_COLUMNS) | _OF_PEOPLE
-        shared |= {"study": study, "lineup": lineup([PEOPLE] * config.game.players), "length": len(rounds)}
-        columns: Sequence[str] = _DECISION_COLUMNS
-        if group.meetings:
-            builder, columns = GameRows(texts, group.matching), (*columns, *_STRANGER_COLUMNS)
-        decisions = [_select(row, columns) for row in builder.decisions(key, rounds, len(rounds))]
-        punishments = [row for row in builder.actions(key, rounds, len(rounds)) if row["stage"] == "punish"]
-        actions = [_select(row, _ACTION_COLUMNS) for row in punishments]
-        yield _SettledGame(
-            group,
-            decisions=[shared | row | {"city": group.city} for row in decisions],
-            actions=[shared | row | {"target_has_own_name": False} for row in actions],
-            people=[(study, number, seat, group.name, name, group.city) for seat, name in enumerate(group.players)],
-        )
+def _settle(studies: Record, rows: pd.DataFrame, points: pd.DataFrame) -> tuple[list[Record], list[Record]]:
+    """The rows of the tables of decisions and of actions, with the gains that the rules give."""
+    moves = rows.drop_duplicates("turn").to_dict("records")
+    games = lab_games(moves, points[[*_TURN, "target", "value"]].to_dict("records"))
+    cities, builder = rows.groupby(["study", "game"])["city"].first(), cache(GameRows)
+    decisions, actions = [], []
+    for name, study in studies.items():
+        columns = _STRANGER_COLUMNS if "populations" in study else _DECISION_COLUMNS
+        players = study["game"]["players"]
+        for number, prompts in enumerate(prompts_by_game(study_config(study), study)):
+            played, key = games[name, number], GameKey(HUMAN, "N" * players, prompts.config.wordings[0], number)
+            game = StoredGame(key, played.rounds, len(played.rounds), played.matching)
+            shared = _select(run_columns(prompts.config), _RULE_COLUMNS) | _OF_PEOPLE
+            shared |= {"study": name, "lineup": lineup([PEOPLE] * players)}
+            city = {"city": cities[name, number] or None}
+            decisions += [shared | _select(row, columns) | city for row in builder(prompts).decisions(game)]
+            punishments = [row for row in builder(prompts).actions(game) if row["stage"] == "punish"]
+            actions += [shared | _select(row, _ACTION_COLUMNS) | {"target_has_own_name": False} for row in punishments]
+    return decisions, actions
 
 
 def _select(row: Record, columns: Sequence[str]) -> Record:
     return {name: row.get(name) for name in columns}
 
 
-def _description(sheet: Sheet, studies: Mapping[str, Record]) -> Record:
+def _description(path: Path, sheet: Sheet, studies: Mapping[str, Record]) -> Record:
     """The words with which a report names and credits the games."""
-    credit = run_name(sheet.path)
-    title = f"The human games in {credit}"
+    credit, title = run_name(path), f"The human games in {run_name(path)}"
     if sheet.is_dryad:
         credit, title = published().credit, "The human games of Herrmann, Thöni and Gächter"
     elif sheet.is_fischbacher:
         credit, title = published().strangers.credit, "The human games of Fischbacher and Gächter"
     sentences = [f"We reanalysed games that people played, from {credit}."]
-    for study, description in studies.items():
-        game, games = description["game"], description["games"]
-        who = f"{study.replace('_', ' ').capitalize()}, {counted(games, 'fixed group')} of {game['players']}"
-        if "populations" in description:
-            sizes = listed(map(str, sorted(set(description["populations"]))), "or")
-            who = (
-                f"In groups of {game['players']} that changed between rounds, {counted(games, 'population')} of {sizes}"
-            )
-        sentences.append(
-            f"{who} played {game['rounds']} rounds of {game['endowment']} points with a multiplier of "
-            f"{game['multiplier']:g}."
-        )
-        if "populations" in description:
+    for name, study in studies.items():
+        game, games, sizes = study["game"], study["games"], sorted(set(study.get("populations", ())))
+        who = f"{name.replace('_', ' ').capitalize()}, {counted(games, 'fixed group')} of {game['players']}"
+        if sizes:
+            who = f"In groups of {game['players']} that changed between rounds, {counted(games, 'population')}"
+            who += f" of {listed(map(str, sizes), 'or')}"
+        sentences.append(f"{who} played {game['rounds']} rounds of {game['endowment']} points")
+        sentences.append(f"with a multiplier of {game['multiplier']:g}.")
+        if sizes:
             sentences.append("A whole population counts as one game.")
         if "believe" in game["stages"]:
             sentences.append("Each player also guessed the others' mean contribution. Any pay for that is left out.")
@@ -221,46 +203,40 @@ def _description(sheet: Sheet, studies: Mapping[str, Record]) -> Record:
     return {"title": title, "credit": credit, "methods": methods, "public": sheet.is_dryad or sheet.is_fischbacher}
 
 
-class LabRules:
-    """Each rule comes from a column of the file, from an option, or else from the published experiment."""
+class _LabRules:
+    """An option, a published experiment and a column may each give a rule, and must agree. Any other is assumed."""
 
     def __init__(self, sheet: Sheet, stated: Mapping[str, Any]) -> None:
         self._sheet, self._stated = sheet, stated
         known = published().strangers.rules if sheet.is_fischbacher else published().rules
-        self.values = published().rules | known | dict(stated)
-        self._origins = dict.fromkeys(stated, "given")
+        self.values, self._origins = published().rules | known | dict(stated), dict.fromkeys(stated, "given")
         if sheet.is_dryad or sheet.is_fischbacher:
-            self._fix_published_rules(known)
-        if row := self._constant("endowment"):
-            endowment = row.decimal("endowment")
-            if endowment % 1 or not 1 <= endowment <= _MOST_ENDOWMENT:
-                raise UserError(
-                    f"{sheet.path}: {row.quote('endowment')}, not a whole number from 1 to {_MOST_ENDOWMENT}."
-                )
-            self._take("endowment", int(endowment), row, "endowment")
-        if row := self._constant("multiplier"):
-            self._take("multiplier", float(row.decimal("multiplier")), row, "multiplier")
+            for key in known.keys() - _OPEN_RULES:
+                self._take(key, known[key], "published")
+        sheet.wholes("endowment", _MOST_ENDOWMENT, where=sheet.has("endowment"))
+        for role, kind in (("endowment", int), ("multiplier", float)):
+            if sheet.has(role).any():
+                self._take(role, kind(self._constant(role)), f"column {sheet.columns[role]}")
 
-    def check_against(self, groups: Sequence[Group]) -> None:
-        """Refuse an option that these games have no use for."""
-        punishing = [group.punishes for group in groups]
-        if not any(punishing) and any(key.startswith("punish.") for key in self._stated):
-            raise UserError(
-                f"{self._sheet.path} holds no punishment. Add the columns target and punishment, "
-                "or leave out its terms."
-            )
-        if all(punishing) and self.values["feedback"] == "pool":
+    def studies(self, rows: pd.DataFrame) -> dict[str, Record]:
+        """For each study, its number of games, its `game.*` keys, and the sizes of any populations."""
+        if not rows["punishes"].any() and any(key.startswith("punish.") for key in self._stated):
+            raise UserError("it holds no punishment. Add the columns target and punishment, or leave out its terms.")
+        if rows["punishes"].all() and self.values["feedback"] == "pool":
             raise UserError("a player who punishes sees what each other gave. Leave out --feedback.")
-
-    def game(self, groups: Sequence[Group]) -> dict[str, Any]:
-        """The `game.*` keys of groups that are all of one size and length, and all with or without punishment."""
-        players, first = groups[0].size, ["believe"] if groups[0].beliefs else []
-        self._take_mpcr(players)
-        game = self.values | {"players": players, "rounds": len(groups[0].rounds)}
-        if groups[0].punishes:
-            game["stages"] = [*first, "contribute", "punish"]
-            return {key: value for key, value in game.items() if key != "feedback"}
-        return {key: value for key, value in game.items() if "." not in key} | {"stages": [*first, "contribute"]}
+        studies = {}
+        for (strangers, punishes, name), study in rows.groupby(["strangers", "punishes", "study"]):
+            players, sizes = study.groupby("meeting")["seat"].nunique().max(), study.groupby("game")["seat"].nunique()
+            self._take_mpcr(int(players))
+            first = ["believe"] if study["belief"].notna().any() else []
+            game = self.values | {"players": int(players), "rounds": int(study["round"].max())}
+            game["stages"] = [*first, "contribute", "punish"] if punishes else [*first, "contribute"]
+            unused = "feedback" if punishes else "punish."
+            game = {key: value for key, value in game.items() if not key.startswith(unused)}
+            studies[str(name)] = {"games": len(sizes), "game": game}
+            if strangers:
+                studies[str(name)]["populations"] = sizes.tolist()
+        return studies
 
     def describe(self, study: str, game: Mapping[str, Any]) -> str:
         """A sentence with each rule of a game, and where it came from."""
@@ -271,91 +247,55 @@ class LabRules:
                 rules.append(f"{key.removeprefix('punish.')} {shown} ({self._origins.get(key, 'assumed')})")
         return f"Rules {study.replace('_', ' ')}: {', '.join(rules)}."
 
-    def _fix_published_rules(self, rules: Mapping[str, Any]) -> None:
-        file = "the Dryad file" if self._sheet.is_dryad else "the file of Fischbacher and Gächter"
-        for key, value in rules.items():
-            if key in _OPEN_RULES:
-                continue
-            if self.values[key] != value:
-                flag = key.removeprefix("punish.")
-                raise UserError(f"{self._sheet.path} is {file}, whose rules are known. Leave out --{flag}.")
-            self._origins[key] = "published"
-
-    def _constant(self, role: str) -> Row | None:
-        """A row that states a rule, if any does. All such rows must agree."""
-        rows = self._sheet.filled(role)
-        values = _numbers(self._sheet, rows, role)
-        differing = [row for row, value in zip(rows, values, strict=True) if value != values[0]]
-        if differing:
+    def _constant(self, role: str) -> float:
+        """The rule in a column, on which all rows that have it must agree."""
+        values = self._sheet.numbers(role).drop_duplicates()
+        if len(values) > 1:
+            quotes = ", and ".join(self._sheet.quote(role, row) for row in values.index[:2])
             raise UserError(
-                f"{self._sheet.path}: {rows[0].quote(role)}, and {differing[0].quote(role)}. An import has one {role} "
-                "for all players and rounds. If it differs between groups, import each kind from a file of its own."
+                f"{quotes}. An import has one {role} for all players and rounds. If it differs between groups, import "
+                "each kind from a file of its own."
             )
-        return rows[0] if rows else None
+        return float(values.iloc[0])
 
-    def _take(self, key: str, value: float, row: Row, role: str) -> None:
+    def _take(self, key: str, value: object, origin: str) -> None:
         if key in self._origins and self.values[key] != value:
+            flag = key.removeprefix("punish.")
             raise UserError(
-                f"{self._sheet.path}: {row.quote(role)}, which does not fit the {key} {self.values[key]:g} "
-                f"({self._origins[key]}). Leave out --{key}, or leave the column unread with --column {role}=."
+                f"{value} ({origin}) does not fit the {flag} {self.values[key]} ({self._origins[key]}). "
+                f"Leave out --{flag}, or leave a column unread, as with --column mpcr=."
             )
-        self.values[key], self._origins[key] = value, f"column {row.columns[role]}"
+        self.values[key], self._origins[key] = value, origin
 
     def _take_mpcr(self, players: int) -> None:
         """The marginal per capita return is the multiplier over the players. A file may round it, as 0.53 for 1.6/3."""
-        row = self._constant("mpcr")
-        if row is None:
-            return
-        mpcr = row.decimal("mpcr")
-        fits_known_multiplier = "multiplier" in self._origins and (
-            abs(self.values["multiplier"] / players - float(mpcr)) <= min(_tolerance([mpcr]), 0.005)
-        )
-        if not fits_known_multiplier:
-            self._take("multiplier", float(mpcr * players), row, "mpcr")
+        if self._sheet.has("mpcr").any():
+            mpcr = self._constant("mpcr")
+            is_rounded = abs(self.values["multiplier"] / players - mpcr) <= min(_tolerance([mpcr]), 0.005)
+            if not (is_rounded and "multiplier" in self._origins):
+                self._take("multiplier", float(Decimal(str(mpcr)) * players), f"column {self._sheet.columns['mpcr']}")
 
 
-def _check_payoffs(sheet: Sheet, games: Sequence[_SettledGame], rules: Sequence[str]) -> str:
-    """Refuse a file whose payoffs are neither our gains nor their running totals, and else say what was checked.
-
-    `rules` describes how the games were settled.
-    """
-    rows, decisions = [], []
-    for game in games:
-        group = game.group
-        for decision in game.decisions:
-            for row in group.rows[group.rounds[decision["round"] - 1], group.players[decision["seat"]]]:
-                if row.has("payoff"):
-                    rows.append(row)
-                    decisions.append(decision)
-    payoffs = _numbers(sheet, rows, "payoff")
-    if not any(payoffs):  # oTree exports a payoff of 0 where an app sets none.
+def _check_payoffs(sheet: Sheet, rows: pd.DataFrame, decisions: list[Record], rules: Sequence[str]) -> str:
+    """Refuse a file whose payoffs are neither our gains under `rules` nor their totals. Else say what was checked."""
+    payoffs = sheet.numbers("payoff")
+    if not payoffs.any():  # oTree exports a payoff of 0 where an app sets none.
         return "The gains are not checked, since no column of payoffs was found, or it holds nothing but 0."
-    tolerance, column = _tolerance(payoffs), rows[0].columns["payoff"]
-
-    def mismatches(outcome: str) -> list[int]:
-        errors = [abs(float(payoff) - decision[outcome]) for payoff, decision in zip(payoffs, decisions, strict=True)]
-        return [index for index, error in enumerate(errors) if error > tolerance + 1e-9]
-
-    wrong = mismatches("gain")
-    if wrong and mismatches("total"):
-        first = min(wrong, key=lambda index: rows[index].number)
+    settled = pd.DataFrame(decisions).set_index(_TURN)[["gain", "total"]]
+    ours, tolerance = rows.join(settled, on=_TURN).loc[payoffs.index, ["gain", "total"]], _tolerance(payoffs)
+    is_wrong = ours.sub(payoffs, axis=0).abs() > tolerance + 1e-9
+    wrong = ours["gain"][is_wrong["gain"]]
+    if is_wrong.any().all():
         raise UserError(
-            f"{sheet.path}: {rows[first].quote('payoff')}, where these rules give {decisions[first]['gain']:g}, and "
-            f"{len(wrong):,} of {len(rows):,} rows differ. {' '.join(rules)} Give the lab's rules as options (see "
-            f"--help). If {column} is not the round's gain in points, give --column payoff=NAME, or no NAME for none."
+            f"{sheet.quote('payoff', wrong.index[0])}, where these rules give {wrong.iloc[0]:g}, and {len(wrong):,} of "
+            f"{len(ours):,} rows differ. {' '.join(rules)} Give the lab's rules as options (see --help). If "
+            f"{payoffs.name} is not the round's gain in points, give --column payoff=NAME, or no NAME for none."
         )
-    outcome = "running totals" if wrong else "gains"
-    return f"The {outcome} agree with the column {column} in all {len(rows):,} rows that have it, within {tolerance:g}."
+    checked = f"{'running totals' if len(wrong) else 'gains'} agree with the column {payoffs.name}"
+    return f"The {checked} in all {len(ours):,} rows that have it, within {tolerance:g}."
 
 
-def _numbers(sheet: Sheet, rows: Sequence[Row], role: str) -> list[Decimal]:
-    try:
-        return [row.decimal(role) for row in rows]
-    except ValueError as error:
-        raise UserError(f"{sheet.path}: {error}. Correct it, or leave it unread with --column {role}=.") from None
-
-
-def _tolerance(values: Sequence[Decimal]) -> float:
+def _tolerance(values: Iterable[float]) -> float:
     """What rounding may have changed in a column: half of the last decimal place that any of its values uses."""
     shortened = [Decimal(f"{value:.6g}").normalize() for value in values]  # A float stores 19.8 as 19.79999923.
     places = max(0, *(-int(value.as_tuple().exponent) for value in shortened))

@@ -1,13 +1,14 @@
-"""A lab's table, as a spreadsheet, Stata or oTree saved it, and which of its columns holds what."""
+"""A lab's table, as a spreadsheet, Stata or oTree saved it: which column holds what, and the values in its cells."""
 
 import csv
 import io
 import itertools
 import json
+import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from pgg_local.errors import UserError, first_line, suggest
+
+log = logging.getLogger(__name__)
 
 #: What a column can hold, and the names that it is found by, the likeliest first. Case and punctuation do not count.
 ROLES = {
@@ -36,112 +39,114 @@ ROLES = {
     "mpcr": ("mpcr",),
     "payoff": ("profit", "payoff", "gain", "earnings", "income"),
 }
-REQUIRED = ("group", "round", "player", "contribution")
-DRYAD = ("groupid", "subjectid", "p", "city", "period", "senderscontribution", "otherscontribution", "punishment")
-# The columns by which the file of Fischbacher and Gächter is known.
+_REQUIRED = ("group", "round", "player", "contribution")
+# The columns by which the two published files are known.
+_DRYAD = ("groupid", "subjectid", "p", "city", "period", "senderscontribution", "otherscontribution", "punishment")
 _FISCHBACHER = ("idsess", "idsubj", "idtyp", "group", "period", "belief", "contribution", "otherscontrib", "b0", "b20")
-
 _DRYAD_ROLES = {"group": "groupid", "round": "period", "player": "subjectid", "contribution": "senderscontribution"}
 _TEXT_ROLES = ("group", "player", "session", "city", "target", "p")
 # oTree puts the owner of a field before its name. Only these roles may belong to more than one player.
 _SHARED_ROLES = ("round", "city", "endowment", "multiplier", "mpcr")
 _PLAYER_PREFIXES, _SHARED_PREFIXES = ("", "player."), ("", "player.", "group.", "subsession.", "session.config.")
-_OTREE_WIDE_COLUMN = re.compile(r"\w+\.\d+\.player\.\w+")
 # The points on one target, as in punish_2, punishment2, player.punish_p2 or z-Tree's Punish[2]. Its role is "target 2".
 _TARGET_COLUMN = re.compile(r"(?:player\.?)?punish(?:ment)?[\s._]?(?:p|player|to)?[\s._\[]?(\d+)\]?")
-# Each line of a z-Tree file starts with the session, the treatment's number and the name of its table.
-_ZTREE_HEADERS = (["globals", "Period"], ["subjects", "Period"])
-_MOST_TITLE_ROWS = 20
-_WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2}|\.0+)?", re.ASCII)
-_DECIMAL = re.compile(r"[-+]?\d{0,9}[.,]?\d{1,20}(?:[eE][-+]?\d{1,2})?", re.ASCII)
 # How spreadsheets, Stata, z-Tree, R and pandas write a cell that has no value.
 _EMPTY = ("", ".", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
 _ROWS_IN_A_CELL = re.compile(r"[\r\n][^\s,;]+([,;\t])[^\s,;]+\1[^\s,;]+\1")
 _ZIP, _OLD_WORKBOOK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_MOST_TITLE_ROWS = _MOST_PROBLEMS_SHOWN = 20
 
 #: The cells of each line of a table, after the number that a spreadsheet or Stata shows beside it.
 Lines = list[tuple[int, list[str]]]
 
 
-class Row(NamedTuple):
-    """A row of a table. Its methods take a role, and raise a `ValueError` that names the row and the column."""
+def refuse(problems: Iterable[str]) -> None:
+    """Stop if there are any `problems`. All of one kind are reported at once."""
+    problems = list(problems)
+    for problem in problems[1:_MOST_PROBLEMS_SHOWN]:
+        log.warning("Also: %s.", problem)
+    if problems:
+        more = f", and {len(problems) - 1:,} more" if problems[1:] else ""
+        raise UserError(f"{problems[0]}{more}. Correct the file, or take that group out whole.")
 
-    number: int
-    #: By the name of their column, in lower case.
-    cells: Mapping[str, str]
+
+@dataclass
+class Sheet:
+    """A table's rows that are not blank. Its methods read the column of a role, and refuse bad cells `where` asked."""
+
+    #: Texts, by the row's number and the column's name in lower case.
+    cells: pd.DataFrame
     #: The name of the column for each role that the table has.
     columns: dict[str, str]
+    #: Sentences on what was assumed or left out, to which each step of the import adds.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_dryad(self) -> bool:
+        return "otherscontribution" in self.columns
+
+    @property
+    def is_fischbacher(self) -> bool:
+        return set(_FISCHBACHER) <= set(self.cells)
 
     @property
     def target_roles(self) -> list[str]:
         """The roles of the columns that hold the points on one target each."""
         return [role for role in self.columns if role.startswith("target ")]
 
-    def cell(self, role: str) -> str:
-        return self.cells.get(self.columns[role], "") if role in self.columns else ""
-
-    def has(self, role: str) -> bool:
-        return self.cell(role) not in _EMPTY
-
-    def is_nonzero(self, role: str) -> bool:
-        return self.has(role) and bool(self.cell(role).strip("0.,"))
-
-    def text(self, role: str) -> str:
-        text, column = self.cell(role), self.columns.get(role, role)
-        if not text:
-            raise ValueError(f"row {self.number} has no {column}")
-        if "\ufffd" in text:  # Legacy encodings cannot be told apart, and a wrong guess would change a name.
-            raise ValueError(f"row {self.number} has a {column} with letters that need the sheet saved as CSV UTF-8")
-        return unicodedata.normalize("NFC", text)
-
-    def name(self, role: str) -> str:
-        """The id in a cell. A column of whole numbers that has gaps is often saved as 3.0 for 3."""
-        text = self.text(role)
-        if text in _EMPTY:
-            raise ValueError(f"row {self.number} has {self.columns[role]} {text}, which stands for a missing value")
-        return re.sub(r"^(\d+)[.,]0$", r"\1", text)
-
-    def whole(self, role: str, least: int, most: int, flag: str = "") -> int:
-        """The whole number in a cell. `flag` is the option that sets `most`."""
-        match = _WHOLE.fullmatch(self.text(role))
-        if not match or not least <= int(match[1]) <= most:
-            limit = f" (see {flag})" if flag and match else ""
-            raise ValueError(f"{self.quote(role)}, not a whole number from {least} to {most}{limit}")
-        return int(match[1])
-
-    def decimal(self, role: str) -> Decimal:
-        """The number in a cell, without trailing zeros. Its decimal mark is a point or a comma."""
-        if not _DECIMAL.fullmatch(self.text(role)):
-            raise ValueError(f"{self.quote(role)}, which is not a number")
-        return Decimal(self.text(role).replace(",", ".")).normalize()
-
-    def quote(self, role: str) -> str:
-        return f"row {self.number} has {self.columns[role]} {self.cell(role)!r:.40}"
-
-
-class Sheet(NamedTuple):
-    """The rows of a table that are not blank."""
-
-    path: Path
-    rows: list[Row]
-    #: Sentences on what was assumed or left out, to which each step of the import adds.
-    notes: list[str]
-
     @property
-    def is_dryad(self) -> bool:
-        return "otherscontribution" in self.rows[0].columns
-
-    @property
-    def is_fischbacher(self) -> bool:
-        return set(_FISCHBACHER) <= self.rows[0].cells.keys()
-
-    def filled(self, role: str) -> list[Row]:
-        return [row for row in self.rows if row.has(role)]
-
     def unread(self) -> list[str]:
         """The names of the columns that have no role."""
-        names = dict.fromkeys(name for row in self.rows for name in row.cells if name)
-        return [name for name in names if name not in self.rows[0].columns.values()]
+        return [name for name in self.cells.columns if name and name not in self.columns.values()]
+
+    def __getitem__(self, role: str) -> pd.Series:
+        return self.cells[self.columns[role]] if role in self.columns else pd.Series("", self.cells.index, name=role)
+
+    def has(self, role: str) -> pd.Series:
+        return ~self[role].isin(_EMPTY)
+
+    def is_nonzero(self, role: str) -> pd.Series:
+        return self.has(role) & (self[role].str.strip("0.,") != "")
+
+    def quote(self, role: str, row: int, problem: str = "") -> str:
+        """A cell as a message names it, with its `problem` unless it is blank."""
+        name, cell = self[role].name, self[role][row]
+        return f"row {row} has {name} {cell!r:.40}{problem}" if cell else f"row {row} has no {name}"
+
+    def refuse_cells(self, role: str, where: pd.Series, problem: str) -> None:
+        refuse(self.quote(role, row, f", {problem}") for row in where.index[where])
+
+    def texts(self, role: str) -> pd.Series:
+        # Legacy encodings cannot be told apart, and a wrong guess would change a name.
+        self.refuse_cells(role, self[role].str.contains("\ufffd"), "whose letters need the sheet saved as CSV UTF-8")
+        return self[role]
+
+    def ids(self, role: str, where: pd.Series | bool = True) -> pd.Series:
+        """Ids, or "" for none. A column of whole numbers that has gaps is often saved as 3.0 for 3."""
+        self.refuse_cells(role, ~self.has(role) & where, "which stands for a missing value")
+        return self.texts(role).where(self.has(role), "").str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
+
+    def wholes(self, role: str, most: int, hint: str = "", where: pd.Series | bool = True) -> pd.Series:
+        """Whole numbers, or 0 for none."""
+        numbers = self[role].str.extract(r"^([0-9]{1,9})(?:[.,]0{1,2}|\.0+)?$")[0].astype(float)
+        self.refuse_cells(role, ~(numbers <= most) & where, f"not a whole number from 0 to {most}{hint}")
+        return numbers.fillna(0).astype(int)
+
+    def numbers(self, role: str) -> pd.Series:
+        """The numbers of the rows that have one. The decimal mark is a point or a comma."""
+        is_number = self[role].str.fullmatch(r"[-+]?[0-9]{0,9}[.,]?[0-9]{1,20}(?:[eE][-+]?[0-9]{1,2})?")
+        problem = f"which is not a number (to leave it unread, give --column {role}=)"
+        self.refuse_cells(role, self.has(role) & ~is_number, problem)
+        return self[role][is_number].str.replace(",", ".").astype(float)
+
+
+class _Header(NamedTuple):
+    """A line that may be a table's header."""
+
+    number: int
+    names: list[str]
+    #: How much it is like one: the required columns that it names and, short of all four, its width.
+    fit: tuple[int, int]
 
 
 def read_sheet(path: Path, chosen: Mapping[str, str], worksheet: str | None = None) -> Sheet:
@@ -151,66 +156,68 @@ def read_sheet(path: Path, chosen: Mapping[str, str], worksheet: str | None = No
         raise UserError(f"--column {unknown[0]}= is nothing that a column can hold. {suggest(unknown[0], ROLES)}")
     chosen = {role: name.strip().lower() for role, name in chosen.items()}
     lines = _read_lines(path, chosen, worksheet)
-    if sum(cells[2:4] in _ZTREE_HEADERS for _, cells in lines) > 1:
+    # Each line of a z-Tree file starts with the session, the treatment's number and the name of its table.
+    if sum(cells[2:4] in (["globals", "Period"], ["subjects", "Period"]) for _, cells in lines) > 1:
         raise UserError(
-            f"{path} is z-Tree's data file, which holds several tables. Save the game's rows of the table `subjects` "
+            "it is z-Tree's data file, which holds several tables. Save the game's rows of the table `subjects` "
             "under one header, without practice periods."
         )
-    header_number, header = _find_header(lines, chosen)
-    columns = _checked_columns(path, header, chosen)
-    body = [(number, cells) for number, cells in lines if number > header_number and any(cells)]
-    if not body:
-        raise UserError(f"{path} has a header and no rows. Give a table with a row for each player and round.")
-    return Sheet(path, [Row(number, _cells(path, number, header, cells), columns) for number, cells in body], [])
+    header = _find_header(lines, chosen)
+    columns, rows = _checked_columns(header.names, chosen), {}
+    for number, cells in lines:
+        if number <= header.number or not any(cells):
+            continue
+        if any(cells[len(header.names) :]):
+            raise UserError(f"row {number} has more cells than the header. Look for a stray separator.")
+        if any(map(_ROWS_IN_A_CELL.search, cells)):
+            raise UserError(f"row {number} has other rows inside a cell. Look for a stray quote.")
+        padded = itertools.zip_longest(header.names, cells[: len(header.names)], fillvalue="")
+        rows[number] = {name: unicodedata.normalize("NFC", cell) for name, cell in padded}
+    if not rows:
+        raise UserError("it has a header and no rows. Give a table with a row for each player and round.")
+    return Sheet(pd.DataFrame(list(rows.values()), list(rows)), columns)
 
 
 def _read_lines(path: Path, chosen: Mapping[str, str], worksheet: str | None) -> Lines:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a CSV, .xlsx or .dta file.") from None
+        raise UserError(f"cannot read it: {error.strerror}. Give the path of a CSV, .xlsx or .dta file.") from None
     if content.startswith(_ZIP):
-        return _workbook_lines(path, chosen, worksheet)
+        return _workbook_lines(content, chosen, worksheet)
     if content.startswith(_OLD_WORKBOOK):
-        raise UserError(f"{path} is a workbook in Excel's old format, or has a password. Save it as .xlsx or CSV.")
+        raise UserError("it is a workbook in Excel's old format, or has a password. Save it as .xlsx or CSV.")
     if worksheet is not None:
-        raise UserError(f"{path} is not a workbook. Leave out --sheet.")
+        raise UserError("it is not a workbook. Leave out --sheet.")
     if path.suffix.lower() == ".dta":
         return _stata_lines(path, chosen)
-    return _text_lines(path, content.decode(json.detect_encoding(content), "replace"), chosen)
+    return _text_lines(content.decode(json.detect_encoding(content), "replace"), chosen)
 
 
-def _text_lines(path: Path, text: str, chosen: Mapping[str, str]) -> Lines:
-    def split(delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _text_lines(text: str, chosen: Mapping[str, str]) -> Lines:
+    def split(delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         records = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
         return enumerate(([cell.strip() for cell in record] for record in records), 1)
 
-    def fit(delimiter: str) -> tuple[int, int]:
-        _, header = _find_header(list(itertools.islice(split(delimiter, strict=False), _MOST_TITLE_ROWS)), chosen)
-        return _fit(header, chosen)
-
     try:
-        # Strictly, or a quote that is never closed would take in all later rows.
-        return list(split(max(",;\t", key=fit), strict=True))
+        delimiter = max(",;\t", key=lambda delimiter: _find_header(split(delimiter), chosen).fit)
+        return list(split(delimiter, strict=True))  # Or a quote that is never closed would take in all later rows.
     except csv.Error as error:
-        raise UserError(f"{path} is not a table: {error}. Look for a quote that is never closed.") from None
+        raise UserError(f"it is not a table: {error}. Look for a quote that is never closed.") from None
 
 
-def _workbook_lines(path: Path, chosen: Mapping[str, str], worksheet: str | None) -> Lines:
+def _workbook_lines(content: bytes, chosen: Mapping[str, str], worksheet: str | None) -> Lines:
     try:
-        with path.open("rb") as file:
-            frames = pd.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+        frames = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl")
     except Exception as error:  # A damaged file raises whatever its zip or XML parser does.
-        raise UserError(f"{path} is no .xlsx workbook: {first_line(error)}. Unpack it, or save it as CSV.") from None
-    sheets = {name: _frame_lines(frame) for name, frame in frames.items()}
-    if worksheet is not None:
-        if worksheet not in sheets:
-            raise UserError(f"{path} has no sheet called {worksheet}. {suggest(worksheet, sheets)}")
-        return sheets[worksheet]
-    fits = {name: _fit(_find_header(lines, chosen)[1], chosen) for name, lines in sheets.items()}
-    complete = [name for name, (required, _) in fits.items() if required == len(REQUIRED)]
+        raise UserError(f"it is no .xlsx workbook: {first_line(error)}. Unpack it, or save it as CSV.") from None
+    if worksheet is not None and worksheet not in frames:
+        raise UserError(f"it has no sheet called {worksheet}. {suggest(worksheet, frames)}")
+    sheets = {name: _frame_lines(frame) for name, frame in frames.items() if worksheet in (None, name)}
+    fits = {name: _find_header(lines, chosen).fit for name, lines in sheets.items()}
+    complete = [name for name, (required, _) in fits.items() if required == len(_REQUIRED)]
     if len(complete) > 1:
-        raise UserError(f"{path} has games in several sheets: {', '.join(complete)}. Choose one with --sheet NAME.")
+        raise UserError(f"it has games in several sheets: {', '.join(complete)}. Choose one with --sheet NAME.")
     return sheets[max(fits, key=fits.__getitem__)]
 
 
@@ -223,7 +230,7 @@ def _stata_lines(path: Path, chosen: Mapping[str, str]) -> Lines:
         if labelled:
             frame[labelled] = pd.read_stata(path, columns=labelled, convert_dates=False)
     except Exception as error:  # A damaged file raises whatever its first bad byte leads to.
-        raise UserError(f"{path} cannot be read as a Stata file: {first_line(error)}. Export it as CSV.") from None
+        raise UserError(f"it cannot be read as a Stata file: {first_line(error)}. Export it as CSV.") from None
     return [(0, list(frame.columns)), *_frame_lines(frame)]
 
 
@@ -233,22 +240,20 @@ def _frame_lines(frame: pd.DataFrame) -> Lines:
     return list(enumerate(map(list, zip(*columns, strict=True)), 1))
 
 
-def _find_header(lines: Lines, chosen: Mapping[str, str]) -> tuple[int, list[str]]:
-    """The number and the lower-case cells of the line that is most like a header. Titles may stand above it."""
-    candidates = [(number, [cell.lower() for cell in cells]) for number, cells in lines[:_MOST_TITLE_ROWS]]
-    return max(candidates, key=lambda line: _fit(line[1], chosen), default=(0, []))
-
-
-def _fit(header: Sequence[str], chosen: Mapping[str, str]) -> tuple[int, int]:
-    """How much a line is like a header: the required columns that it names and, short of all four, its width."""
-    required = len(_match_columns(header, chosen).keys() & REQUIRED)
-    return required, 0 if required == len(REQUIRED) else sum(map(bool, header))
+def _find_header(lines: Iterable[tuple[int, list[str]]], chosen: Mapping[str, str]) -> _Header:
+    """The line that is most like a header. Titles may stand above it."""
+    candidates = []
+    for number, cells in itertools.islice(lines, _MOST_TITLE_ROWS):
+        names = [cell.lower() for cell in cells]
+        required = len(_match_columns(names, chosen).keys() & _REQUIRED)
+        candidates.append(_Header(number, names, (required, sum(map(bool, names)) if required < len(_REQUIRED) else 0)))
+    return max(candidates, key=lambda header: header.fit, default=_Header(0, [], (0, 0)))
 
 
 def _match_columns(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     """The name of the column for each role that the header has."""
-    if set(DRYAD) <= set(header):
-        return {name: name for name in (*DRYAD, "recpun") if name in header} | _DRYAD_ROLES
+    if set(_DRYAD) <= set(header):
+        return {name: name for name in (*_DRYAD, "recpun") if name in header} | _DRYAD_ROLES
     columns = {role: name for role, name in chosen.items() if name and name in header}
     free = {_letters(name): name for name in header if name not in chosen.values()}
     for role, names in ROLES.items():
@@ -257,8 +262,7 @@ def _match_columns(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str
         candidates = [free[spelling] for spelling in spellings if spelling in free]
         if candidates and role not in chosen:
             columns[role] = role if role in header and role not in chosen.values() else candidates[0]
-    matches = filter(None, map(_TARGET_COLUMN.fullmatch, header))
-    by_target = {f"target {int(match[1])}": match[0] for match in matches}
+    by_target = {f"target {int(match[1])}": match[0] for match in map(_TARGET_COLUMN.fullmatch, header) if match}
     if by_target and "target" not in columns and "punishment" not in chosen:
         columns.pop("punishment", None)  # Beside a column for each target, it can only be a total.
         columns |= by_target
@@ -270,37 +274,29 @@ def _letters(name: str) -> str:
     return re.sub(r"[\s._-]", "", name)
 
 
-def _checked_columns(path: Path, header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
+def _checked_columns(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     columns = _match_columns(header, chosen)
-    if any(map(_OTREE_WIDE_COLUMN.fullmatch, header)):
+    if any(re.fullmatch(r"\w+\.\d+\.player\.\w+", name) for name in header):
         raise UserError(
-            f"{path} is oTree's wide export, which has all rounds in one row. "
+            "it is oTree's wide export, which has all rounds in one row. "
             "On oTree's Data page, download the per-app table of the game instead."
         )
     if "senderscontribution" in header and "contribution" not in columns:
-        absent = ", ".join(name for name in DRYAD if name not in header)
-        raise UserError(f"{path} has no column called {absent}. Give the Dryad file as it was downloaded.")
-    missing = [role for role in (*REQUIRED, *filter(chosen.get, chosen)) if role not in columns]
+        absent = ", ".join(name for name in _DRYAD if name not in header)
+        raise UserError(f"it has no column called {absent}. Give the Dryad file as it was downloaded.")
+    missing = [role for role in (*_REQUIRED, *filter(chosen.get, chosen)) if role not in columns]
     if missing:
         names = ", ".join(dict.fromkeys(chosen.get(role) or role for role in missing))
         raise UserError(
-            f"{path} has no column called {names}. If it has another name, give --column {missing[0]}=NAME. "
+            f"it has no column called {names}. If that has another name, give --column {missing[0]}=NAME. "
             f"Its columns are {', '.join(filter(None, header))!r:.600}."
         )
     if ("target" in columns) != ("punishment" in columns) and "otherscontribution" not in columns:
         raise UserError(
-            f"{path} has only one of the columns target and punishment. Name the other with --column. "
+            "it has only one of the columns target and punishment. Name the other with --column. "
             "If the game had no punishment, give --column target= --column punishment=."
         )
     repeated = [name for name in columns.values() if header.count(name) > 1]
     if repeated:
-        raise UserError(f"{path} has two columns called {repeated[0]}. Rename or remove one.")
+        raise UserError(f"it has two columns called {repeated[0]}. Rename or remove one.")
     return columns
-
-
-def _cells(path: Path, number: int, header: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
-    if any(cells[len(header) :]):
-        raise UserError(f"row {number} of {path} has more cells than the header. Look for a stray separator.")
-    if any(_ROWS_IN_A_CELL.search(cell) for cell in cells):
-        raise UserError(f"row {number} of {path} has other rows inside a cell. Look for a stray quote.")
-    return dict(zip(header, cells, strict=False))
