@@ -50,10 +50,10 @@ def beside_strangers(report: Report, experiment: Experiment) -> Iterator[Content
         curves = schedules[(schedules[player] == pd.Series(keys)).all(axis=1)]
         curves = curves[curves["condition"].isin(rows["condition"].unique())]
         by_round, types = _by_round(rows), _types(curves, experiment.keys["endowment"])
-        yield Csv("people_strangers.csv", by_round.assign(**keys))
+        yield Csv("people_strangers.csv", by_round.assign(**keys), ["run", "study"])
         if len(types):
             about = _ABOUT_PROBED.format(count=types["curves"].min())
-            yield Csv("people_types.csv", types.assign(**keys))
+            yield Csv("people_types.csv", types.assign(**keys), ["run", "study"])
         elif humans.has_beliefs(rows):
             about = _ABOUT_STATED + ("" if experiment.run.of_people else " Run probe to get the model's own curves.")
             curves = rows.assign(expected=rows["contribution"])
