@@ -18,7 +18,8 @@ from pgg_local.engines import hardware
 from pgg_local.engines.files import hub
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
-from pgg_local.workflows.doctor import checks, diagnosis
+from pgg_local.workflows import download
+from pgg_local.workflows.doctor import checks
 from tests.fakes import write_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
@@ -34,7 +35,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Mock %d", device); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = setting("MOCK_BYTES"); return 0; }
 """
-CPU_TORCH = diagnosis.TorchBuild("2.13.0+cpu", None, True)
+CPU_TORCH = checks.TorchBuild("2.13.0+cpu", None, True)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def healthy(monkeypatch, driver, tmp_path):
     monkeypatch.setattr(hardware, "gpu_count", lambda: int(os.environ["MOCK_GPUS"]))
     monkeypatch.setattr(hardware, "installed", lambda package: True)
     monkeypatch.setattr(slurm, "installed", lambda: False)
-    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.14.0", "13.0", False))
+    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.14.0", "13.0", False))
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +107,7 @@ def test_torchs_build_is_read_from_its_source(monkeypatch, tmp_path, source, bui
     monkeypatch.undo()
     (tmp_path / "version.py").write_text(source, encoding="utf-8")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: ModuleSpec(name, None, origin=str(tmp_path / "a.py")))
-    assert diagnosis.torch_build() == build
+    assert checks.torch_build() == build
 
 
 @pytest.mark.slow
@@ -114,13 +115,13 @@ def test_the_real_torch_agrees(monkeypatch):
     import torch
 
     monkeypatch.undo()
-    build = diagnosis.torch_build()
+    build = checks.torch_build()
     assert build.version == torch.__version__
     assert bool(build.cuda) == bool(torch.version.cuda)
 
 
 def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, keys):
-    monkeypatch.setattr(diagnosis, "torch_build", lambda: CPU_TORCH)
+    monkeypatch.setattr(checks, "torch_build", lambda: CPU_TORCH)
     monkeypatch.setattr(hardware, "gpu_count", lambda: 0)
     assert examine(*keys)["torch"].status == "warning"
     assert examine(*keys, "model.gpus=0")["torch"].status == "ok"
@@ -138,7 +139,7 @@ def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, 
 )
 def test_the_driver_must_have_torchs_major_version(monkeypatch, keys, driver_cuda, torch_cuda, status):
     monkeypatch.setenv("MOCK_CUDA", str(driver_cuda))
-    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.14.0", torch_cuda, False))
+    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.14.0", torch_cuda, False))
     assert examine(*keys)["driver"].status == status
     assert "driver" not in examine(*keys, "model.gpus=0")
 
@@ -360,6 +361,7 @@ def half_fetched(monkeypatch, tmp_path):
     (snapshot.parents[1] / "blobs/part.incomplete").write_bytes(bytes(1000))
     monkeypatch.setattr(hub, "description_folder", lambda model: snapshot)
     monkeypatch.setattr(checks, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(download, "is_offline_mode", lambda: False)
 
 
 @pytest.mark.parametrize(("total", "free", "status"), [(9999, 4000, "ok"), (9999, 3999, "failed"), (0, 0, "unknown")])
@@ -376,7 +378,7 @@ def test_missing_weights_fail_only_where_play_cannot_fetch_them(cli, monkeypatch
     assert "python -m pgg_local download model=smollm2\n" in online.out
     result = cli("doctor", *small_model)
     assert "Copy the whole model" in result.out
-    monkeypatch.setattr(checks, "is_offline_mode", lambda: True)
+    monkeypatch.setattr(download, "is_offline_mode", lambda: True)
     result = cli("doctor", "model=smollm2")
     assert result.status == 2
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pgg_local.cluster import jobs, servers
+from pgg_local.cluster import servers, submit
 from pgg_local.config.compose import compose
 from pgg_local.config.schema import Model
 from pgg_local.engines.base import SamplingRequest
@@ -72,7 +72,7 @@ def test_no_server_is_shared_across_a_threshold(tmp_path):
     keys = [f"model={folder}", "model.display_name=X", f"out={tmp_path / 'run'}"]
     plans = [make_plan(compose([*keys, f"game.rounds={rounds}"]), quick=True) for rounds in (1, 40, 2)]
     runs = [SimpleNamespace(name=name, plan=plan, nodes=1) for name, plan in enumerate(plans)]
-    assert [[run.name for run in job] for job in jobs.by_lineup(runs)] == [[0, 2], [1]]
+    assert [[run.name for run in job] for job in submit.by_lineup(runs)] == [[0, 2], [1]]
     with pytest.raises(UserError, match="needs other servers"), servers.served_together(plans):
         pass
 

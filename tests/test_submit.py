@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pgg_local.cluster import resources, scripts, servers, slurm, vllm_serve
+from pgg_local.cluster import resources, scripts, servers, slurm
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.overrides import read_block
@@ -18,7 +18,7 @@ from pgg_local.config.schema import Slurm
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.play import design
 from pgg_local.store import manifest
-from pgg_local.workflows.doctor import diagnosis
+from pgg_local.workflows.doctor import checks
 from pgg_local.workflows.plan import make_plan
 from tests.fakes import answered
 
@@ -271,7 +271,7 @@ def test_adapters_must_be_downloaded_and_share_their_bases_job(cli, queue, downl
 
 def test_a_gpu_job_is_refused_on_a_torch_for_the_cpu(cli, queue, downloaded, monkeypatch):
     monkeypatch.delenv("PGG_SKIP_CHECKS")
-    monkeypatch.setattr(diagnosis, "torch_build", lambda: diagnosis.TorchBuild("2.13.0+cpu", None, True))
+    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.13.0+cpu", None, True))
     result = cli("submit", *downloaded)
     assert result.status == 2
     assert "PGG_INSTALL=gpu" in result.err
@@ -369,7 +369,7 @@ def test_a_judge_gets_its_own_resources_and_the_runs_account(cli, no_report):
 
 def test_engine_arguments_become_flags():
     arguments = {"model": "/a b", "enforce_eager": True, "enable_prefix_caching": False, "hf_overrides": {"a": 1}}
-    assert vllm_serve.flags(arguments) == [
+    assert servers.flags(arguments) == [
         "/a b",
         "--enforce-eager",
         "--no-enable-prefix-caching",

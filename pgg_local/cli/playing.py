@@ -26,7 +26,7 @@ from pgg_local.terminal import columns
 
 if TYPE_CHECKING:
     from pgg_local.config.compose import Job
-    from pgg_local.workflows.doctor.diagnosis import Diagnosis
+    from pgg_local.workflows.doctor.checks import Diagnosis
     from pgg_local.workflows.plan import Plan
 
 _DRY_RUN = Argument("--dry-run", "print the scripts, and write and submit nothing")
@@ -114,7 +114,7 @@ def doctor(args: Args) -> int:
       pgg-local doctor --gpu                  play a small random model on each engine, with no download
       pgg-local doctor --gpu model.gpus=2     the same over two GPUs
     """
-    from pgg_local.workflows.doctor.diagnosis import with_skips
+    from pgg_local.workflows.doctor.checks import with_skips
 
     shown: list[Diagnosis] = []
     for diagnosis in _diagnoses(args):
@@ -138,8 +138,7 @@ def _diagnoses(args: Args) -> Iterator["Diagnosis"]:
             raise UserError("doctor --gpu takes neither -m nor --config-dir. Leave it out.")
         yield from command.trial(args.keys)
         return
-    from pgg_local.cluster.jobs import examine_cluster
-    from pgg_local.cluster.submit import download_command
+    from pgg_local.cluster.submit import download_command, examine_cluster
 
     jobs, download = _jobs(args), download_command(args.keys, args.config_dir, args.multirun)
     yield from checks.examine_launch(jobs)

@@ -1,12 +1,15 @@
-"""What a lineup needs of a cluster: which models share a node, that node's GPUs, cores and memory, and the time."""
+"""What a lineup needs of a cluster: nodes with their GPUs, cores and memory, time and software."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pgg_local.config.schema import Model, Slurm
 from pgg_local.engines import hardware
 from pgg_local.errors import UserError
+from pgg_local.workflows.doctor import checks
+from pgg_local.workflows.doctor.checks import Diagnosis
+from pgg_local.workflows.download import missing_weights
 
 # For playing alone, with scripted or served models.
 _PLAYER_GB = 4
@@ -101,3 +104,29 @@ def seconds(time: str, key: str) -> float:
 
 def time_limit(models: Sequence[Model], slurm: Slurm) -> str:
     return slurm.time or max((model.time for model in models), key=lambda time: seconds(time, "model.time"))
+
+
+def examine(
+    seats: Sequence[Model], engine: str, slurm: Slurm, nodes: Sequence[Node], download: str
+) -> Iterator[Diagnosis]:
+    """What would stop a job after its wait in the queue. `download` is the command that fetches its models."""
+    yield from missing_weights(seats, download, "a compute node cannot fetch them")
+    models = hardware.loaded(seats)
+    if not models:
+        return
+    for model in models:
+        yield from checks.split(model)
+    on_gpu = any(node.gpus for node in nodes) and any(model.gpu_count and not model.gguf for model in models)
+    on_cpu = "" if any(model.needs_gpu for model in models) else " To play on the CPU, add slurm.gpus=0."
+    yield checks.torch("this job asks for a GPU" if on_gpu else None, on_cpu)
+    needs_vllm = engine in hardware.WITH_VLLM or len(nodes) > 1 or any(map(hardware.vllm_only_settings, models))
+    if needs_vllm and not hardware.installed("vllm"):
+        yield from (Diagnosis("vllm", "failed", f"{hardware.NO_VLLM}, since this job needs it."), checks.glibc())
+    if slurm.setup:  # Which may put llama.cpp or a compiler on the path.
+        return
+    if any(model.gguf for model in models):
+        yield checks.llama_server()
+    if on_gpu and (needs_vllm or (engine == hardware.AUTO and hardware.installed("vllm"))):
+        compiler = checks.compiler()
+        if compiler.status == "failed":  # The nodes may have one that this machine lacks.
+            yield Diagnosis("compiler", "warning", f"{compiler.text} If the nodes are alike, the job will stop.")

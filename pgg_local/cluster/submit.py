@@ -6,29 +6,125 @@ All jobs are drafted and checked before the first is queued, and none is queued 
 import hashlib
 import logging
 import os
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from pgg_local.cluster import jobs, resources, scripts, slurm
-from pgg_local.cluster.jobs import JobScript, Run
+from pgg_local.cluster import resources, scripts, slurm
+from pgg_local.cluster.resources import Node
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
-from pgg_local.config.schema import Config, Model
+from pgg_local.config.schema import Config, Model, Slurm
 from pgg_local.engines import hardware
+from pgg_local.engines.pool import long_models
+from pgg_local.engines.vllm import connection
 from pgg_local.errors import UserError
 from pgg_local.store import derived, files, manifest
 from pgg_local.store.folder import RunFolder, open_folder, open_human_games
 from pgg_local.store.load import open_together
 from pgg_local.workflows.describe import announce
-from pgg_local.workflows.doctor.diagnosis import require
+from pgg_local.workflows.doctor.checks import Diagnosis, require, with_skips
 from pgg_local.workflows.download import check_files
-from pgg_local.workflows.plan import make_plan, make_plans, preview
+from pgg_local.workflows.plan import Plan, make_plan, make_plans, preview
+from pgg_local.workflows.precision import unfinished_shards
 from pgg_local.workflows.run import register
 from pgg_local.workflows.trust import refuse_code_from
 
 log = logging.getLogger(__name__)
+
+
+class JobScript(NamedTuple):
+    """A job's script, not yet written or queued."""
+
+    #: The folder whose `logs/` takes the script and its output.
+    folder: Path
+    #: Its name in the queue.
+    name: str
+    #: The command that it runs.
+    kind: str
+    script: str
+    #: What follows the script in each call of sbatch. SLURM has no arrays of heterogeneous jobs.
+    calls: Sequence[Sequence[str]] = ((),)
+    throttle: int | None = None
+
+
+class Run(NamedTuple):
+    """A run to submit. Its plan is stored first, and is all that the jobs will read."""
+
+    plan: Plan
+    #: The name of a job that plays this run alone.
+    name: str
+    #: The shards that have games left.
+    shards: Sequence[int]
+    nodes: Sequence[Node]
+    #: Whether its job starts a server for each model.
+    serve: bool
+    report: JobScript
+
+
+def _job_name(folder: Path, *work: object) -> str:
+    """A job's name, which is the same for the same work in the same folder."""
+    mark = hashlib.sha256(os.fsencode(folder.resolve()) + ascii(work).encode()).hexdigest()[:6]
+    return f"pgg-{re.sub(r'[^A-Za-z0-9.]+', '-', folder.name).strip('-')[:32]}-{mark}"
+
+
+def _draft_run(plan: Plan) -> Run:
+    config = plan.config
+    loaded = hardware.loaded(plan.seats)
+    if config.shard:
+        raise UserError("submit plays every shard that has games left. Leave out shard=.")
+    nodes = resources.nodes(plan.seats, config.slurm)
+    serve = len(nodes) > 1 or (config.engine == hardware.SERVER and bool(loaded))
+    if serve:
+        resources.require_servable(plan.seats)
+    for model in plan.seats:
+        if serve or model.url or model.gguf:
+            connection.settings(model)  # It refuses bad ones.
+    spreads = serve or any(model.gpu_count > 1 for model in loaded)
+    if spreads and config.engine not in (hardware.AUTO, *hardware.WITH_VLLM):
+        raise UserError(f"engine={config.engine} cannot use several nodes, or several GPUs for a model. Leave it out.")
+    name = _job_name(plan.folder, sorted(plan.cells.items()), *([config.precision] if config.precision else []))
+    # The games of `each_game` come to the same report job.
+    folder = plan.report_folder
+    report_name = f"{_job_name(folder) if plan.parent else name}-report"
+    report = JobScript(folder, report_name, "report", scripts.report(report_name, folder, config.slurm))
+    run = Run(plan, name, unfinished_shards(plan), nodes, serve, report)
+    _draft_play([run])  # For its checks, which must all pass before any job of a sweep is queued.
+    return run
+
+
+def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs that load the same models, and so share a job. A run that a sweep lists twice is played once."""
+    lineups: list[object] = []
+    groups: dict[int, list[Run]] = {}
+    for run in {run.name: run for run in runs}.values():
+        config = run.plan.config
+        models = hardware.loaded(run.plan.seats)
+        lineup = (models, long_models(run.plan.specs.values()), run.nodes, config.engine, config.shards, config.slurm)
+        lineups.append(lineup if models else run.name)  # Runs that load nothing are better played side by side.
+        groups.setdefault(lineups.index(lineups[-1]), []).append(run)
+    return list(groups.values())
+
+
+def _draft_play(runs: Sequence[Run]) -> JobScript:
+    """The job that plays runs of one lineup in turn, with a task for each shard that has games left in any."""
+    first, *later = runs
+    plan, config, single = first.plan, first.plan.config, len(first.nodes) == 1
+    name = _job_name(plan.folder, [run.name for run in runs]) if later else first.name
+    arguments = ["resume", str(plan.folder), "--request", manifest.request_name(config)]
+    for run in later:
+        arguments += ["--then", str(run.plan.folder), manifest.request_name(run.plan.config)]
+    arguments += ["--no-report", *(["--serve"] if first.serve else []), f"shards={config.shards}"]
+    shards = sorted({shard for run in runs for shard in run.shards})
+    time = resources.time_limit([model for run in runs for model in run.plan.seats], config.slurm)
+    # It has the requeues of all its runs, since its time limit is that of one.
+    settings = config.slurm.model_copy(update={"requeues": config.slurm.requeues * len(runs)})
+    script = scripts.play(name, plan.folder, arguments, settings, first.nodes, time, shards if single else [])
+    calls = [[]] if single else [[f"shard={shard}"] for shard in shards]
+    return JobScript(plan.folder, name, "play", script, calls, config.slurm.throttle)
 
 
 def _is_for_slurm(key: str) -> bool:
@@ -49,10 +145,10 @@ def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dr
         raise UserError("submit writes SLURM jobs of its own, and uses no launcher. Leave out one or the other.")
     download = download_command(keys, config_dir, multirun)
     for plan in make_plans(sweep, preview if dry_run else make_plan):
-        run = jobs.draft_run(plan)
+        run = _draft_run(plan)
         runs.append(run)
         if run.shards and not dry_run:
-            require(jobs.examine(plan.seats, plan.config.engine, plan.config.slurm, run.nodes, download))
+            require(resources.examine(plan.seats, plan.config.engine, plan.config.slurm, run.nodes, download))
         announce(plan)
     return runs
 
@@ -98,12 +194,12 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
     else:
         settings = compose(slurm_keys).slurm
         refuse_code_from(path, config, words)
-    name = jobs.job_name(path, command, *words, *options)
+    name = _job_name(path, command, *words, *options)
     time = resources.time_limit(models, settings)
     nodes = [resources.node_for_each(models, settings)]
     script = scripts.play(name, path, [command, str(path), *words, *options], settings, nodes, time, log=command)
     if not dry_run:
-        require(jobs.examine(models, engine, settings, nodes, download_command(model_keys or [str(path)])))
+        require(resources.examine(models, engine, settings, nodes, download_command(model_keys or [str(path)])))
         for model in hardware.distinct(models):
             check_files(model)
     return JobScript(path, name, command, script)
@@ -112,9 +208,9 @@ def draft_job(command: str, path: Path, keys: Sequence[str], options: Sequence[s
 def show_scripts(runs: Sequence[Run]) -> Iterator[str]:
     """The scripts that `queue_runs` would queue."""
     yield from (f"Nothing is left to play in {run.plan.folder}." for run in runs if not run.shards)
-    groups = jobs.by_lineup([run for run in runs if run.shards])
+    groups = by_lineup([run for run in runs if run.shards])
     for place, group in enumerate(groups):
-        job = jobs.draft_play(group)
+        job = _draft_play(group)
         yield from (job.script, *(report.script for report in _reports(group, groups[place + 1 :])))
         if any(job.calls):
             log.info("The first script is submitted once for each of: %s.", ", ".join(map(" ".join, job.calls)))
@@ -138,7 +234,7 @@ def queue_runs(runs: Sequence[Run]) -> Iterator[str]:
             due.append(run)
         else:
             yield f"Nothing is left to play in {run.plan.folder}."
-    groups = jobs.by_lineup(due)
+    groups = by_lineup(due)
     for report in _reports(runs, groups):
         # The cluster may have refused the report job of queued games the first time.
         is_in_hand = slurm.queued(report.name) if playing[report.name] else _is_reported(report.folder)
@@ -181,7 +277,7 @@ def _write(job: JobScript) -> Path:
 
 def _submit_lineup(runs: Sequence[Run]) -> Generator[str, None, list[str]]:
     """Yield a sentence for each call of sbatch, and return the ids."""
-    job = jobs.draft_play(runs)
+    job = _draft_play(runs)
     script = _write(job)
     ids = list[str]()
     if len(runs) > 1:
@@ -216,3 +312,33 @@ def _is_reported(folder: Path) -> bool:
         return not derived.stale(RunFolder.open(folder))
     sources = {run.name: run.source() for run in open_together([folder]) if isinstance(run, RunFolder)}
     return files.read_json(folder / derived.RECORD).get("sources") == sources
+
+
+def _partition(settings: Slurm, nodes: Sequence[Node]) -> Diagnosis:
+    """Whether the partition has such nodes. `submit` leaves that to sbatch, which knows the cluster's own rules."""
+    name = f"partition {settings.partition}" if settings.partition else "the default partition"
+    offers = slurm.offers(settings.partition)
+    if offers is None:
+        return Diagnosis("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
+    for node in nodes:
+        if not any(offer.gpus >= node.gpus and offer.memory_gb >= node.memory_gb for offer in offers):
+            text = f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB."
+            return Diagnosis("slurm", "warning", f"{text} Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.")
+    return Diagnosis("slurm", "ok", f"{name} has nodes that are large enough")
+
+
+def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
+    """What `submit` would meet, for `doctor`. These are at most warnings, since this machine may still play."""
+    if not slurm.installed():
+        yield Diagnosis("slurm", "ok", "there is no sbatch here, which only submit needs")
+        return
+    try:
+        nodes = resources.nodes(config.seats, config.slurm)
+        yield _partition(config.slurm, nodes)
+        findings = with_skips(resources.examine(config.seats, config.engine, config.slurm, nodes, download))
+        faults = [finding.text for finding in findings if finding.status == "failed"]
+    except UserError as error:
+        faults = [str(error)]
+    yield from (Diagnosis("submit", "warning", fault) for fault in faults)
+    if not faults:
+        yield Diagnosis("submit", "ok", "this environment has what the job needs")

@@ -34,23 +34,12 @@ _MAY_NOT_LOAD = re.compile(r"vision|visual|audio|multi_modal|projector|mtp|lm_he
 _CHANGES_THE_SIZE = re.compile(r"offload|quant|load_format|hf_overrides")
 
 AUTO, TRANSFORMERS, VLLM, SERVER, LLAMACPP = "auto", "transformers", "vllm", "server", "llamacpp"
-
-
-class EngineKind(NamedTuple):
-    """What can be known of an engine without importing it."""
-
-    #: Its class, which is imported only when it starts, since torch and vLLM take seconds.
-    implementation: str
-    #: Whether it needs the weights on this machine. Otherwise each model needs a url.
-    loads_weights: bool = True
-
-
-#: The values of the key `engine`, other than `auto`.
+#: The values of the key `engine`, other than `auto`, with their classes. Those are imported only when they start.
 ENGINES = {
-    TRANSFORMERS: EngineKind("pgg_local.engines.transformers.engine:TransformersEngine"),
-    VLLM: EngineKind("pgg_local.engines.vllm.engine:VllmEngine"),
-    SERVER: EngineKind("pgg_local.engines.vllm.server:ServerEngine", loads_weights=False),
-    LLAMACPP: EngineKind("pgg_local.engines.llamacpp:LlamaCppEngine"),
+    TRANSFORMERS: "pgg_local.engines.transformers.engine:TransformersEngine",
+    VLLM: "pgg_local.engines.vllm.engine:VllmEngine",
+    SERVER: "pgg_local.engines.vllm.server:ServerEngine",
+    LLAMACPP: "pgg_local.engines.llamacpp:LlamaCppEngine",
 }
 #: Those for which vLLM computes. Only they take several GPUs, `quantization` and most `engine_args`.
 WITH_VLLM = (VLLM, SERVER)

@@ -122,11 +122,11 @@ def still(doing: str) -> Iterator[None]:
 
 def start(spec: EngineSpec, placement: Placement, variants: Sequence[Variant] = ()) -> Engine:
     """Start the engine that `placement` names. Its module is imported only now."""
-    model, kind = spec.checkpoint.model, hardware.ENGINES[placement.engine]
+    model = spec.checkpoint.model
     if steerings_in(variants):
         hardware.require_steering(model, placement.engine)
-    construct: Callable[..., Engine] = pkgutil.resolve_name(kind.implementation)
-    if not kind.loads_weights:
+    construct: Callable[..., Engine] = pkgutil.resolve_name(hardware.ENGINES[placement.engine])
+    if placement.engine == hardware.SERVER:  # The weights are on its machine.
         return construct(spec, variants)
     folder = checked_weights(spec.checkpoint, variants)
     log.info("Loading %s with %s.", model.id, placement)

@@ -24,8 +24,9 @@ from pgg_local.play.game import Decision, Game, Turn
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import Player, seat_players
 from pgg_local.play.prompts import Prompts
-from pgg_local.workflows.doctor import checks, diagnosis
-from pgg_local.workflows.doctor.diagnosis import Diagnosis, with_skips
+from pgg_local.workflows.doctor import checks
+from pgg_local.workflows.doctor.checks import Diagnosis
+from pgg_local.workflows.download import missing_weights
 from pgg_local.workflows.plan import Plan, make_plan
 
 _KEYS = ("engine", "games", "game.rounds", "model.gpus", "model.dtype", "model.engine_args")
@@ -42,13 +43,13 @@ def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
     config = job.config
     yield from checks.examine(config.seats, config.engine)
-    missing = list(checks.downloads([model for model in config.seats if model.gguf], download))
+    missing = list(missing_weights([model for model in config.seats if model.gguf], download))
     if missing:  # The other checks would fetch the whole model.
         yield from missing
         return
     try:
         plan = make_plan(config, in_sweep=job.in_sweep)
-        missing = list(checks.downloads(plan.seats, download))
+        missing = list(missing_weights(plan.seats, download))
     except hub.UnavailableError as error:
         yield Diagnosis("files", "failed", str(error))
         return
@@ -90,10 +91,10 @@ def trial(keys: Sequence[str]) -> Iterator[Diagnosis]:
     asked = compose(keys)
     gpus = asked.seats[0].gpu_count
     if not hardware.installed("torch"):
-        yield diagnosis.torch(None)
+        yield checks.torch(None)
         return
     if gpus and not hardware.gpu_count():
-        yield diagnosis.torch("this needs a GPU")
+        yield checks.torch("this needs a GPU")
         yield Diagnosis("engine", "failed", "torch sees no GPU. Use a GPU node, or add model.gpus=0 for the CPU.")
         return
     from pgg_local.engines.random_model import write_random_model
@@ -114,7 +115,7 @@ def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
     from pgg_local.engines.random_model import write_random_vector
 
     config = compose(keys)
-    findings = with_skips(checks.examine(config.seats, config.engine))
+    findings = checks.with_skips(checks.examine(config.seats, config.engine))
     yield from (finding for finding in findings if finding.check != "engine" or finding.status != "ok")
     if any(finding.status == "failed" for finding in findings):
         return
