@@ -1,6 +1,7 @@
 """What we pass to vLLM, against the source of the newest official release that has been downloaded."""
 
 import ast
+import asyncio
 import importlib.metadata
 import importlib.util
 import re
@@ -19,12 +20,9 @@ from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model
 from pgg_local.engines import pool
 from pgg_local.engines.base import SamplingRequest
-from pgg_local.engines.chat import Chat
 from pgg_local.engines.hardware import Placement
-from pgg_local.engines.template import ChatTemplate
 from pgg_local.engines.vllm import engine as vllm
-from pgg_local.engines.vllm import requests
-from tests.fakes import CHATML, small_tokenizer
+from tests.test_requests import IDS, PREFIXES, Echo
 
 ROOT = Path(__file__).parent.parent
 official = pytest.mark.vllm
@@ -71,12 +69,12 @@ def test_every_engine_argument_exists(preset):
 
 @official
 def test_every_sampling_parameter_exists():
-    chat = Chat(ChatTemplate("small", CHATML, {}, {}), small_tokenizer(), [1])
-    answers = chat.answers('{"contribution": ', range(11))
-    writings = [SamplingRequest([1], 0, 5)]
-    made = requests.reading([[1]], answers.branching) + requests.writing(writings, 1.0, '"', chat)
-    made += requests.constraining(writings, answers, 1.0)
-    passed = {name for request in made for name in request.sampling}
+    engine, batch = Echo(), [SamplingRequest([1], 0, 5)]
+    engine.read([[1]], PREFIXES, IDS)
+    asyncio.run(engine.write_async(batch, 1.0, '"'))
+    asyncio.run(engine.constrain_async(batch, engine.chat.answers('{"contribution": ', range(11)), 1.0))
+    passed = {name for request in engine.requests for name in request.sampling}
+    assert {"logprob_token_ids", "stop", "structured_outputs"} <= passed
     assert passed | {"detokenize", "output_kind"} <= members("sampling_params.py", "SamplingParams")
     assert passed <= members("entrypoints/openai/completion/protocol.py", "CompletionRequest")
     assert "regex" in members("sampling_params.py", "StructuredOutputsParams")

@@ -10,7 +10,7 @@ from scipy import stats
 
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.pool import EnginePool
-from pgg_local.engines.vllm.requests import MOST_IDS, reading
+from pgg_local.engines.vllm.requests import MOST_IDS, reading_plan
 from pgg_local.errors import UserError
 from tests import real
 from tests.test_answers import small
@@ -38,11 +38,10 @@ def test_every_answer_is_legal_as_the_tokenizer_spells_it(family, closing):
             assert whole[: len(prompt)] == prompt
             assert answers.value_of(whole[len(prompt) :]) == value
         read = defaultdict(set)
-        for tokens, sampling, _ in reading([[]], answers.branching):
+        for visit, sampling in reading_plan(answers.branching):
             assert len(sampling["logprob_token_ids"]) <= MOST_IDS
-            forced = sampling["allowed_token_ids"] if sampling["max_tokens"] == 2 else []
-            for prefix in (tokens, tokens + forced):
-                read[tuple(prefix)].update(sampling["logprob_token_ids"])
+            for prefix in visit:
+                read[prefix].update(sampling["logprob_token_ids"])
         assert read.keys() == set(answers.branches)
         assert all(read[prefix] >= set(legal) for prefix, legal in answers.branching.items())
         assert chat.answers(OPENING, values, closing) is answers

@@ -1,7 +1,6 @@
 """Our requests in vLLM's terms. Its engine and `vllm serve` take the same sampling parameters."""
 
 import asyncio
-import itertools
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,6 @@ import numpy as np
 
 from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted
 from pgg_local.engines.base import BARE, Engine, SamplingRequest, Variant
-from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import lora
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.messages import Completion, Finish
@@ -65,7 +63,7 @@ def visits(wanted: Wanted, can_force: Callable[[int], bool] = lambda _: True) ->
         yield visit
 
 
-def _plan(wanted: Wanted) -> Iterator[tuple[list[Prefix], dict[str, Any]]]:
+def reading_plan(wanted: Wanted) -> Iterator[tuple[list[Prefix], dict[str, Any]]]:
     """The prefixes that each of a prompt's requests reads, with its sampling parameters.
 
     Raw log-probabilities are taken before `allowed_token_ids` applies, so forcing a token changes none.
@@ -78,54 +76,9 @@ def _plan(wanted: Wanted) -> Iterator[tuple[list[Prefix], dict[str, Any]]]:
             yield visit, sampling | {"logprob_token_ids": part, "allowed_token_ids": list(visit[-1][-1:]) or part}
 
 
-def reading(prompts: list[Tokens], wanted: Wanted, variant: Variant = BARE) -> list[Request]:
-    """The requests that read log-probabilities."""
-    plan = list(_plan(wanted))
-    return [Request([*prompt, *visit[0]], sampling, variant) for prompt in prompts for visit, sampling in plan]
-
-
-def _readings(replies: list[Reply], prompts: int, wanted: Wanted) -> Readings:
-    """What the replies to `reading` hold."""
-    rows: dict[Prefix, list[dict[int, float]]] = {prefix: [{} for _ in range(prompts)] for prefix in wanted}
-    for reply, (prompt, (visit, _)) in zip(replies, itertools.product(range(prompts), _plan(wanted)), strict=True):
-        forced = list(visit[-1][len(visit[0]) :])
-        if reply.finish != "length" or len(reply.tokens) != len(visit) or reply.tokens[:-1] != forced:
-            raise RunError("the engine cut a request short, or ignored the token that it was told to emit")
-        for prefix, logprobs in zip(visit, reply.logprobs, strict=False):
-            rows[prefix][prompt] |= logprobs
-    try:
-        return {prefix: np.array([[row[id] for id in wanted[prefix]] for row in rows[prefix]]) for prefix in wanted}
-    except KeyError:
-        problem = "the engine left out log-probabilities that exact scoring needs"
-        raise RunError(f"{problem}. Use vLLM 0.32 or later, or decoding=sample") from None
-
-
 def _sampled(request: SamplingRequest, temperature: float, rules: dict[str, Any]) -> Request:
     sampling = {"temperature": temperature, "top_p": request.top_p, "seed": request.seed, "max_tokens": request.budget}
     return Request(request.tokens, _PLAIN | sampling | rules, request.variant)
-
-
-def constraining(batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[Request]:
-    """The requests that sample an answer under Outlines, from only the tokens that exact scoring counts."""
-    constraint = {
-        "structured_outputs": {"regex": answers.pattern},
-        "allowed_token_ids": [*answers.ids, answers.eos],
-        "stop_token_ids": [answers.eos],
-    }
-    return [_sampled(request, temperature, constraint) for request in batch]
-
-
-def writing(batch: list[SamplingRequest], temperature: float, stop: str | None, chat: Chat) -> list[Request]:
-    """The requests for free text. A stop that is a control token also goes by its id, which no tokenizer can hide."""
-    control = chat.encode_afresh(stop)[-1:] if stop and chat.control_token_in(stop) == stop else []
-    ending = {
-        "stop": [stop] if stop else [],
-        "stop_token_ids": [*chat.eos, *control],
-        "include_stop_str_in_output": False,
-        "skip_special_tokens": False,
-        "spaces_between_special_tokens": False,
-    }
-    return [_sampled(request, temperature, ending) for request in batch]
 
 
 class RequestEngine(Engine):
@@ -146,16 +99,41 @@ class RequestEngine(Engine):
         return replies
 
     async def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
-        return _readings(await self.complete(reading(prompts, wanted, variant)), len(prompts), wanted)
+        return await self._read([(prompt, variant) for prompt in prompts], wanted)
 
     def read_each(self, requests: Sequence[tuple[Tokens, Variant]], ids: list[int]) -> Floats:
-        batch = [request for prompt, variant in requests for request in reading([prompt], {(): ids}, variant)]
-        return _readings(run_async(self.complete(batch)), len(requests), {(): ids})[()]
+        return run_async(self._read(requests, {(): ids}))[()]
+
+    async def _read(self, prompts: Sequence[tuple[Tokens, Variant]], wanted: Wanted) -> Readings:
+        plan = list(reading_plan(wanted))
+        requests = [
+            Request([*prompt, *visit[0]], sampling, variant) for prompt, variant in prompts for visit, sampling in plan
+        ]
+        rows: dict[Prefix, list[dict[int, float]]] = {prefix: [{} for _ in prompts] for prefix in wanted}
+        for number, reply in enumerate(await self.complete(requests)):
+            visit, _ = plan[number % len(plan)]
+            forced = list(visit[-1][len(visit[0]) :])
+            if reply.finish != "length" or len(reply.tokens) != len(visit) or reply.tokens[:-1] != forced:
+                raise RunError("the engine cut a request short, or ignored the token that it was told to emit")
+            for prefix, logprobs in zip(visit, reply.logprobs, strict=False):
+                rows[prefix][number // len(plan)] |= logprobs
+        try:
+            return {prefix: np.array([[row[id] for id in wanted[prefix]] for row in rows[prefix]]) for prefix in wanted}
+        except KeyError:
+            problem = "the engine left out log-probabilities that exact scoring needs"
+            raise RunError(f"{problem}. Use vLLM 0.32 or later, or decoding=sample") from None
 
     async def constrain_async(self, batch: list[SamplingRequest], answers: Answers, temperature: float) -> list[Tokens]:
         if not answers.pattern:
             return await asyncio.gather(*(self._sample_in_steps(request, answers, temperature) for request in batch))
-        return [reply.tokens for reply in await self.complete(constraining(batch, answers, temperature))]
+        # Under Outlines, and from only the tokens that exact scoring counts.
+        constraint = {
+            "structured_outputs": {"regex": answers.pattern},
+            "allowed_token_ids": [*answers.ids, answers.eos],
+            "stop_token_ids": [answers.eos],
+        }
+        replies = await self.complete([_sampled(request, temperature, constraint) for request in batch])
+        return [reply.tokens for reply in replies]
 
     async def _sample_in_steps(self, request: SamplingRequest, answers: Answers, temperature: float) -> Tokens:
         """An answer, by one request for each token that is a choice. A regex would also allow other spellings."""
@@ -174,7 +152,16 @@ class RequestEngine(Engine):
         return tokens
 
     async def write_async(self, batch: list[SamplingRequest], temperature: float, stop: str | None) -> list[Completion]:
-        replies = await self.complete(writing(batch, temperature, stop, self.chat))
+        # A stop that is a control token also goes by its id, which no tokenizer can hide.
+        control = self.chat.encode_afresh(stop)[-1:] if stop and self.chat.control_token_in(stop) == stop else []
+        ending = {
+            "stop": [stop] if stop else [],
+            "stop_token_ids": [*self.chat.eos, *control],
+            "include_stop_str_in_output": False,
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+        replies = await self.complete([_sampled(request, temperature, ending) for request in batch])
         return [self.completion(reply.tokens, reply.finish, stop) for reply in replies]
 
     def short_prompts(self) -> list[Tokens]:

@@ -27,7 +27,7 @@ from pgg_local.engines.pool import EngineSpec
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm.connection import Connection, settings
 from pgg_local.engines.vllm.engine import uses_deep_gemm, with_fp32_head
-from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, reading
+from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, reading_plan
 from pgg_local.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -198,11 +198,11 @@ class ServerEngine(RequestEngine):
     async def _check_scoring(self) -> str | None:
         """Why the server cannot score exactly, if it cannot."""
         ids = sorted({self.chat.encode_afresh(char)[-1] for char in "0123456789AITY}"})
-        plain = reading(self.short_prompts(), {(): ids})
+        ((_, sampling),) = reading_plan({(): ids})
 
         async def read_allowing(allowed: Tokens | None) -> list[Reply]:
             rule = {"allowed_token_ids": allowed}
-            return await self.complete([Request(tokens, sampling | rule) for tokens, sampling, _ in plain])
+            return await self.complete([Request(prompt, sampling | rule) for prompt in self.short_prompts()])
 
         try:
             free, forced = await read_allowing(None), await read_allowing(ids[:1])
