@@ -22,7 +22,7 @@ from pgg_local.engines import hardware, llamacpp
 from pgg_local.engines.base import SamplingRequest, Variant
 from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Message, Prompt
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.play import design, replies
@@ -50,9 +50,9 @@ Contender = Callable[[Plan], Result]
 
 def ours(first: Plan) -> Contender:
     """All that a user's run does between loading the model and writing the report."""
-    pool = EnginePool()
-    atexit.register(pool.close)
-    engine = pool.acquire(list(first.specs.values()), first.config.engine)[0]
+    engines = RunningEngines()
+    atexit.register(engines.close)
+    engine = engines.acquire(list(first.specs.values()), first.config.engine)[0]
     opening = replies.opening(None)
     answers = engine.chat.answers(opening, range(11))
     prompts = [engine.chat.tokens(Prompt(chat, opening), answers) for chat in WARM_UP]
@@ -64,7 +64,7 @@ def ours(first: Plan) -> Contender:
     def play(plan: Plan) -> Result:
         engine.forget()
         started = time.perf_counter()
-        play_missing(register(plan), pool)
+        play_missing(register(plan), engines)
         seconds, game = time.perf_counter() - started, plan.config.game
         decisions = sum(plan.cells.values()) * game.played_rounds * game.players
         if not plan.config.reasoning:

@@ -23,7 +23,7 @@ from pgg_local.engines.answers import Readings, Tokens, Values, Wanted
 from pgg_local.engines.base import Engine, Variant
 from pgg_local.engines.messages import Distribution, Prompt
 from pgg_local.engines.model import LanguageModel
-from pgg_local.engines.pool import EnginePool, EngineSpec
+from pgg_local.engines.running import EngineSpec, RunningEngines
 from pgg_local.engines.scheduling import Stream, on_caller_thread
 from pgg_local.errors import RunError
 from pgg_local.terminal import columns
@@ -67,7 +67,7 @@ class Verifying(LanguageModel):
         return super().score(prompt, values, temperature)
 
 
-class OneModel(EnginePool):
+class OneModel(RunningEngines):
     """Gives every seat the one model."""
 
     def __init__(self, model: LanguageModel) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from pgg_local.config.compose import compose
 from pgg_local.engines.model import LanguageModel
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import Batches, Stream, run_async
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
 from pgg_local.play.game import Decision, Game, Turn

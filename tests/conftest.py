@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from pgg_local.cli import main
-from pgg_local.engines import hardware, pool
+from pgg_local.engines import hardware, running
 from pgg_local.store.derived import write_decisions
 from pgg_local.store.folder import open_folder
 from pgg_local.workflows import report
@@ -79,7 +79,7 @@ def plant(monkeypatch):
             started.append(engine(spec, **options))
             return started[-1]
 
-        monkeypatch.setattr(pool, "start", start)
+        monkeypatch.setattr(running, "start", start)
         return started
 
     return install

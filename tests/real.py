@@ -53,13 +53,13 @@ class Blocking:
         return self._all(ask, prompts, budgets, seeds)
 
 
-def seats(pool, *keys):
+def seats(engines, *keys):
     plan = make_plan(compose(["out=/nonexistent/run", *keys]))
-    return list(map(Blocking, pool.models([plan.specs[seat] for seat in sorted(plan.specs)], plan.config.engine)))
+    return list(map(Blocking, engines.models([plan.specs[seat] for seat in sorted(plan.specs)], plan.config.engine)))
 
 
-def start(pool, *keys):
-    return seats(pool, *keys)[0]
+def start(engines, *keys):
+    return seats(engines, *keys)[0]
 
 
 @cache

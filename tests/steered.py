@@ -49,11 +49,11 @@ def plan(lineup, engine):
     return make_plan(compose([*lineup.keys, *keys, f"out={lineup.folder / f'steered-{engine}'}"]))
 
 
-def check_each_seat_equals_a_plain_hook(plan, pool, lineup):
+def check_each_seat_equals_a_plain_hook(plan, engines, lineup):
     """In a game whose seats all start from one prompt, and then in what they score, sample and write."""
     import torch
 
-    play_missing(register(plan), pool)
+    play_missing(register(plan), engines)
     run, gaps = plan.open(), []
     (key,) = run.journal
     game, chat = Game(run.prompts, key), plan.specs[0].checkpoint.chat
@@ -69,5 +69,5 @@ def check_each_seat_equals_a_plain_hook(plan, pool, lineup):
     assert len(gaps) == ROUNDS * 4
     assert np.abs(gaps).max() < 1e-4
     lora.check_each_seat_equals_its_merged_weights(
-        real.seats(pool, *lineup.keys, f"engine={plan.config.engine}"), lineup
+        real.seats(engines, *lineup.keys, f"engine={plan.config.engine}"), lineup
     )

@@ -10,7 +10,7 @@ import pytest
 import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.config.identity import with_adapters_named_apart
-from pgg_local.engines import hardware, pool
+from pgg_local.engines import hardware, running
 from pgg_local.engines.base import Variant, adapters_in
 from pgg_local.engines.files import adapters, hub
 from pgg_local.engines.files.checkpoint import open_checkpoint
@@ -36,7 +36,7 @@ def lineup(tmp_path_factory):
 @pytest.fixture
 def refusal(cli, lineup, monkeypatch):
     """The message with which an adapter is refused, before any weights load."""
-    monkeypatch.setattr(pool, "start", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(running, "start", lambda *_: pytest.fail("the weights were loaded"))
 
     def run(adapter, base=lineup.folder / "base"):
         result = cli(f"model={base}", "model.display_name=X", f"model.adapter={adapter}", "game.rounds=3", *SMALL)
@@ -209,7 +209,7 @@ def test_adapters_with_one_address_are_named_by_their_revisions():
 
 
 def test_each_seat_equals_its_merged_weights_on_one_engine(lineup):
-    with pool.EnginePool() as engines:
+    with running.RunningEngines() as engines:
         lora.check_each_seat_equals_its_merged_weights(real.seats(engines, *lineup.keys, "engine=transformers"), lineup)
 
 
@@ -362,7 +362,7 @@ def test_vllm_is_started_for_the_largest_rank_and_not_in_fp32_on_a_gpu(lineup):
 
 
 def test_thinking_and_stages_equal_the_merged_weights(lineup):
-    with pool.EnginePool() as engines:
+    with running.RunningEngines() as engines:
         thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, "transformers"), engines, lineup)
 
 

@@ -5,7 +5,7 @@ import pytest
 from pgg_local.cluster.servers import served_together
 from pgg_local.engines import steering
 from pgg_local.engines.base import Variant
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.errors import UserError
 from tests import lora, real, steered, thinkers
 
@@ -23,11 +23,11 @@ def lineup(tmp_path_factory):
 def test_adapters_steering_thinking_and_stages_equal_plain_passes_on_one_engine(lineup):
     steered_lineup = steered.write_lineup(lineup)
     steered_plan, thinkers_plan = steered.plan(steered_lineup, "vllm"), thinkers.plan(lineup, "vllm")
-    with EnginePool([*steered_plan.specs.values(), *thinkers_plan.specs.values()]) as pool:
-        steered.check_each_seat_equals_a_plain_hook(steered_plan, pool, steered_lineup)
-        thinkers.check_each_answer_is_exact_given_its_thought(thinkers_plan, pool, lineup)
-        lora.check_each_seat_equals_its_merged_weights(real.seats(pool, *lineup.keys, "engine=vllm"), lineup)
-        (engine,) = pool.acquire([steered_plan.specs[0]], "vllm")
+    with RunningEngines([*steered_plan.specs.values(), *thinkers_plan.specs.values()]) as engines:
+        steered.check_each_seat_equals_a_plain_hook(steered_plan, engines, steered_lineup)
+        thinkers.check_each_answer_is_exact_given_its_thought(thinkers_plan, engines, lineup)
+        lora.check_each_seat_equals_its_merged_weights(real.seats(engines, *lineup.keys, "engine=vllm"), lineup)
+        (engine,) = engines.acquire([steered_plan.specs[0]], "vllm")
         check_that_a_shared_cache_is_refused(engine, steered_plan.seats[0].steering)
 
 
@@ -45,9 +45,9 @@ def check_that_a_shared_cache_is_refused(engine, vector):
 
 
 def test_adapters_thinking_and_stages_equal_the_merged_weights_on_one_server(lineup):
-    with served_together([thinkers.plan(lineup, "server")]) as (plan,), EnginePool() as pool:
-        thinkers.check_each_answer_is_exact_given_its_thought(plan, pool, lineup)
+    with served_together([thinkers.plan(lineup, "server")]) as (plan,), RunningEngines() as engines:
+        thinkers.check_each_answer_is_exact_given_its_thought(plan, engines, lineup)
         url = plan.specs[0].checkpoint.model.url
-        seats = real.seats(pool, *lineup.keys, "engine=server", f"model.url={url}")
+        seats = real.seats(engines, *lineup.keys, "engine=server", f"model.url={url}")
         lora.check_each_seat_equals_its_merged_weights(seats, lineup)
         assert seats[0].details["revision_verified"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pgg_local.engines.base import SamplingRequest
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError
 from tests import real
@@ -30,9 +30,9 @@ def random_model(folder, kind, **settings):
     return model
 
 
-def start(pool, folder, *keys):
+def start(engines, folder, *keys):
     model = [f"model={folder}", "model.display_name=X", "model.dtype=float32", "engine=transformers"]
-    return real.start(pool, *model, "game.rounds=3", *keys)
+    return real.start(engines, *model, "game.rounds=3", *keys)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_reading_and_writing_equal_the_models_own_pass(tmp_path, kind, settings)
     model, random = random_model(tmp_path, kind, **settings), np.random.default_rng(0)
     prompts = [random.integers(2, 500, 150).tolist()] * 4
     prefixes, ids = [(), (7,), (8,), (7, 9)], [3, 7, 400]
-    with EnginePool() as pool, torch.no_grad():
+    with RunningEngines() as engines, torch.no_grad():
         # A cache for little more than one conversation, so that they push each other out.
-        engine = start(pool, tmp_path, "model.engine_args.cache_gb=0.000001")
+        engine = start(engines, tmp_path, "model.engine_args.cache_gb=0.000001")
         for _ in range(3):
             prompts = [each[:-5] + random.integers(2, 500, random.integers(1, 60)).tolist() for each in prompts]
             expected = [
@@ -75,8 +75,8 @@ def test_the_cache_is_sized_by_what_latent_attention_really_stores(tmp_path):
     latent = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     random_model(tmp_path, "glm4_moe_lite", num_key_value_heads=4, **latent, **experts)
-    with EnginePool() as pool:
-        engine = start(pool, tmp_path, "model.engine_args.cache_gb=0.125")
+    with RunningEngines() as engines:
+        engine = start(engines, tmp_path, "model.engine_args.cache_gb=0.125")
         engine.read([[5, 6, 7]], [()], [3])
         assert sum(layer.nbytes for layer in engine._model.storage.values()) == 2**27
 
@@ -87,8 +87,8 @@ def test_a_config_that_leaves_its_heads_to_the_defaults_plays(tmp_path):
     random_model(tmp_path, "gemma3_text", **defaults)
     config = json.loads((tmp_path / "config.json").read_bytes())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - defaults.keys()}))
-    with EnginePool() as pool:
-        engine = start(pool, tmp_path, "model.engine_args.cache_gb=1", "model.engine_args.concurrency=2")
+    with RunningEngines() as engines:
+        engine = start(engines, tmp_path, "model.engine_args.cache_gb=1", "model.engine_args.concurrency=2")
         assert engine.capacity == 2**30 // (2 * 2 * 4 * 256 * 4)
         assert [caveat.kind for caveat in engine.caveats] == ["Unused setting"]
 
@@ -98,14 +98,14 @@ def test_weights_that_transformers_widens_are_a_caveat(tmp_path, monkeypatch):
     random_model(tmp_path, "gpt_oss", num_local_experts=4, num_experts_per_tok=2)
     config = json.loads((tmp_path / "config.json").read_bytes())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
-    with EnginePool() as pool:
-        assert [caveat.kind for caveat in start(pool, tmp_path).caveats] == ["Dequantised weights"]
+    with RunningEngines() as engines:
+        assert [caveat.kind for caveat in start(engines, tmp_path).caveats] == ["Dequantised weights"]
 
 
 def test_a_model_whose_layers_carry_state_is_refused(tmp_path):
     random_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
-    with EnginePool() as pool, pytest.raises(UserError, match="Use engine=vllm"):
-        start(pool, tmp_path)
+    with RunningEngines() as engines, pytest.raises(UserError, match="Use engine=vllm"):
+        start(engines, tmp_path)
 
 
 def test_missing_weights_are_never_filled_with_random_numbers(tmp_path):
@@ -115,8 +115,8 @@ def test_missing_weights_are_never_filled_with_random_numbers(tmp_path):
     weights = load_file(tmp_path / "model.safetensors")
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, tmp_path / "model.safetensors")
-    with EnginePool() as pool, pytest.raises(UserError, match="has no weights for"):
-        start(pool, tmp_path)
+    with RunningEngines() as engines, pytest.raises(UserError, match="has no weights for"):
+        start(engines, tmp_path)
 
 
 def test_a_fault_leaves_nothing_half_computed_in_the_cache(tmp_path, monkeypatch):
@@ -124,10 +124,10 @@ def test_a_fault_leaves_nothing_half_computed_in_the_cache(tmp_path, monkeypatch
 
     random_model(tmp_path, "llama")
     request = ([list(range(5, 60))], [()], [3, 4])
-    with EnginePool() as pool:
-        expected = start(pool, tmp_path).read(*request)
-    with EnginePool() as pool:
-        engine = start(pool, tmp_path)
+    with RunningEngines() as engines:
+        expected = start(engines, tmp_path).read(*request)
+    with RunningEngines() as engines:
+        engine = start(engines, tmp_path)
 
         def fail(*_):
             raise torch.OutOfMemoryError

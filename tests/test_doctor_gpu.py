@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pgg_local.engines import hardware, pool, steering
+from pgg_local.engines import hardware, running, steering
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Prompt
 
@@ -69,11 +69,11 @@ def test_an_engine_that_loses_one_turn_of_a_prompt_fails_even_in_16_bits(cli, mo
             prompt = prompt._replace(messages=prompt.messages[:2] + prompt.messages[4:])
         return tokens(self, prompt, answers)
 
-    def start(*arguments, start=pool.start):
+    def start(*arguments, start=running.start):
         monkeypatch.setattr(Chat, "tokens", forgetful)
         return start(*arguments)
 
-    monkeypatch.setattr(pool, "start", start)
+    monkeypatch.setattr(running, "start", start)
     result = cli(*keys)
     print(result.out)
     assert result.status == 2
@@ -95,7 +95,7 @@ def test_an_engine_that_crashes_is_a_finding(cli, monkeypatch):
     def start(*_):
         raise RuntimeError("CUDA error: no kernel image is available")
 
-    monkeypatch.setattr(pool, "start", start)
+    monkeypatch.setattr(running, "start", start)
     result = cli(*SMALL, "engine=transformers")
     assert result.status == 2
     assert "failed   transformers  RuntimeError: CUDA error" in result.out

@@ -14,7 +14,7 @@ import pytest
 import pgg_local
 from pgg_local.cluster import servers
 from pgg_local.config.compose import compose
-from pgg_local.engines import pool
+from pgg_local.engines import running
 from pgg_local.engines.files import weights
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
@@ -59,9 +59,9 @@ def test_a_gpu_that_only_emulates_bf16_plays_in_fp32(monkeypatch):
 
 def test_a_long_start_says_that_it_goes_on(monkeypatch):
     lines, told = [], threading.Event()
-    monkeypatch.setattr(pool, "_STILL_SECONDS", 0.001)
-    monkeypatch.setattr(pool.log, "info", lambda text, *values: lines.append(text % values) or told.set())
-    with pool.still("loading X"):
+    monkeypatch.setattr(running, "_STILL_SECONDS", 0.001)
+    monkeypatch.setattr(running.log, "info", lambda text, *values: lines.append(text % values) or told.set())
+    with running.still("loading X"):
         assert told.wait(20)
     assert lines[0] == "Still loading X, after 0 min."
 

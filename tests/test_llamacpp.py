@@ -20,7 +20,7 @@ from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import LLAMACPP, Placement
 from pgg_local.engines.messages import Message, Prompt
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.errors import RunError, UserError
 from pgg_local.store.journal import JournalWriter, read_headers
 from tests import lora, real, thinkers
@@ -48,14 +48,14 @@ def path(lineup):
 
 @pytest.fixture(scope="module")
 def tiny(path):
-    with EnginePool() as pool:
-        yield real.start(pool, f"model={path}", "model.engine_args.concurrency=4")
+    with RunningEngines() as engines:
+        yield real.start(engines, f"model={path}", "model.engine_args.concurrency=4")
 
 
 @pytest.fixture(scope="module")
 def on_transformers(lineup):
-    with EnginePool() as pool:
-        yield real.start(pool, f"model={lineup.folder / 'base'}", "model.display_name=Tiny", "model.dtype=float32")
+    with RunningEngines() as engines:
+        yield real.start(engines, f"model={lineup.folder / 'base'}", "model.display_name=Tiny", "model.dtype=float32")
 
 
 @contextmanager
@@ -77,8 +77,8 @@ def server_processes(path):
 @pytest.mark.weights
 def test_an_f32_file_of_smollm2_passes_the_checks_of_every_engine(tmp_path):
     path = write_gguf(hub.weights_folder(compose([]).seats[0]), tmp_path / "SmolLM2-135M-Instruct-F32.gguf", None)
-    with EnginePool() as pool:
-        model = real.start(pool, f"model={path}")
+    with RunningEngines() as engines:
+        model = real.start(engines, f"model={path}")
         assert real.largest_error(model, temperature=0.7, rounds=3) < 1e-3
         real.check_greedy_sampling_gives_the_exact_answer(model)
         real.check_generation(model)
@@ -117,8 +117,8 @@ def test_conversations_keep_their_caches_when_they_outnumber_the_slots(tiny, on_
 
 
 def test_every_stage_plays_with_thinking_and_reasoning(lineup):
-    with EnginePool() as pool:
-        thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, LLAMACPP), pool, lineup)
+    with RunningEngines() as engines:
+        thinkers.check_each_answer_is_exact_given_its_thought(thinkers.plan(lineup, LLAMACPP), engines, lineup)
 
 
 def test_a_lineup_of_two_engines_plays_the_games_of_one(cli, no_report, lineup, path):
@@ -205,17 +205,17 @@ def test_our_server_listens_on_loopback_and_needs_its_key(tiny):
 def test_a_running_server_is_used_once_it_is_shown_to_hold_the_file(tiny, lineup, path, tmp_path, monkeypatch):
     lora.write_base(tmp_path / "other", seed=1)
     other = write_gguf(tmp_path / "other", tmp_path / "Other.gguf", None)
-    with served(path, monkeypatch) as url, EnginePool() as pool:
-        model = real.start(pool, f"model={path}", url)
+    with served(path, monkeypatch) as url, RunningEngines() as engines:
+        model = real.start(engines, f"model={path}", url)
         (ours,), (theirs,) = (engine.score([real.SHORT], real.VALUES, 1.0) for engine in (tiny, model))
         assert theirs.probabilities == pytest.approx(ours.probabilities, abs=0.01)
         with pytest.raises(UserError, match="which is not"):
-            real.start(pool, f"model={other}", url)
+            real.start(engines, f"model={other}", url)
         with pytest.raises(UserError, match="--ctx-size"):
-            real.start(pool, f"model={path}", url, "game.rounds=40")
+            real.start(engines, f"model={path}", url, "game.rounds=40")
         monkeypatch.setenv(llamacpp.KEY_VARIABLE, "wrong")
         with pytest.raises(UserError, match="LLAMA_API_KEY"):
-            real.start(pool, f"model={path}", url)
+            real.start(engines, f"model={path}", url)
 
 
 def test_a_full_context_is_an_error_and_never_a_shorter_prompt_or_reply(tiny, monkeypatch):
@@ -238,8 +238,8 @@ def test_a_sentencepiece_file_without_a_template_plays_with_one_that_is_given(cl
 
 def test_other_token_ids_than_the_servers_are_refused(path, monkeypatch):
     encode = Chat.encode
-    with EnginePool() as pool:
+    with RunningEngines() as engines:
         plan = real.make_plan(compose([f"model={path}", "out=/nonexistent/run"]))
         monkeypatch.setattr(Chat, "encode", lambda chat, text: encode(chat, text.replace("  ", " ")))
         with pytest.raises(UserError, match=r"differ from llama\.cpp's"):
-            pool.acquire([plan.specs[0]], "auto")
+            engines.acquire([plan.specs[0]], "auto")

@@ -12,7 +12,7 @@ from pgg_local.config.schema import Model
 from pgg_local.engines.base import SamplingRequest
 from pgg_local.engines.files.checkpoint import open_checkpoint
 from pgg_local.engines.hardware import Placement
-from pgg_local.engines.pool import EnginePool, EngineSpec
+from pgg_local.engines.running import EngineSpec, RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.engines.vllm import worker
@@ -60,9 +60,9 @@ def write_weights(folder, kind, **settings):
 def test_no_engine_is_shared_across_a_threshold(plant, tmp_path, config, threshold, warned):
     started, opened = plant(), checkpoint(write_model(tmp_path, **config))
     specs = [EngineSpec(opened, threshold + more) for more in (-9, 0, 1, 9, -5)]
-    with EnginePool(specs) as pool:
+    with RunningEngines(specs) as engines:
         for spec in specs:
-            pool.acquire([spec], "transformers")
+            engines.acquire([spec], "transformers")
     assert [engine.context for engine in started] == [threshold, threshold + 9, threshold]
     assert [len(engine.caveats) for engine in started] == [0, warned, 0]
 
@@ -81,11 +81,11 @@ def test_no_server_is_shared_across_a_threshold(tmp_path):
 def test_transformers_plays_a_short_run_with_the_short_factors_and_refuses_a_long_one(tmp_path):
     expected = write_weights(tmp_path, "phi3", **LONG_ROPE)
     short, long = (EngineSpec(checkpoint(tmp_path, quick=False), context) for context in (512, 513))
-    with EnginePool([short, long]) as pool:
-        (engine,) = pool.acquire([short], "transformers")
+    with RunningEngines([short, long]) as engines:
+        (engine,) = engines.acquire([short], "transformers")
         assert engine.read([PROMPT], [()], IDS)[0, 0] == pytest.approx(expected, abs=1e-3)
         with pytest.raises(UserError, match="position encoding changes"):
-            pool.acquire([long], "transformers")
+            engines.acquire([long], "transformers")
 
 
 @pytest.mark.vllm
@@ -95,8 +95,8 @@ def test_vllm_plays_a_short_run_with_the_short_factors_and_the_checked_weights(t
     (tmp_path / "params.json").write_text("{}", encoding="utf-8")
     opened = checkpoint(tmp_path, "model.engine_args.cache_gb=1")
     short, long = EngineSpec(opened, 512), EngineSpec(opened, 513)
-    with EnginePool([short, long]) as pool:
-        (engine,) = pool.acquire([short], "vllm")
+    with RunningEngines([short, long]) as engines:
+        (engine,) = engines.acquire([short], "vllm")
         assert engine.read([PROMPT], [()], IDS)[0, 0] == pytest.approx(expected, abs=1e-3)
         assert engine.details["context"] == 512
         assert [caveat.kind for caveat in engine.caveats] == ["Unused setting"]
@@ -107,8 +107,8 @@ def test_a_hybrid_model_reads_and_writes_on_vllm(tmp_path):
     layers = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 64}
     layers |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     expected = write_weights(tmp_path, "qwen3_next", layer_types=["linear_attention", "full_attention"], **layers)
-    with EnginePool() as pool:
-        (engine,) = pool.acquire([EngineSpec(checkpoint(tmp_path, "model.dtype=bfloat16"), 2048)], "vllm")
+    with RunningEngines() as engines:
+        (engine,) = engines.acquire([EngineSpec(checkpoint(tmp_path, "model.dtype=bfloat16"), 2048)], "vllm")
         assert engine.read([PROMPT], [()], IDS)[0, 0] == pytest.approx(expected, abs=0.2)
         # With a seed, and longer than a block of the cache, at whose end vLLM splits a prompt.
         request = SamplingRequest(PROMPT[::-1] * 6, 7, 5)

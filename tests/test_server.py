@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers
 
 import pgg_local
 from pgg_local.config.schema import Model
-from pgg_local.engines.vllm import connection
+from pgg_local.engines import connection
 from pgg_local.engines.vllm.server import identify
 from pgg_local.errors import UserError
 from pgg_local.reporting.checks import caveats

@@ -15,7 +15,7 @@ from pgg_local.cluster import slurm
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose
 from pgg_local.config.identity import fingerprint
-from pgg_local.engines import pool, steering
+from pgg_local.engines import running, steering
 from pgg_local.engines.files import weights
 from pgg_local.engines.vllm import steering as in_vllm
 from pgg_local.errors import UserError
@@ -60,7 +60,7 @@ def write_control_vector(path, rows):
 
 @pytest.mark.slow
 def test_each_seat_equals_a_plain_hook_in_every_round(lineup):
-    with pool.EnginePool() as engines:
+    with running.RunningEngines() as engines:
         steered.check_each_seat_equals_a_plain_hook(steered.plan(lineup, "transformers"), engines, lineup)
 
 

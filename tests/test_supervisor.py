@@ -10,21 +10,21 @@ from types import SimpleNamespace
 import pytest
 
 from pgg_local.engines.scheduling import run_async
+from pgg_local.engines.supervisor import Supervised
 from pgg_local.engines.vllm.engine import VllmEngine
-from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import RunError
 
 # Like vLLM, it prints, and has a worker that inherits its pipes.
 PROGRAM = """
 import os, subprocess
-from pgg_local.engines.vllm.supervisor import serve
+from pgg_local.engines.supervisor import serve
 worker = subprocess.Popen(["sleep", "600"])
 serve(lambda message: print("noise") or (os.getpid(), worker.pid, message))
 """
 SHARER = """
 import os, signal, time
 from multiprocessing.shared_memory import SharedMemory
-from pgg_local.engines.vllm.supervisor import serve
+from pgg_local.engines.supervisor import serve
 block = SharedMemory(create=True, size=64)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if not os.fork():
@@ -32,14 +32,14 @@ if not os.fork():
 serve(lambda message: block.name)
 """
 UNORDERED = """
-from pgg_local.engines.vllm.supervisor import channel
+from pgg_local.engines.supervisor import channel
 questions, send = channel()
 for number, word in [questions.get() for _ in range(3)][1::-1]:
     send({number: word})
 """
 OWNER = """
 import os, time
-from pgg_local.engines.vllm.supervisor import Supervised
+from pgg_local.engines.supervisor import Supervised
 process = Supervised("holder", os.environ)
 print(*process.ask(0).result(30)[:2], flush=True)
 time.sleep(600)

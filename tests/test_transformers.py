@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.errors import RunError
 from pgg_local.store.journal import JournalWriter
 from tests import lora, real
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.weights
 
 @pytest.fixture(scope="module")
 def fp32():
-    with EnginePool() as pool:
-        yield real.start(pool, "engine=transformers", "model.dtype=float32")
+    with RunningEngines() as engines:
+        yield real.start(engines, "engine=transformers", "model.dtype=float32")
 
 
 @pytest.fixture(scope="module")
 def bf16():
-    with EnginePool() as pool:
-        yield real.start(pool, "engine=transformers", "model.dtype=bfloat16")
+    with RunningEngines() as engines:
+        yield real.start(engines, "engine=transformers", "model.dtype=bfloat16")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def loaded_once(fp32, monkeypatch):
         return fp32.model.engine
 
     monkeypatch.setattr(fp32.model.engine, "close", lambda: None)
-    monkeypatch.setattr("pgg_local.engines.pool.start", start)
+    monkeypatch.setattr("pgg_local.engines.running.start", start)
 
 
 def test_exact_scoring_equals_a_plain_forward_pass_and_computes_each_token_once(fp32):
@@ -66,8 +66,8 @@ def test_logits_are_projected_in_fp32(bf16):
 
 def test_outlines_samples_from_the_exact_distribution(fp32, small):
     real.check_greedy_sampling_gives_the_exact_answer(fp32)
-    with EnginePool() as pool:
-        real.check_sampling_follows_the_exact_distribution(real.start(pool, *small), 1500)
+    with RunningEngines() as engines:
+        real.check_sampling_follows_the_exact_distribution(real.start(engines, *small), 1500)
 
 
 def test_generation(fp32):

@@ -21,7 +21,7 @@ from pgg_local.cluster import servers
 from pgg_local.cluster.servers import served_together
 from pgg_local.config.compose import compose
 from pgg_local.engines.hardware import Placement, installed
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.rerun import compare
@@ -50,10 +50,10 @@ def choose(folder, seat="model"):
 @contextmanager
 def embedded(*keys):
     """An engine whose process has no network, on a machine that lets us take it away."""
-    with EnginePool() as pool:
+    with RunningEngines() as engines:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(vllm, "Supervised", partial(vllm.Supervised, launcher=without_network()))
-            started = real.start(pool, "engine=vllm", *keys)
+            started = real.start(engines, "engine=vllm", *keys)
         yield started
 
 
@@ -77,7 +77,7 @@ def play_on(cli, no_report):
         by_dtype = {each.details["dtype"]: each.model.engine for each in running}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(vllm.VllmEngine, "close", lambda engine: None)
-            patch.setattr("pgg_local.engines.pool.start", lambda spec, *_: by_dtype[spec.checkpoint.model.dtype])
+            patch.setattr("pgg_local.engines.running.start", lambda spec, *_: by_dtype[spec.checkpoint.model.dtype])
             cli.ok(*keys, "engine=vllm")
 
     return play
@@ -99,8 +99,8 @@ def test_exact_scoring_equals_a_plain_forward_pass_and_hits_the_cache(engine):
 
 
 def test_it_equals_transformers_where_answers_branch_further(engine):
-    with EnginePool() as pool:
-        both = [engine, real.start(pool, "engine=transformers", "model.dtype=float32")]
+    with RunningEngines() as engines:
+        both = [engine, real.start(engines, "engine=transformers", "model.dtype=float32")]
         scores = [each.score(real.game()[:2], range(31), 1.0) for each in both]
         masses = [each.whole_mass(real.game()[:1], real.VALUES) for each in both]
     ours, theirs = (np.array([[*score.probabilities, score.legal_mass] for score in each]) for each in scores)
@@ -181,8 +181,8 @@ class TestAServerOfOurs:
         assert frame["reasoning"].nunique() > 1
 
     def test_it_tells_the_size_of_its_cache(self, url):
-        with EnginePool() as pool:
-            capacity = real.start(pool, *FLOAT32, f"model.url={url}").capacity
+        with RunningEngines() as engines:
+            capacity = real.start(engines, *FLOAT32, f"model.url={url}").capacity
         # 1 GB, at 30 layers of three keys and values of 64 floats, less what is lost to whole blocks.
         assert 0.9 < capacity / (2**30 / (30 * 3 * 2 * 64 * 4)) <= 1
 

@@ -14,11 +14,11 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from pgg_local.cluster.vllm_serve import flags
+from pgg_local.cluster.servers import flags
 from pgg_local.config.choices import presets
 from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model
-from pgg_local.engines import pool
+from pgg_local.engines import running
 from pgg_local.engines.base import SamplingRequest
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.vllm import engine as vllm
@@ -151,7 +151,7 @@ def test_vllm_is_held_to_transformers_format(argument, path, kind):
 def test_the_contexts_at_which_vllm_changes_a_model_are_those_that_we_know():
     long_rope = source("model_executor/layers/rotary_embedding/phi3_long_rope_scaled_rope.py")
     assert "use_long_rope = max_model_len > original_max_position_embeddings" in long_rope
-    assert f"max_model_len > {pool._LLAMA4_THRESHOLD}" in source("model_executor/models/llama4.py")
+    assert f"max_model_len > {running._LLAMA4_THRESHOLD}" in source("model_executor/models/llama4.py")
 
 
 def test_requirements_txt_is_the_project_with_its_vllm_extra():

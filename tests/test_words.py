@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from pgg_local.engines.messages import Message, Prompt
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.vllm.requests import MOST_IDS, reading_plan
 from pgg_local.errors import UserError
 from tests import real
@@ -86,16 +86,16 @@ def many_words():
 )
 def engine(request, folder):
     keys = [f"model={folder}", "model.display_name=Random", "model.dtype=float32", "game.rounds=1"]
-    with EnginePool() as pool:
+    with RunningEngines() as engines:
         if request.param != "server":
-            yield real.start(pool, *keys, f"engine={request.param}")
+            yield real.start(engines, *keys, f"engine={request.param}")
             return
         from pgg_local.cluster.servers import served_together
         from pgg_local.config.compose import compose
         from pgg_local.workflows.plan import make_plan
 
         with served_together([make_plan(compose([*keys, f"out={folder.parent / 'run'}"]))]) as (plan,):
-            yield real.Blocking(pool.models([plan.specs[0]], "server")[0])
+            yield real.Blocking(engines.models([plan.specs[0]], "server")[0])
 
 
 @cache

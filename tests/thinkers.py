@@ -26,10 +26,10 @@ def plan(lineup, engine):
     return make_plan(compose(keys))
 
 
-def check_each_answer_is_exact_given_its_thought(plan, pool, lineup):
+def check_each_answer_is_exact_given_its_thought(plan, engines, lineup):
     import torch
 
-    play_missing(register(plan), pool)
+    play_missing(register(plan), engines)
     run, checked = plan.open(), 0
     (key,) = run.journal
     game = Game(run.prompts, key)

@@ -23,13 +23,13 @@ from pgg_local.cluster import resources, slurm
 from pgg_local.config.schema import Model
 from pgg_local.engines import hardware
 from pgg_local.engines.base import adapters_in
+from pgg_local.engines.connection import Connection
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.adapters import Adapter
-from pgg_local.engines.pool import EngineSpec, checked_weights, largest, long_models, still, variants_of
+from pgg_local.engines.running import EngineSpec, checked_weights, largest, long_models, still, variants_of
+from pgg_local.engines.supervisor import Supervised, serve
 from pgg_local.engines.vllm import engine as vllm
-from pgg_local.engines.vllm.connection import Connection
 from pgg_local.engines.vllm.server import KEY_VARIABLE
-from pgg_local.engines.vllm.supervisor import Supervised, serve
 from pgg_local.errors import RunError, UserError
 from pgg_local.workflows.doctor.checks import require_playable
 from pgg_local.workflows.plan import Plan

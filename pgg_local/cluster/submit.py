@@ -18,9 +18,8 @@ from pgg_local.cluster.resources import Node
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
 from pgg_local.config.schema import Config, Model, Slurm
-from pgg_local.engines import hardware
-from pgg_local.engines.pool import long_models
-from pgg_local.engines.vllm import connection
+from pgg_local.engines import connection, hardware
+from pgg_local.engines.running import long_models
 from pgg_local.errors import UserError
 from pgg_local.store import derived, files, manifest
 from pgg_local.store.folder import RunFolder, open_folder, open_human_games

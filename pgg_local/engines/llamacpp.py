@@ -25,17 +25,17 @@ from pgg_local.config.gguf_header import parts, read_header
 from pgg_local.config.schema import Model
 from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted, checked
 from pgg_local.engines.base import Engine, RefusedError, SamplingRequest, Variant
+from pgg_local.engines.connection import Connection, settings
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import LLAMA_SERVER, LLAMACPP, NO_LLAMA_SERVER, Placement, visible_devices
 from pgg_local.engines.messages import Completion, Finish
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import run_async
+from pgg_local.engines.supervisor import Supervised
 from pgg_local.engines.template import PROBE
 from pgg_local.engines.transformers.prefix_cache import common_length, packed
-from pgg_local.engines.vllm.connection import Connection, settings
 from pgg_local.engines.vllm.requests import visits
-from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import RunError, UserError
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from pgg_local.config.schema import Config, Model
 from pgg_local.engines.base import Variant
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.engines.files.checkpoint import open_checkpoint
-from pgg_local.engines.pool import checked_weights
+from pgg_local.engines.running import checked_weights
 from pgg_local.workflows.doctor.checks import Diagnosis
 
 

@@ -25,7 +25,7 @@ from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint, check_tokens, correction, open_checkpoint
 from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.model import LanguageModel
-from pgg_local.engines.pool import EnginePool, EngineSpec
+from pgg_local.engines.running import EngineSpec, RunningEngines
 from pgg_local.errors import UserError
 from pgg_local.play import draws, replies
 from pgg_local.play.reasoning import think
@@ -106,8 +106,8 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     register = partial(files.create, results.folder / "judge.json", json.dumps(judge._asdict(), indent=2) + "\n")
     if pending:
         require_playable([checkpoint.model], config.engine)
-        with EnginePool() as pool:
-            (model,) = pool.models([EngineSpec(checkpoint, max(sizes[key] for key in pending))], config.engine)
+        with RunningEngines() as engines:
+            (model,) = engines.models([EngineSpec(checkpoint, max(sizes[key] for key in pending))], config.engine)
             register()
             first = _prompt(templates, next(iter(pending.values())).variables)
             caveats = [*checkpoint.caveats, *caveats_of(model, first, SCALE)]

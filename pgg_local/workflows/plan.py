@@ -18,7 +18,7 @@ from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub, weights
 from pgg_local.engines.files.checkpoint import Checkpoint, check_tokens, correction, open_checkpoint
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.errors import UserError
 from pgg_local.play import context, design, preflight
 from pgg_local.play.design import Cell

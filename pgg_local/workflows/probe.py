@@ -18,7 +18,7 @@ from pgg_local.config.game import PUBLIC_GOODS, PublicGoodsSettings
 from pgg_local.config.identity import differences, model_identity, seat_names
 from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.engines.messages import Message
-from pgg_local.engines.pool import EnginePool, EngineSpec
+from pgg_local.engines.running import EngineSpec, RunningEngines
 from pgg_local.errors import UserError, suggest
 from pgg_local.game.definition import names_read
 from pgg_local.game.formula import number
@@ -134,12 +134,12 @@ class Probing:
         config, results, run = self._config, self._results, self._run
         if self._specs:
             log.info("%s\n%s distinct questions are left to ask.", self.costs(), f"{len(self._pending()):,}")
-        with EnginePool(list(self._specs.values())) as pool:
+        with RunningEngines(list(self._specs.values())) as engines:
             for role, spec in self._specs.items():  # One model at a time, since no question needs two.
                 pending = {key: p for key, p in self._pending().items() if self._models[p.role] == self._models[role]}
                 if pending:
                     require_playable([spec.checkpoint.model], config.engine)
-                    (model,) = pool.models([spec], config.engine, config.sampler)
+                    (model,) = engines.models([spec], config.engine, config.sampler)
                     caveats = [*spec.checkpoint.caveats, *model.engine.caveats]
                     answer = partial(questions.answer_probe, config)
                     questions.ask(model, pending, answer, results, "questions", caveats)

@@ -16,7 +16,7 @@ from pgg_local.config.schema import Config
 from pgg_local.engines.base import Engine
 from pgg_local.engines.files import hub, weights
 from pgg_local.engines.model import LanguageModel
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import UserError
 from pgg_local.play.admission import Cache
@@ -99,11 +99,11 @@ def _run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
     """Play each plan, and yield it when its files are written. Those of one lineup go together, so it loads once."""
     lineups = [list(dict.fromkeys((model.id, model.dtype) for model in plan.seats)) for plan in plans]
     ordered = [plans[number] for number in sorted(range(len(plans)), key=lambda number: lineups.index(lineups[number]))]
-    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
+    with RunningEngines([spec for plan in plans for spec in plan.specs.values()]) as engines:
         for plan in ordered:
-            play_missing(register(plan), pool)
+            play_missing(register(plan), engines)
             if plan is ordered[-1]:
-                pool.close()
+                engines.close()
             if _is_last_of_its_report(plan, ordered):
                 finish(plan)
                 yield plan
@@ -127,12 +127,12 @@ def register(plan: Plan, from_folder: Sequence[Config] | None = None) -> Plan:
 
 
 def play(*plans: Plan) -> None:
-    """Play registered plans in turn on one pool of engines, so that a model which they share loads once."""
-    with EnginePool([spec for plan in plans for spec in plan.specs.values()]) as pool:
+    """Play registered plans in turn on one set of engines, so that a model which they share loads once."""
+    with RunningEngines([spec for plan in plans for spec in plan.specs.values()]) as engines:
         for plan in plans:
             if len(plans) > 1:
                 log.info("Playing %s.", plan.folder)
-            play_missing(plan, pool)
+            play_missing(plan, engines)
 
 
 def finish(plan: Plan) -> None:
@@ -146,7 +146,7 @@ def finish(plan: Plan) -> None:
     report.write_results(plan.report_folder)
 
 
-def play_missing(plan: Plan, pool: EnginePool) -> None:
+def play_missing(plan: Plan, engines: RunningEngines) -> None:
     """Play the rounds of this shard that the journal lacks."""
     config, shard = plan.config, ShardGames(plan, plan.config.shard, plan.config.shards)
     announce(plan)
@@ -160,7 +160,9 @@ def play_missing(plan: Plan, pool: EnginePool) -> None:
     total, done = shard.decisions()
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
-    models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine, config.sampler), strict=True))
+    models = dict(
+        zip(plan.specs, engines.models(list(plan.specs.values()), config.engine, config.sampler), strict=True)
+    )
     header, most = _header(plan, shard.run, models, total), MOST_SEATS // config.game.seat_count
     while any(shard.unfinished()):
         # A writer continues the journal as it was indexed, so each look at the intervals starts a new file.

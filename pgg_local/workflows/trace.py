@@ -27,7 +27,7 @@ from pgg_local.config.identity import differences, model_identity, seat_names, t
 from pgg_local.config.schema import Config
 from pgg_local.engines import hardware
 from pgg_local.engines.answers import Answers, Floats, Tokens
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.errors import UserError
 from pgg_local.play.design import GameKey
 from pgg_local.reporting.exports import csv

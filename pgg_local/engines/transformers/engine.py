@@ -20,7 +20,7 @@ from pgg_local.engines.answers import Answers, Prefix, Readings, Tokens, Wanted
 from pgg_local.engines.base import Engine, SamplingRequest, Variant, steerings_in
 from pgg_local.engines.hardware import TRANSFORMERS, USABLE_MEMORY, Placement
 from pgg_local.engines.messages import Completion
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import on_caller_thread
 from pgg_local.engines.transformers.loading import Additions, is_out_of_memory, load, widening_caveat
 from pgg_local.engines.transformers.packed_model import PackedModel, Span

@@ -16,7 +16,7 @@ from torch import Tensor
 from pgg_local.engines.answers import Answers, Floats, Prefix, Tokens
 from pgg_local.engines.base import Variant
 from pgg_local.engines.hardware import Placement
-from pgg_local.engines.pool import EngineSpec, checked_weights
+from pgg_local.engines.running import EngineSpec, checked_weights
 from pgg_local.engines.transformers.engine import TransformersEngine
 from pgg_local.engines.transformers.loading import blocks, shifted
 from pgg_local.engines.transformers.packed_model import Span

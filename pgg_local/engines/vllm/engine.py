@@ -21,11 +21,11 @@ from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.files.hub import read_json
 from pgg_local.engines.files.weights import files, indexed, need_prefetch
 from pgg_local.engines.hardware import USABLE_MEMORY, VLLM, Placement, cpu_dtype, visible_devices
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import run_async
+from pgg_local.engines.supervisor import Supervised
 from pgg_local.engines.vllm import worker
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine
-from pgg_local.engines.vllm.supervisor import Supervised
 from pgg_local.errors import UserError
 
 log = logging.getLogger(__name__)

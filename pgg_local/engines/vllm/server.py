@@ -20,12 +20,12 @@ from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.model import Model, is_path
 from pgg_local.engines.answers import Answers, Readings, Tokens, Wanted
 from pgg_local.engines.base import RefusedError, SamplingRequest, Variant, adapters_in
+from pgg_local.engines.connection import Connection, settings
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.hardware import SERVER
-from pgg_local.engines.pool import EngineSpec
+from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import run_async
-from pgg_local.engines.vllm.connection import Connection, settings
 from pgg_local.engines.vllm.engine import uses_deep_gemm, with_fp32_head
 from pgg_local.engines.vllm.requests import Reply, Request, RequestEngine, reading_plan
 from pgg_local.errors import RunError, UserError

@@ -8,9 +8,9 @@ from queue import Empty
 from typing import Any
 
 from pgg_local.engines.steering import Vector
+from pgg_local.engines.supervisor import channel
 from pgg_local.engines.vllm import steering
 from pgg_local.engines.vllm.requests import Reply
-from pgg_local.engines.vllm.supervisor import channel
 from pgg_local.errors import RunError, UserError
 
 # An idle engine waits this long for a further message, so that requests made together share a step.

@@ -16,7 +16,7 @@ from pgg_local.config.files import bundled
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub
 from pgg_local.engines.messages import Prompt
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError, first_line
 from pgg_local.play import design, replies
@@ -125,21 +125,21 @@ def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
     try:
         bare, steered = make_plan(config), make_plan(compose([*keys, *steering]))
         # On a GPU the bare model gets a start of its own, since vLLM compiles it only where no seat is steered.
-        with EnginePool([] if config.seats[0].gpu_count else list(steered.specs.values())) as pool:
-            yield _play(check, bare, pool, folder)
+        with RunningEngines([] if config.seats[0].gpu_count else list(steered.specs.values())) as engines:
+            yield _play(check, bare, engines, folder)
             check = "steering"
-            yield _play(check, steered, pool, folder)
+            yield _play(check, steered, engines, folder)
     except (UserError, RunError) as error:
         yield Diagnosis(check, "failed", str(error))
     except Exception as error:  # A GPU's faults come as any type, and the other engine is still worth trying.
         yield Diagnosis(check, "failed", f"{type(error).__name__}: {first_line(error)}")
 
 
-def _play(check: str, plan: Plan, pool: EnginePool, folder: Path) -> Diagnosis:
+def _play(check: str, plan: Plan, engines: RunningEngines, folder: Path) -> Diagnosis:
     from pgg_local.engines.random_model import plain_distributions
 
     config, begun = plan.config, time.perf_counter()
-    models = dict(zip(plan.specs, pool.models(list(plan.specs.values()), config.engine), strict=True))
+    models = dict(zip(plan.specs, engines.models(list(plan.specs.values()), config.engine), strict=True))
     details, loaded = models[0].engine.details, time.perf_counter()
     records: dict[bool, _Record] = {model.steers: {} for model in plan.seats}
     seated = zip(seat_players(config, models), plan.seats, strict=True)

@@ -12,7 +12,7 @@ from pgg_local.config.identity import model_identity, treatment
 from pgg_local.config.schema import Config
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
-from pgg_local.engines.pool import EnginePool
+from pgg_local.engines.running import RunningEngines
 from pgg_local.errors import UserError
 from pgg_local.play import draws, replies
 from pgg_local.play.design import GameKey
@@ -89,14 +89,14 @@ def probe_humans(folder: ImportedFolder, keys: Sequence[str], most: int | None) 
         plans[study] = make_plan(config.model_copy(update={"out": str(folder.path / "probes" / "unplayed")}), here=True)
     games = lab_games(folder.decisions().to_pylist(), folder.actions().to_pylist())
     results, rows = Results(folder.path / "probes"), []
-    with EnginePool([spec for plan in plans.values() for spec in plan.specs.values()]) as pool:
+    with RunningEngines([spec for plan in plans.values() for spec in plan.specs.values()]) as engines:
         for study, plan in plans.items():
             described = folder.source["studies"][study]
             prompts = prompts_by_game(plan.config, described)
             # The games are drawn by lot, since a file is often in order of city or session.
             numbers = sorted(range(described["games"]), key=partial(draws.derive, "human games", study))[:most]
             turns = [turn for number in numbers for turn in _turns(prompts[number], number, games[study, number])]
-            for turn, answer in zip(turns, _answers(study, plan, turns, pool, results), strict=True):
+            for turn, answer in zip(turns, _answers(study, plan, turns, engines, results), strict=True):
                 rows += [{"study": study, "model": plan.seats[0].name} | row for row in turn.rows(answer)]
     model, config = plan.seats[0], plan.config
     settings: dict[str, Any] = {"display_name": model.display_name, "revision": model.revision}
@@ -118,7 +118,9 @@ def _turns(prompts: Prompts, number: int, played: LabGame) -> Iterator[_PersonTu
         yield from sorted(turns, key=lambda person: person.turn.seat)  # A conversation stays together, for the cache.
 
 
-def _answers(study: str, plan: Plan, turns: Sequence[_PersonTurn], pool: EnginePool, results: Results) -> list[Answer]:
+def _answers(
+    study: str, plan: Plan, turns: Sequence[_PersonTurn], engines: RunningEngines, results: Results
+) -> list[Answer]:
     if not plan.specs:
         script = Script(plan.config, 0)
         return [
@@ -130,7 +132,7 @@ def _answers(study: str, plan: Plan, turns: Sequence[_PersonTurn], pool: EngineP
     counts = f"{len(pending):,} of {len(set(keys)):,}"
     log.info("Games %s: %s distinct turns are left to ask.", study.replace("_", " "), counts)
     if pending:
-        (model,), first = pool.models([plan.specs[0]], plan.config.engine, plan.config.sampler), turns[0].turn
+        (model,), first = engines.models([plan.specs[0]], plan.config.engine, plan.config.sampler), turns[0].turn
         caveats = caveats_of(model, Prompt(first.messages, replies.opening(None)), first.fields[0].values)
         ask(model, pending, _answer, results, "turns", [*plan.caveats, *caveats])
     return [results.answers[key] for key in keys]

@@ -148,7 +148,7 @@ class _Running(NamedTuple):
         return has_variants and self.engine.context >= needed.context and self.is_long == needed.is_long
 
 
-class EnginePool(AbstractContextManager["EnginePool"]):
+class RunningEngines(AbstractContextManager["RunningEngines"]):
     """Starts engines when they are needed, and keeps them between runs."""
 
     def __init__(self, upcoming: Sequence[EngineSpec] = ()) -> None:
