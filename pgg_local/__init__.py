@@ -7,16 +7,14 @@ change. Bad input raises `ValueError`, and a fault during play raises `RuntimeEr
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pgg_local.errors import UserError as _UserError
 from pgg_local.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Any
-
     import pandas as pd
 
 __all__ = ["effects", "load", "report", "run", "sweep"]

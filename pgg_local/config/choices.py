@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,7 +108,6 @@ def chosen_in(study: Path, key: str, name: Any) -> str:
     return str(_relative_to(name, study.parent, () if are_studies and key != "study" else _YAML))
 
 
-@cache
 def presets() -> dict[str, Tree]:
     return {name: overrides.read_block(require("model", name, None), "model") for name in builtin_names("model")}
 

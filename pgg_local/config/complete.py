@@ -66,7 +66,7 @@ def _read_wordings(tree: Tree, of_game: dict[str, Wording] | None, config_dir: P
     known = files | {name: Wording.model_validate(texts) for name, texts in tree.get("templates", {}).items()}
     entries = list(map(str, tree["wordings"]))
     if entries == ["all"]:
-        entries = list(known) if is_file_game else builtin_names("wording")
+        entries = list(known if is_file_game else builtin_names("wording"))
     tree.update(wordings=[], templates={})
     for entry in entries:
         name = choices.match(entry, list(known)) if is_file_game or entry in known else None

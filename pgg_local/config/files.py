@@ -1,10 +1,12 @@
 """Find the built-in config files, and read the user's own however an editor saved them."""
 
+import copy
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,16 @@ _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:-])[\t\xa0]+|\t+(?=#|$)", re.MULTILINE)
 _TEXT_IN_COMMENT = re.compile(r"[ \t]+#(\d| ?\{\{|\S[^\n]*\{\{)")
 
 
+@cache
 def bundled(name: str) -> Path:
     """The `conf` or `slurm` folder: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def builtin_names(group: str) -> list[str]:
-    return sorted(path.stem for path in (bundled("conf") / group).glob("*.yaml"))
+@cache
+def builtin_names(group: str) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (bundled("conf") / group).glob("*.yaml")))
 
 
 def own_files(group: str, config_dir: Path | None) -> dict[str, Path]:
@@ -51,16 +55,11 @@ def naming(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {error}") from None
 
 
-def _refuse_cut_text(node: yaml.Node) -> None:
-    """Refuse text such as `question: Round #{{ round }}`, in which YAML takes all from the # for a comment."""
-    if isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str"):
-        end = node.end_mark
-        if end.buffer and end.pointer and _TEXT_IN_COMMENT.match(end.buffer, end.pointer):
-            raise yaml.MarkedYAMLError(problem="the text is cut at #, which starts a comment", problem_mark=end)
-
-
 class Unquoted(str):
     """A value that a file gives without quotes. Whether it is text or a number depends on its key."""
+
+    def __deepcopy__(self, _: object) -> "Unquoted":
+        return self
 
 
 class _Loader(yaml.SafeLoader):
@@ -88,7 +87,10 @@ class _Loader(yaml.SafeLoader):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-            _refuse_cut_text(value)
+            is_plain_text = isinstance(value, yaml.ScalarNode) and not value.style and value.tag.endswith(":str")
+            end = value.end_mark
+            if is_plain_text and _TEXT_IN_COMMENT.match(end.buffer, end.pointer):
+                raise yaml.MarkedYAMLError(problem="the text is cut at #, which starts a comment", problem_mark=end)
         self.flatten_mapping(node)
         return {str(self.construct_scalar(key)): self.construct_object(value, True) for key, value in node.value}
 
@@ -130,10 +132,13 @@ def read_text(path: Path) -> str:
     return text
 
 
-def _with_spaces(text: str) -> str:
-    """`text` indented with plain spaces, as YAML needs. A tab counts as one step of the file's own indentation."""
-    step = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
-    return _LAYOUT.sub(lambda blank: blank[0].replace("\xa0", " ").expandtabs(step), text)
+@lru_cache(maxsize=128)
+def _parsed(text: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:  # YAML needs plain spaces. A tab counts as one step of the file's own indentation.
+        step = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
+        return yaml.load(_LAYOUT.sub(lambda blank: blank[0].replace("\xa0", " ").expandtabs(step), text), _Loader)
 
 
 def _advice(text: str) -> str:
@@ -154,10 +159,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     # The last newline is part of a block scalar, and editors differ on whether they write one.
     text = _decode(path).removesuffix("\n") + "\n"
     try:
-        try:
-            content = yaml.load(text, _Loader)
-        except yaml.YAMLError:
-            content = yaml.load(_with_spaces(text), _Loader)
+        content = copy.deepcopy(_parsed(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: {error.problem}. {error.note or _advice(text)}") from None

@@ -170,9 +170,8 @@ def identity(config: Config) -> dict[str, Any]:
 
 def typed_keys(config: Config) -> dict[str, Any]:
     """Every key that has a value, as it is typed, whether or not it can change a move."""
-    seats = {"model": config.seats[0].model_dump(), "opponent": config.seats[1].model_dump()}
-    keys = config.model_dump(exclude={"seats": True, "templates": True, "slurm": True, "game": {"definition"}})
-    return {key: value for key, value in flattened(keys | seats) if value is not None}
+    keys = config.model_dump(exclude={"templates": True, "slurm": True, "game": {"definition"}})
+    return {key: value for key, value in flattened(keys) if value is not None and key != "later_seats"}
 
 
 def fingerprint(config: Config) -> str:
@@ -185,9 +184,8 @@ def varying(config: Config, peers: Sequence[Config]) -> dict[str, Any]:
     others = [identity(peer) for peer in peers]
     if any(peer.game.name != config.game.name for peer in peers):  # A game's name stands for its rules and defaults.
         changed = [f"game.{name}" for name in config.game.changed_parameters]
-        settings = {"game": config.game.name} | {
-            key: value for key, value in settings.items() if key in changed or not key.startswith("game.")
-        }
+        kept = {key: value for key, value in settings.items() if key in changed or not key.startswith("game.")}
+        settings = {"game": config.game.name} | kept
     elif any(type(peer.game) is not type(config.game) for peer in peers):  # Only one kind stores its rules.
         settings = {key: value for key, value in settings.items() if all(key in other for other in others)}
     return {
@@ -204,17 +202,14 @@ def _repeats_model(key: str, settings: Mapping[str, Any]) -> bool:
 
 def treatment(config: Config) -> dict[str, Any]:
     """All that the games of `config` rest on: its identity, and the text of each label and wording that it plays."""
-    labels = {f"labels.{name}": config.labels[name] for name in config.conditions}
-    wordings = {
-        f"wording {name}: {part}" if part else f"wording {name}": text
-        for name in config.wordings
-        for part, text in config.templates[name].parts().items()
-    }
-    # Whether a wording has a label of its own must not change either, once that condition has been played in it.
-    unlabelled = {
-        f"wording {name}: labels.{condition}": "" for name in config.wordings for condition in config.conditions
-    }
-    return identity(config) | labels | unlabelled | wordings
+    texts = {f"labels.{name}": config.labels[name] for name in config.conditions}
+    for name in config.wordings:
+        # Whether a wording has a label of its own must not change either, once that condition has been played in it.
+        texts |= {f"wording {name}: labels.{condition}": "" for condition in config.conditions}
+    for name in config.wordings:
+        for part, text in config.templates[name].parts().items():
+            texts[f"wording {name}: {part}" if part else f"wording {name}"] = text
+    return identity(config) | texts
 
 
 def is_named_text(key: str) -> bool:

@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -274,6 +275,7 @@ def _other_value(key: str, text: str) -> Any:
     raise UserError(f"{key}={text} gives several values. {hint} -m to sweep over them.")
 
 
+@lru_cache(maxsize=1024)
 def _parsed_by_hydra(key: str, text: str) -> Any:
     try:
         return OverridesParser.create().parse_override(f"value={text}")

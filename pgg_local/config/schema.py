@@ -4,14 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, model_validator
 
 from pgg_local.config.fields import Lines, Real, Settings, Text, Whole, optional
 from pgg_local.config.game import GameSettings
@@ -130,11 +124,11 @@ class Config(Settings):
         later = settings.pop("later_seats", [])
         if not isinstance(later, list):
             raise ValueError("later_seats must be a list")
-        seats = [settings.pop("model", None), settings.pop("opponent", None), *later]
-        return settings | {"seats": seats}
+        settings["seats"] = [settings.pop("model", None), settings.pop("opponent", None), *later]
+        return settings
 
-    @model_serializer(mode="wrap")
-    def _store_seats(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    @pydantic.model_serializer(mode="wrap")
+    def _store_seats(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
         settings: dict[str, Any] = serialize(self)
         if "seats" not in settings:
             return settings
@@ -144,17 +138,14 @@ class Config(Settings):
             first["later_seats"] = later
         return first | settings
 
-    @field_validator("seats")
+    @pydantic.field_validator("seats", "pairings")
     @classmethod
-    def _one_for_each_player(cls, seats: list[Model], info: ValidationInfo) -> list[Model]:
-        return _filled(seats, info.data["game"].players) if "game" in info.data else seats
-
-    @field_validator("pairings")
-    @classmethod
-    def _a_letter_for_each_player(cls, pairings: list[str], info: ValidationInfo) -> list[str]:
-        """A single letter stands for every seat."""
-        players = info.data["game"].players if "game" in info.data else 1
-        return [pairing.upper() * (players if len(pairing) == 1 else 1) for pairing in pairings]
+    def _for_each_player(cls, values: list[Any], info: pydantic.ValidationInfo) -> list[Any]:
+        """The second of two models takes the later seats, and a pairing of one letter is for every seat."""
+        players = info.data["game"].players if "game" in info.data else 2
+        if info.field_name == "seats":
+            return _filled(values, players)
+        return [pairing.upper() * (players if len(pairing) == 1 else 1) for pairing in values]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -179,10 +170,8 @@ class Config(Settings):
     def _known_conditions(self) -> Self:
         for condition in self.conditions:
             if condition not in self.labels:
-                raise ValueError(
-                    f"condition {condition} has no label. {suggest(condition, self.labels)} "
-                    f"To add it, set labels.{condition}=TEXT"
-                )
+                near = suggest(condition, self.labels)
+                raise ValueError(f"condition {condition} has no label. {near} To add it, set labels.{condition}=TEXT")
         for pair in self.contrasts or []:
             if pair[0] == pair[1] or not set(pair) <= set(self.conditions):
                 raise ValueError(f"contrast [{', '.join(pair)}] must name two of: {', '.join(self.conditions)}")

@@ -17,6 +17,7 @@ from pgg_local.config.files import user_path
 from pgg_local.config.hydra_config import element
 from pgg_local.config.schema import SEAT_KEYS, Config, Model, Slurm
 from pgg_local.errors import UserError
+from pgg_local.game.definition import flattened
 from pgg_local.store import manifest
 
 log = logging.getLogger(__name__)
@@ -33,24 +34,15 @@ class Setting(NamedTuple):
     model: str = ""
 
 
-def _leaves(settings: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested settings as dotted keys with their values."""
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{block}{name}.")
-        else:
-            yield f"{block}{name}", value
-
-
 def _risky_in_model(model: Model) -> list[Setting]:
     """Its server, which is sent the API key, and each engine argument that allows code or could name some."""
     if model.scripted or not (model.url or model.engine_args):
         return []
-    of_presets = [pair for preset in choices.presets().values() for pair in _leaves(preset)]
+    of_presets = [pair for preset in choices.presets().values() for pair in flattened(preset)]
     source = model.revision if model.is_local and model.revision else f"{model.id}@{model.revision}"
     return [
         Setting(key, value, source)
-        for key, value in _leaves(model.model_dump(include={"url", "engine_args"}))
+        for key, value in flattened(model.model_dump(include={"url", "engine_args"}))
         if value and ("trust" in key or not (isinstance(value, int | float) or (key, value) in of_presets))
     ]
 
@@ -115,7 +107,7 @@ def refuse_code_from(folder: Path, config: Config, keys: Sequence[str], slurm: S
 
     `slurm` is given where a job is to be written.
     """
-    typed = dict(_leaves(overrides.parse(keys)))
+    typed = dict(flattened(overrides.parse(keys)))
     unconfirmed = [line for seat in config.distinct_seats for line in _unconfirmed_in_seat(folder, config, seat, typed)]
     for setting in risky_in_slurm(slurm or Slurm()):
         if setting.key not in typed and not is_own(folder, setting):
