@@ -9,8 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 from pgg_local.config.files import user_path
 from pgg_local.errors import UserError
 
-#: The most messages of one kind, such as mismatches, that a command prints.
-MESSAGES_SHOWN = 10
 Args = argparse.Namespace
 
 

@@ -9,17 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pgg_local.cli import results
-from pgg_local.cli.arguments import (
-    EXPERIMENT,
-    MESSAGES_SHOWN,
-    RUN_FOLDER,
-    Args,
-    Argument,
-    Subcommand,
-    command,
-    keys,
-    lone_folder,
-)
+from pgg_local.cli.arguments import EXPERIMENT, RUN_FOLDER, Args, Argument, Subcommand, command, keys, lone_folder
 from pgg_local.config.files import user_path
 from pgg_local.errors import UserError
 from pgg_local.terminal import columns
@@ -221,9 +211,7 @@ def _submit_job(name: str, defaults: dict[str, object], args: Args) -> None:
     RUN_FOLDER,
     keys("settings for this start, as in engine=vllm"),
     Argument("--request NAME", "play only what requests/NAME.json asks for, as a job does"),
-    Argument(
-        "--then NAME", "then play that request, on the loaded models", nargs=2, metavar=("DIR", "NAME"), action="append"
-    ),
+    Argument("--then NAME", "play that next, on the same models", nargs=2, metavar=("DIR", "NAME"), action="append"),
     Argument("--serve", "start `vllm serve` for each model, and stop it after"),
     Argument("--no-report", "leave the tables and the report to `report`"),
 )
@@ -283,10 +271,10 @@ def _print_status(folder: Path) -> int:
     journal, cells = run.journal, run.progress()
     head = ["condition", "pairing", "wording", "done", "missing", "of which begun"]
     print(columns([head, *([*cell, *games] for cell, games in cells.items())]), end="\n\n")
-    for message in journal.damage[:MESSAGES_SHOWN]:
+    for message in journal.damage[: results.MESSAGES_SHOWN]:
         print(f"{message}.")
-    if len(journal.damage) > MESSAGES_SHOWN:
-        print(f"{len(journal.damage) - MESSAGES_SHOWN:,} more lines are damaged.")
+    if len(journal.damage) > results.MESSAGES_SHOWN:
+        print(f"{len(journal.damage) - results.MESSAGES_SHOWN:,} more lines are damaged.")
     if journal.ignored:
         print(f"Journal lines that are ignored, because they were played twice or follow damage: {journal.ignored:,}.")
     if notice := stale_notice(run):

@@ -3,13 +3,15 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from pgg_local.cli.arguments import MESSAGES_SHOWN, RUN_FOLDER, Args, Argument, command, home_path, keys
+from pgg_local.cli.arguments import RUN_FOLDER, Args, Argument, command, home_path, keys
 from pgg_local.errors import UserError
 from pgg_local.terminal import transcript_text
 
 if TYPE_CHECKING:
     from pgg_local.workflows.probe import ProbeOptions
 
+#: The most messages of one kind, such as mismatches, that a command prints.
+MESSAGES_SHOWN = 10
 _FOLDERS = Argument("dirs DIR", "run folders", type=home_path, nargs="+")
 _NEW_FOLDER = Argument("--out DIR", "the run folder to write", type=home_path, required=True)
 _PROBE_GAMES, _PROBE_LEVELS, _PROBE_SAMPLE = 20, 11, 100

@@ -250,6 +250,7 @@ def _pop_choices(path: Path, keys: Keys) -> tuple[list[str], dict[str, str]]:
     if "game.name" in groups:
         keys["game.name"] = groups.pop("game.name")
     bases = [str(name) for key, name in named if key == "study" and name != "_self_"]
+    # Hydra also spells the study 3 as /3, study/3 and /study/3.
     return [re.sub(r"^/?study/|^/(?=[^/]*$)", "", name) for name in bases], groups
 
 

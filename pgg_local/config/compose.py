@@ -20,7 +20,6 @@ from omegaconf import DictConfig, OmegaConf
 from pgg_local.config import choices, game_file, hydra_config, overrides
 from pgg_local.config.complete import complete, default_settings, idle_label
 from pgg_local.config.game import PUBLIC_GOODS
-from pgg_local.config.hydra_config import launch as launch
 from pgg_local.config.identity import differences, fingerprint
 from pgg_local.config.overrides import GROUPS, LAUNCHER, Keys, Sweep, Tree
 from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS, Config

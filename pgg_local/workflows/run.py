@@ -10,7 +10,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from pgg_local.config.compose import Job, launch
+from pgg_local.config.compose import Job
+from pgg_local.config.hydra_config import launch
 from pgg_local.config.identity import treatment
 from pgg_local.config.schema import Config
 from pgg_local.engines.base import Engine
