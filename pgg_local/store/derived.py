@@ -145,5 +145,5 @@ def stale(run: RunFolder) -> list[str]:
 
 def stale_notice(run: RunFolder) -> str | None:
     names = stale(run)
-    rebuilt = f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if names[1:] else 'it'}." if names else None
-    return loss_notice(run) or rebuilt
+    outdated = f"Out of date: {', '.join(names)}. `report` rebuilds {'them' if len(names) > 1 else 'it'}."
+    return loss_notice(run) or (outdated if names else None)

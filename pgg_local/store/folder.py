@@ -99,12 +99,13 @@ class ImportedFolder(_Folder):
     def _read(self, name: str, schema: pa.Schema) -> Iterator[pa.Table]:
         """A table that the import wrote, under the name that its folder has now."""
         shared = {} if self.of_humans else {column: _OF_THE_PAPER.get(column) for column in tables.NEW_IN_FORMAT_2}
-        shared["run"], names = self.name, schema.names
+        shared["run"] = self.name
         try:
             with (self.path / name).open("rb") as file:
                 for batch in pq.ParquetFile(file).iter_batches():
-                    added = {key: pa.repeat(value, len(batch)) for key, value in shared.items()}
-                    yield pa.table({key: added[key] if key in added else batch[key] for key in names}, schema=schema)
+                    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                    columns |= {column: pa.repeat(value, len(batch)) for column, value in shared.items()}
+                    yield pa.table(columns, schema=schema)
         except (FileNotFoundError, KeyError, ValueError):
             command = "import-humans" if self.of_humans else "import-paper"
             raise UserError(f"{self.path / name} is missing or damaged. Run {command} again.") from None

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,7 +95,8 @@ class Journal:
             if link.previous in reached and reached[link.previous].round + 1 == link.round:
                 reached.setdefault(link.hash, link)
         # Of two chains of one length, the one that ends in the earlier file was reached first, and wins.
-        tip, chain = max(reached.values(), key=lambda link: link.round), []
+        tip = max(reached.values(), key=lambda link: link.round)
+        chain = []
         while tip.round:
             chain.append(tip)
             tip = reached[tip.previous]
@@ -150,13 +152,10 @@ class JournalWriter(log.LogWriter):
 
     def __init__(self, earlier: Journal, header: Header) -> None:
         super().__init__(earlier.folder)
-        self._earlier, self._tips = earlier, dict[GameKey, str]()
+        self._earlier = earlier
+        self._tips: dict[GameKey, str] = {}
         started = {"fingerprint": earlier.fingerprint, "started": datetime.now(UTC).isoformat(timespec="seconds")}
-        versions = {"pgg_local": __version__, "python": platform.python_version()}
-        for package in _PACKAGES:
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
-        self.write(started | header | {"versions": versions, "commit": _commit()})
+        self.write(started | header | {"versions": _versions(), "commit": _commit()})
 
     def append(self, key: GameKey, number: int, played: Round, ends_early: bool = False) -> None:
         """Record a game's next round. A plain contribution by every seat goes in `moves`, and all else in `stages`."""
@@ -225,9 +224,10 @@ def ran_own_code(header: Header) -> frozenset[str]:
 
 def check_headers(folder: Path, *configs: Config) -> dict[str, Header]:
     """Refuse a journal that holds anything but parts of the experiment that `configs` share. Returns the headers."""
-    headers, own_code = read_headers(folder), set()
+    headers = read_headers(folder)
     known = {key: value for config in configs for key, value in treatment(config).items()}
     released = formats.from_first_release(headers)
+    own_code = set()
     for name in sorted(headers.keys() - released):
         changes = conflicts(headers[name]["played"], known)
         own_code.add(ran_own_code(headers[name]))
@@ -248,6 +248,16 @@ def mixed_error(folder: Path, name: str, difference: str) -> MixedError:
     )
 
 
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"pgg_local": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+@cache
 def _commit() -> str | None:
     """Our commit, from the checkout or from an install out of git."""
     checkout = Path(__file__).parents[2]

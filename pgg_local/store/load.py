@@ -26,7 +26,9 @@ _TEXTS_OF_EFFECTS = ("run", "study", "lineup", "wording", "pairing", "model", "s
 
 def runs_in(path: Path) -> list[Path]:
     """The run folders directly inside `path`, as `each_game` leaves them. Any other path stands for itself."""
-    return [path] if manifest.exists(path) else sorted(filter(manifest.exists, path.glob("*/"))) or [path]
+    if manifest.exists(path):
+        return [path]
+    return sorted(filter(manifest.exists, path.glob("*/"))) or [path]
 
 
 def open_together(paths: Sequence[Path]) -> list[Folder]:
@@ -75,13 +77,14 @@ def load_table(paths: Sequence[Path], table: str) -> "pd.DataFrame":
 
 
 def _from_file(folder: Folder, table: str) -> "pd.DataFrame":
-    path, above = folder.path / f"{table}.{'csv' if table == 'effects' else 'parquet'}", folder.path.absolute().parent
+    path = folder.path / ("effects.csv" if table == "effects" else f"{table}.parquet")
     if path.is_file():
         if isinstance(folder, RunFolder) and path.name in derived.stale(folder):
             log.warning("%s is out of date. `report` rebuilds it.", path)
         frame = _read_effects(path) if table == "effects" else tables.read_parquet(path).to_pandas()
         return with_model_names(frame, folder).assign(run=folder.name)
     # The games of `each_game` have no report of their own. That above them counts if it covers what the run now holds.
+    above = folder.path.absolute().parent
     shared = derived.recorded(above, "sources").get(folder.name)
     if table == "effects" and isinstance(folder, RunFolder) and shared == folder.source():
         effects = _read_effects(above / path.name)

@@ -155,7 +155,8 @@ def read_played(folder: Path) -> Manifest:
     """What a played run holds. If `run.json` or a request is damaged, the others stand in for it."""
     if read_import(folder) is not None:
         raise UserError(f"{folder} holds imported games, which have no config, prompts or journal. Choose another.")
-    manifest, by_path = _parse(folder), {path: read_request(path) for path in request_paths(folder)}
+    manifest = _parse(folder)
+    by_path = {path: read_request(path) for path in request_paths(folder)}
     requests = sorted(filter(None, by_path.values()), key=lambda request: str(request.record.get("time")))
     manifest = manifest or _recover(folder, requests)
     is_supported = any(not differences(request.config, manifest.config) for request in requests)
@@ -199,7 +200,8 @@ def _recover(folder: Path, requests: Sequence[StoredRequest]) -> Manifest:
         settings["contrasts"] = list(map(tuple, settings["contrasts"]))
     marks = [source["fingerprint"] for source in (record, *read_headers(folder).values()) if "fingerprint" in source]
     damage = f"{folder / NAME} is missing or damaged, so requests/ is read instead. The run's command writes it again."
-    return Manifest(config.model_copy(update=settings), {}, [*marks, fingerprint(config)][0], now(), format, [damage])
+    mark = marks[0] if marks else fingerprint(config)
+    return Manifest(config.model_copy(update=settings), {}, mark, now(), format, [damage])
 
 
 def read_to_extend(folder: Path) -> Manifest | None:
@@ -241,7 +243,8 @@ def register(folder: Path, config: Config, fingerprint: str, stated: Collection[
     kept["estimator"] = formats.stored_estimator(config, manifest.format, stored.estimator, "estimator" in stated)
     manifest.add(config, config.model_copy(update=kept))
     path = folder / "requests" / f"{request_name(config)}.json"
-    earlier, changed = read_request(path), files.read_json(folder / NAME) != json.loads(manifest.text())
+    earlier = read_request(path)
+    changed = files.read_json(folder / NAME) != json.loads(manifest.text())
     if changed or not earlier:
         files.write_text(path, _request_text(config, manifest, earlier))
     if changed:
@@ -268,7 +271,10 @@ def _claim(folder: Path, stored: Config, asked: Config) -> None:
 
 def _request_text(config: Config, manifest: Manifest, earlier: StoredRequest | None) -> str:
     """The file for `config`, with the analysis settings that the run has once it is added."""
-    content, time = formats.dump_config(config, manifest.format), now("microseconds")
+    content = formats.dump_config(config, manifest.format)
+    if manifest.format == 1:
+        return files.json_text(content)
+    time = now("microseconds")
     record = {
         "first": earlier.record["first"] if earlier else time,
         "time": time,
@@ -277,7 +283,7 @@ def _request_text(config: Config, manifest: Manifest, earlier: StoredRequest | N
         "noted": True,  # Tells `trust` that this release wrote it.
         **manifest.config.model_dump(include=set(ANALYSIS_KEYS)),
     }
-    return files.json_text({"format": manifest.format, "record": record} | content if manifest.format > 1 else content)
+    return files.json_text({"format": manifest.format, "record": record} | content)
 
 
 def withdraw(folder: Path, config: Config) -> None:

@@ -191,12 +191,14 @@ class GameRows:
         return row | _written(decision) if order == 0 else row
 
     def _paper_decisions(self, game: StoredGame) -> Iterator[Record]:
-        seats, totals = self._seat_columns(game), defaultdict[int, Number](int)
+        seats = self._seat_columns(game)
+        totals: list[Number] = [0] * len(seats)
         for round, played in enumerate(game.rounds, 1):
             pool = sum(decision.choices[0].value for decision in played["contribute"])
             points = {stage: _sent_and_received(played[stage]) for stage in self._rules.stages if stage in _SANCTIONS}
             for seat, decision in enumerate(played["contribute"]):
-                (choice,), own_points = decision.choices, [(stage, *points[stage][seat]) for stage in points]
+                (choice,) = decision.choices
+                own_points = [(stage, *points[stage][seat]) for stage in points]
                 gain = self._gain(choice.value, pool, *own_points)
                 totals[seat] += gain
                 row = seats[seat] | _written(decision)
@@ -232,7 +234,8 @@ class GameRows:
 
     def _replayed(self, stored: StoredGame) -> Iterator[tuple[Record, SeatRound, list[_Answer]]]:
         """By round and then by seat: the columns that name the seat's round, and its values and answers."""
-        game, by_role = Game(self._prompts, stored.key, matching=stored.matching), self._seat_columns(stored)
+        game = Game(self._prompts, stored.key, matching=stored.matching)
+        by_role = self._seat_columns(stored)
         answers: dict[tuple[int, int], list[_Answer]] = defaultdict(list)
         for decisions in game.replay(stored.rounds):
             for seat, decision in enumerate(decisions):

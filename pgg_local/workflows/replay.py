@@ -124,7 +124,8 @@ def _rows(table: pa.Table) -> Iterator[dict[str, Any]]:
 def _check_table(run: RunFolder, file: str, rebuilt: pa.Table, result: Replay) -> None:
     """Compare a stored table with the journal's, row by row. Their order does not count."""
     # A folder may be renamed, its analysis settings change, and its games end, some of them early.
-    is_behind, changing = derived.table_is_behind(run), ["run", "finished", *ANALYSIS_KEYS]
+    changing = ["run", "finished", *ANALYSIS_KEYS]
+    is_behind = derived.table_is_behind(run)
     if is_behind and run.config.game.rules.definition.ends:
         changing.append("length")
     is_papers = file == tables.DECISIONS_FILE and isinstance(run.config.game, PublicGoodsSettings)
@@ -152,4 +153,5 @@ def _check_table(run: RunFolder, file: str, rebuilt: pa.Table, result: Replay) -
             )
     if unmatched:  # That is no fault if it was written before the last games were played.
         message = f"{file} lacks {len(unmatched):,} of the journal's rows; `report` rebuilds it"
-        (result.notes if is_behind else result.mismatches).append(message)
+        findings = result.notes if is_behind else result.mismatches
+        findings.append(message)

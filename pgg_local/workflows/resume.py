@@ -40,7 +40,8 @@ def amended(config: Config, keys: Sequence[str], out: Path, whole: manifest.Mani
 
 def plan_resume(folder: Path, keys: Sequence[str] = (), request: str | None = None, quick: bool = False) -> Plan:
     """The plan for all games of `folder`, or those of one request. Keys such as `engine` hold for this start alone."""
-    stored, path = manifest.read_played(folder), folder / "requests" / f"{request}.json"
+    stored = manifest.read_played(folder)
+    path = folder / "requests" / f"{request}.json"
     if request and not path.exists():
         raise UserError(f"{path} is missing. Restore it from a copy, or leave out --request.")
     requested = manifest.read_request(path) if request else None

@@ -15,6 +15,7 @@ import pyarrow as pa
 from pgg_local.analysis.humans import HUMAN, NAMED, PEOPLE, UNNAMED, published
 from pgg_local.columns import lineup
 from pgg_local.config.compose import compose
+from pgg_local.config.files import naming
 from pgg_local.config.schema import Config
 from pgg_local.errors import UserError
 from pgg_local.game.state import places
@@ -55,7 +56,7 @@ class LabGame(NamedTuple):
         return self.groups[round - 1]
 
 
-def lab_games(moves: Sequence[Any], points: Sequence[Any]) -> dict[tuple[str, int], LabGame]:
+def lab_games(moves: list[Any], points: list[Any]) -> dict[tuple[str, int], LabGame]:
     """By study and number, the games in the rows of a table of decisions and of one of punishments."""
     value = {tuple(row[name] for name in (*_TURN, "target")): row["value"] for row in points}
     rounds = defaultdict(list)
@@ -109,7 +110,7 @@ def import_humans(
     The user gave the `game.*` keys that are `stated`, the names of some `columns`, and the `worksheet`.
     """
     human_config(published().rules | dict(stated))  # So that a rule is refused before a move that breaks it.
-    try:
+    with naming(path):
         sheet = read_sheet(path, columns or {}, worksheet)
         rules = _LabRules(sheet, stated)
         rows, points = read_games(sheet, rules.values["endowment"], rules.values["punish.most"])
@@ -117,18 +118,12 @@ def import_humans(
         decisions, actions = _settle(studies, rows, points)
         rules_used = [rules.describe(name, study["game"]) for name, study in studies.items()]
         notes = [*_columns_used(sheet), *sheet.notes, *rules_used, _check_payoffs(sheet, rows, decisions, rules_used)]
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    seats = rows.drop_duplicates(["title", "seat"]).sort_values(["strangers", "punishes", "game", "seat"])
-    people = seats.assign(group=seats["name"], city=seats["city"].astype(object).where(seats["city"] != "", None))
+    people = rows.drop_duplicates(["title", "seat"]).sort_values(["strangers", "punishes", "game", "seat"])
+    people = people.assign(group=people["name"], city=people["city"].astype(object).where(people["city"] != "", None))
     people = people[["study", "game", "seat", "group", "player", "city"]]
-    content = json.dumps([studies, people.to_numpy().tolist(), decisions, actions], sort_keys=True)
-    source = {
-        "kind": HUMANS,
-        **_description(path, sheet, studies),
-        "sha256": hashlib.sha256(content.encode()).hexdigest(),
-    }
-    source |= {"studies": studies, "games": rows["title"].nunique(), "decisions": len(decisions), "notes": notes}
+    digest = hashlib.sha256(json.dumps([studies, people.values.tolist(), decisions, actions], sort_keys=True).encode())
+    source = {"kind": HUMANS, **_description(path, sheet, studies), "sha256": digest.hexdigest(), "studies": studies}
+    source |= {"games": rows["title"].nunique(), "decisions": len(decisions), "notes": notes}
     other = next(out.glob("[!.]*"), None)
     if other and not manifest.exists(out):
         raise UserError(f"{out} holds {other.name} but is not a run folder. Choose a new or empty --out.")
@@ -152,13 +147,15 @@ def _settle(studies: Record, rows: pd.DataFrame, points: pd.DataFrame) -> tuple[
     """The rows of the tables of decisions and of actions, with the gains that the rules give."""
     moves = rows.drop_duplicates("turn").to_dict("records")
     games = lab_games(moves, points[[*_TURN, "target", "value"]].to_dict("records"))
-    cities, builder = rows.groupby(["study", "game"])["city"].first(), cache(GameRows)
+    cities = rows.groupby(["study", "game"])["city"].first()
+    builder = cache(GameRows)
     decisions, actions = [], []
     for name, study in studies.items():
         columns = _STRANGER_COLUMNS if "populations" in study else _DECISION_COLUMNS
         players = study["game"]["players"]
         for number, prompts in enumerate(prompts_by_game(study_config(study), study)):
-            played, key = games[name, number], GameKey(HUMAN, "N" * players, prompts.config.wordings[0], number)
+            played = games[name, number]
+            key = GameKey(HUMAN, "N" * players, prompts.config.wordings[0], number)
             game = StoredGame(key, played.rounds, len(played.rounds), played.matching)
             shared = _select(run_columns(prompts.config), _RULE_COLUMNS) | _OF_PEOPLE
             shared |= {"study": name, "lineup": lineup([PEOPLE] * players)}
@@ -211,12 +208,13 @@ class _LabRules:
         known = published().strangers.rules if sheet.is_fischbacher else published().rules
         self.values, self._origins = published().rules | known | dict(stated), dict.fromkeys(stated, "given")
         if sheet.is_dryad or sheet.is_fischbacher:
-            for key in known.keys() - _OPEN_RULES:
+            for key in sorted(known.keys() - _OPEN_RULES):
                 self._take(key, known[key], "published")
-        sheet.wholes("endowment", _MOST_ENDOWMENT, where=sheet.has("endowment"))
-        for role, kind in (("endowment", int), ("multiplier", float)):
-            if sheet.has(role).any():
-                self._take(role, kind(self._constant(role)), f"column {sheet.columns[role]}")
+        if sheet.has("endowment").any():
+            sheet.wholes("endowment", _MOST_ENDOWMENT, where=sheet.has("endowment"))
+            self._take("endowment", int(self._constant("endowment")), f"column {sheet.columns['endowment']}")
+        if sheet.has("multiplier").any():
+            self._take("multiplier", self._constant("multiplier"), f"column {sheet.columns['multiplier']}")
 
     def studies(self, rows: pd.DataFrame) -> dict[str, Record]:
         """For each study, its number of games, its `game.*` keys, and the sizes of any populations."""
@@ -226,10 +224,11 @@ class _LabRules:
             raise UserError("a player who punishes sees what each other gave. Leave out --feedback.")
         studies = {}
         for (strangers, punishes, name), study in rows.groupby(["strangers", "punishes", "study"]):
-            players, sizes = study.groupby("meeting")["seat"].nunique().max(), study.groupby("game")["seat"].nunique()
-            self._take_mpcr(int(players))
+            players = int(study.groupby("meeting")["seat"].nunique().max())
+            sizes = study.groupby("game")["seat"].nunique()
+            self._take_mpcr(players)
             first = ["believe"] if study["belief"].notna().any() else []
-            game = self.values | {"players": int(players), "rounds": int(study["round"].max())}
+            game = self.values | {"players": players, "rounds": int(study["round"].max())}
             game["stages"] = [*first, "contribute", "punish"] if punishes else [*first, "contribute"]
             unused = "feedback" if punishes else "punish."
             game = {key: value for key, value in game.items() if not key.startswith(unused)}
