@@ -266,3 +266,11 @@ def test_a_condition_may_be_named_like_a_column(cli):
     assert result.out.split("\n")[2].split() == head
     assert cli("probe", "r").status == 0
     assert set(pd.read_csv("r/label_swap.csv").condition) == set(names)
+
+
+@pytest.mark.filterwarnings("error")
+def test_effects_are_loaded_with_every_digit(cli):
+    cli.ok(*B, "games=7", "out=r")
+    loaded, text = pgg_local.load("r", table="effects"), pd.read_csv("r/effects.csv", dtype=object)
+    for column in ("diff", "ci_low", "ci_high", "p"):
+        assert loaded[column].tolist() == list(map(float, text[column]))
