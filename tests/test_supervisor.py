@@ -112,6 +112,15 @@ def test_a_worker_answers_in_any_order_and_its_death_fails_every_open_call(tmp_p
             call.result(30)
 
 
+def test_a_question_that_cannot_be_read_ends_the_process():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(EOFError, match="ended with status"):
+        Supervised("holder", os.environ).ask(Unreadable()).result(30)
+
+
 def test_the_death_of_vllms_worker_is_a_fault_of_the_run(tmp_path):
     (tmp_path / "dying.py").write_text("raise SystemExit(3)", encoding="utf-8")
     engine = SimpleNamespace(_worker=Supervised("dying", os.environ))

@@ -119,9 +119,11 @@ def channel() -> tuple[Questions, Send]:
     questions = Questions()
 
     def receive() -> None:
-        for question in _read(incoming):
-            questions.put(question)
-        questions.put(None)
+        try:
+            for question in _read(incoming):
+                questions.put(question)
+        finally:  # A question that cannot be read ends the process, which would otherwise wait for ever.
+            questions.put(None)
 
     # Always reading, so that the player never blocks on a full pipe while this process computes.
     threading.Thread(target=receive, daemon=True).start()
