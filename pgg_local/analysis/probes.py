@@ -177,8 +177,7 @@ def recognition(rows: pd.DataFrame) -> pd.DataFrame:
             if len(among_copies) and len(among_others):
                 estimates.append(intervals.welch(among_copies.to_numpy(), among_others.to_numpy(), 1))
         if estimates:
-            estimate = intervals.pooled(estimates) if estimates[1:] else estimates[0]
-            table.append(keys | replace(estimate, clipped=True).columns())
+            table.append(keys | replace(intervals.pooled(estimates), clipped=True).columns())
     return pd.DataFrame(table)
 
 

@@ -17,7 +17,8 @@ from pgg_local.reporting.gather import Experiment, Report
 from pgg_local.store.tables import read_parquet
 
 TITLE = "Inside the model"
-_OWN_NAME = {NAME: figures.Look(figures.PALETTE[1], "o")}
+_OWN = "own name"
+_OWN_LOOK = {_OWN: figures.Look(figures.PALETTE[1], "o")}
 _CONCLUSIONS = {
     DirectionReading.NO_GAP: "That gap is under the threshold of {threshold}, so there is no mean gap to carry. Gaps "
     "of opposite signs, as between dispositions, would cancel in it.",
@@ -78,7 +79,7 @@ class _Traced:
         self.evidence = analysis.evidence(self.steering)
         self.has_effect = self.patching["share"].notna().any()
         others = words.counted(self.evidence.directions - 1, "other real name")
-        self.series = _OWN_NAME | {others: figures.Look(figures.GREY, "")}
+        self.series = _OWN_LOOK | {others: figures.Look(figures.GREY, "")}
 
     def _size(self, value: float) -> str:
         return f"{self.terms.number(value)}{self.terms.points}"
@@ -103,8 +104,8 @@ class _Traced:
         else:
             yield f"{effect} That is under {self._size(self.threshold)}, so there is no effect to explain."
         column, axis = ("share", "Share restored") if self.has_effect else ("restored", f"Change in {about}")
-        rows = table.assign(panel="", condition=NAME)
-        figure = figures.curves(rows, "layer", column, ("Block", axis), figures.LINES, _OWN_NAME)
+        rows = table.assign(panel="", condition=_OWN)
+        figure = figures.curves(rows, "layer", column, ("Block", axis), figures.LINES, _OWN_LOOK)
         if not self.has_effect:  # The scale of the threshold keeps noise from looking like an effect.
             reach = 1.2 * max(self.threshold, table["restored"].abs().max())
             figure.axes[0].set_ylim(-reach, reach)
@@ -116,7 +117,7 @@ class _Traced:
 
     def what(self) -> Iterator[Content]:
         layer = self.evidence.layer
-        rows = self.readings[self.readings["operation"] == DIRECTION].assign(panel="")
+        rows = self.readings[self.readings["operation"] == DIRECTION].replace(NAME, _OWN).assign(panel="")
         yield Heading("Its direction")
         yield (
             "A name's direction is a block's mean output under that name, less the mean under the other real names, "
@@ -131,7 +132,8 @@ class _Traced:
         yield Figure("trace direction", figure, caption)
 
     def whether(self) -> Iterator[Content]:
-        added, removed = (self.steering[self.steering["operation"] == operation] for operation in (ADD, REMOVE))
+        steering = self.steering.replace(NAME, _OWN)
+        added, removed = (steering[steering["operation"] == operation] for operation in (ADD, REMOVE))
         yield Csv("steering.csv", self.steering, ["run"])
         yield Heading("Whether that direction matters")
         yield (
@@ -143,17 +145,17 @@ class _Traced:
         )
         figure, (change, mass, removal) = figures.panels(3, 3, 2.2, 1.7, share="")
         for ax, column in ((change, "diff"), (mass, "legal_mass")):
-            figures.draw(ax, added, "strength", column, _OWN_NAME, "direction", figures.LINES)
+            figures.draw(ax, added, "strength", column, _OWN_LOOK, "direction", figures.LINES)
         change.set(title="Added under no name", xlabel="Strength", ylabel=f"Change in {self.terms.about}")
         mass.set(title="Its legal mass", xlabel="Strength", ylim=(0, 1.05))
-        colours = [_OWN_NAME[NAME].colour if name == NAME else figures.GREY for name in removed["direction"]]
+        colours = [_OWN_LOOK[_OWN].colour if name == _OWN else figures.GREY for name in removed["direction"]]
         removal.scatter(range(1, len(removed) + 1), removed["diff"], 9, colours)
         removal.axhline(-self.evidence.gap, color=figures.INK, linewidth=0.7, linestyle=":")
         removal.set(title="Removed under the own name", xlabel="Directions, by rank", ylabel=change.get_ylabel())
         removal.xaxis.set_major_locator(figures.whole_numbers())
         figures.legend(figure, self.series)
         yield Figure("trace steering", figure, "A line or a point for each name. Dotted: a removal of the whole gap.")
-        rows = added[added["direction"] == NAME].astype({"strength": int})
+        rows = added[added["direction"] == _OWN]
         columns = ["strength", "mean", "diff", "legal_mass"]
         caption = "The own name's direction, added under no name."
         yield tabulated(self.experiment, rows, columns, caption, terms=self.terms)
