@@ -12,7 +12,7 @@ from pgg_local.config.compose import compose
 from pgg_local.game.state import GameState
 from pgg_local.play.design import GameKey
 from pgg_local.play.prompts import Prompts
-from pgg_local.play.trials import Trial, sample_turns
+from pgg_local.play.trials import Trial
 
 C, D = "cooperate", "defect"
 
@@ -175,11 +175,10 @@ def system_prompts(game, keys):
     """By wording and seat."""
     prompts = Prompts(config(game, f"wordings=all {keys}"))
     return {
-        (wording, seat): turn.messages[0].content
+        (wording, turn.seat): turn.messages[0].content
         for wording in prompts.config.wordings
-        for seat, turn in sample_turns(
-            prompts, GameKey("name", "N" * prompts.rules.players, wording, 0), Trial(1, 1)
-        ).items()
+        for played in Trial(1, 1).stages(prompts, GameKey("name", "N" * prompts.rules.players, wording, 0), rounds=2)
+        for turn in played.turns()
     }
 
 

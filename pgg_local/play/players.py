@@ -1,17 +1,84 @@
-"""Who decides for a seat: a language model or a script."""
+"""Who decides for a seat: a language model, a built-in strategy, or a rule of the user's own."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
 
-from pgg_local.config.schema import Config
+from pgg_local.config.model import RULE_KEYS
+from pgg_local.config.schema import Config, Model
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
-from pgg_local.game.state import Field
+from pgg_local.errors import UserError
+from pgg_local.game.rules import nested, player_number
+from pgg_local.game.state import Field, View
+from pgg_local.game.strategies import STRATEGIES, always, matcher, others_mean
 from pgg_local.play import draws, replies
 from pgg_local.play.game import Choice, Decision, Turn
-from pgg_local.play.reasoning import reason, think, within_budget, write_string
-from pgg_local.play.scripted import Script
+from pgg_local.play.rendering import evaluate
+
+#: Tokens by which a text may pass its budget once it is quoted, escaped and tokenised again.
+SLACK = 8
+
+
+class Written(NamedTuple):
+    """A model's text, if it was asked for one, and whether we ended it before the model did."""
+
+    text: str | None = None
+    cut: bool = False
+
+
+def within_budget(text: str, budget: int, readers: Sequence[Chat], quote: Callable[[str], str] = str) -> str:
+    """The start of `text` that fits the budget for all who read it. Escaping can make a text longer than it was."""
+    for chat in readers:
+        while (excess := len(chat.encode_afresh(quote(text))) - budget - SLACK) > 0:
+            text = text[: -max(excess // 6, 1)]
+    return text
+
+
+async def think(model: LanguageModel, settings: Model, prompt: Prompt, seed: int) -> Written:
+    """The thought before a reply, if the model thinks. It ends at its closing marker, or else we close it."""
+    if not (settings.thinks and settings.thinking_tokens):
+        return Written()
+    budget, stop = settings.thinking_tokens, model.chat.template.stop
+    completion = await model.generate(
+        Prompt(prompt.messages, thought=None),
+        budget,
+        settings.thinking_temperature,
+        draws.derive("thinking", seed),
+        stop,
+        settings.thinking_top_p,
+    )
+    whole = text = completion.text.removesuffix(stop)
+    while token := model.chat.control_token_in(text):  # With one, the thought would pass for a turn of its own.
+        text = text.partition(token)[0]
+    text = within_budget(text, budget, [model.chat])
+    return Written(text, completion.finish != "stop" or text != whole)
+
+
+async def write_string(model: LanguageModel, prompt: Prompt, budget: int, temperature: float, seed: int) -> Written:
+    """A JSON string whose opening quote ends `prompt`. The model writes up to a quote, and on if that was escaped."""
+    written, left = "", budget
+    while True:
+        so_far = prompt._replace(opening=prompt.opening + written)
+        completion = await model.generate(so_far, left, temperature, draws.derive(seed, left), stop='"')
+        written, left = written + completion.text, left - max(completion.tokens, 1)
+        text, closed = replies.read_string(written)
+        ended = closed or completion.finish == "eos"
+        if ended or completion.finish == "length" or left <= 0:
+            return Written(text, not ended)
+
+
+async def reason(model: LanguageModel, config: Config, prompt: Prompt, seed: int) -> Written:
+    """The `reasoning` string that opens a reply. A resolved config has a budget exactly when it has reasoning."""
+    budget = config.reasoning_tokens
+    if not budget:
+        return Written()
+    opened = prompt._replace(opening=replies.REASONING_OPENING)
+    text, cut = await write_string(model, opened, budget, config.temperature, seed)
+    kept = within_budget(text or "", budget, [model.chat], replies.quoted)
+    return Written(kept, cut or kept != text)
 
 
 class Player(Protocol):
@@ -44,40 +111,6 @@ def _placed(choice: Choice, turn: Turn, field: Field) -> Choice:
     if field.target is None and not has_others:
         return choice
     return choice._replace(target=field.target, field=field.name if has_others else None)
-
-
-class ScriptedPlayer(Script):
-    """Plays the script of a seat. `readers` are the models that would read its messages."""
-
-    def __init__(self, config: Config, seat: int, readers: Sequence[Chat] = ()) -> None:
-        super().__init__(config, seat)
-        self._readers = readers
-
-    async def decide(self, turn: Turn) -> Decision:
-        return self.decision(turn)
-
-    def decision(self, turn: Turn) -> Decision:
-        """`decide`, for callers that have no event loop."""
-        choices, answered = list[Choice](), dict[str, Any]()
-        for field in turn.fields:
-            choice = self._write(turn, field, answered) if field.is_text else self._choose(turn, field, answered)
-            choices.append(_placed(choice, turn, field))
-            answered[field.key] = choice.value
-        return Decision(tuple(choices), turn.digest)
-
-    def _choose(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
-        config, probabilities = self._config, self.distribution(turn, field, answered)
-        if config.decoding == "exact":
-            return Choice(draw(config, turn, field, probabilities), probabilities)
-        return Choice(field.values[draws.inverse_cdf(probabilities, draws.unit(_seed(config, turn, field)))])
-
-    def _write(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
-        text = self._answer(turn, field, answered)
-        if not isinstance(text, str) or any("\ud800" <= char <= "\udfff" for char in text):
-            raise self._illegal(turn, field, f"{text!r:.60}, which is not text")
-        if within_budget(text, field.tokens, self._readers, replies.quoted_message) != text:
-            raise self._illegal(turn, field, f"a {field.name} of more than its {field.tokens} tokens")
-        return Choice(str(text))
 
 
 class ModelPlayer:
@@ -115,6 +148,131 @@ class ModelPlayer:
         text, cut = await write_string(self._model, opened, field.tokens, self._config.temperature, seed)
         kept = within_budget(text or "", field.tokens, self._readers, replies.quoted_message)
         return Choice(kept, truncated=cut or kept != text)
+
+
+class ScriptedPlayer:
+    """Plays the strategy or the rules of a seat. `readers` are the models that would read its messages.
+
+    It needs no rule for a text, where it says nothing, nor to punish or reward, where it gives the fewest points.
+    Nor does it need one in the stage `believe`, where it expects what the others last gave.
+    """
+
+    def __init__(self, config: Config, seat: int, readers: Sequence[Chat] = ()) -> None:
+        self._config, self._rules, self._model, self._readers = config, config.game.rules, config.seats[seat], readers
+
+    async def decide(self, turn: Turn) -> Decision:
+        return self.decision(turn)
+
+    def decision(self, turn: Turn) -> Decision:
+        """`decide`, for callers that have no event loop."""
+        choices, answered = list[Choice](), dict[str, Any]()
+        for field in turn.fields:
+            choice = self._write(turn, field, answered) if field.is_text else self._choose(turn, field, answered)
+            choices.append(_placed(choice, turn, field))
+            answered[field.key] = choice.value
+        return Decision(tuple(choices), turn.digest)
+
+    def _choose(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
+        config, probabilities = self._config, self.distribution(turn, field, answered)
+        if config.decoding == "exact":
+            return Choice(draw(config, turn, field, probabilities), probabilities)
+        return Choice(field.values[draws.inverse_cdf(probabilities, draws.unit(_seed(config, turn, field)))])
+
+    def _write(self, turn: Turn, field: Field, answered: replies.Answers) -> Choice:
+        text = self._answer(turn, field, answered)
+        if not isinstance(text, str) or any("\ud800" <= char <= "\udfff" for char in text):
+            raise self._illegal(turn, field, f"{text!r:.60}, which is not text")
+        if within_budget(text, field.tokens, self._readers, replies.quoted_message) != text:
+            raise self._illegal(turn, field, f"a {field.name} of more than its {field.tokens} tokens")
+        return Choice(str(text))
+
+    def distribution(self, turn: Turn, field: Field, answered: replies.Answers) -> tuple[float, ...]:
+        """The probability of each legal answer, after the fields of this turn that are `answered`."""
+        key, rule = self._rule(turn, field)
+        if not rule:
+            return self._without_rule(turn, field, key)
+        answer, legal = self._answer(turn, field, answered), field.values
+        if type(answer) is not bool and isinstance(answer, int | float | str) and answer in legal:
+            return always(answer, legal)
+        if _are_weights(answer, len(legal)):
+            return tuple(weight / math.fsum(answer) for weight in answer)
+        single = f"a whole number from {legal[0]} to {legal[-1]}" if isinstance(legal, range) else f"one of {legal}"
+        weights = f"a list of {len(legal)} weights that are not negative and not all 0"
+        raise self._illegal(turn, field, f"{answer!r:.60}. It must give {single}, or {weights}")
+
+    def _illegal(self, turn: Turn, field: Field, problem: str) -> UserError:
+        where = f"the {self._rule(turn, field)[0]} of {self._model.id}"
+        return UserError(f"in round {turn.round} of {turn.key}, {where} gave {problem}. Correct the rule.")
+
+    def _rule(self, turn: Turn, field: Field) -> tuple[str, str | None]:
+        """The key of the rule for a field, and that rule if the player has it."""
+        if field.name in self._model.rules:
+            return f"rules.{field.name}", self._model.rules[field.name]
+        if field.name == self._rules.main_field:
+            return "rule", self._model.rule
+        is_points = field.target is not None and isinstance(field.values, range)
+        if (turn.stage == "talk" and field.is_text) or (turn.stage in ("punish", "reward") and is_points):
+            return RULE_KEYS[turn.stage], getattr(self._model, RULE_KEYS[turn.stage])
+        return f"rules.{field.name}", None
+
+    def _without_rule(self, turn: Turn, field: Field, key: str) -> tuple[float, ...]:
+        strategy = self._model.strategy
+        if field.is_forced or key in ("punish_rule", "reward_rule"):
+            return always(field.values[0], field.values)
+        if strategy == "random" or (strategy and field.name == "contribution" and isinstance(field.values, range)):
+            return STRATEGIES[strategy](field.values, turn.history)
+        if (turn.stage, key) == ("believe", "rules.belief") and isinstance(field.values, range):
+            return matcher(field.values, turn.history)
+        raise UserError(
+            f"{self._model.id} has no rule for {field.name}, which {self._rules.file} asks of seat {turn.seat}. "
+            f"Add `rules: {{{field.name}: EXPRESSION}}` to its model file, or choose the player random."
+        )
+
+    def _answer(self, turn: Turn, field: Field, answered: replies.Answers) -> Any:
+        """What the field's rule gives. With no rule, it is an empty text."""
+        key, rule = self._rule(turn, field)
+        if not rule:
+            return ""
+        game, main = self._config.game, self._rules.main_field
+        values = nested(_in_floats(self._rules.constants(turn.round)[turn.role]))
+        values |= dict.fromkeys(self._rules.visible(turn.stage, settled=False)) | _told(turn, turn.round, turn.view)
+        values |= {asked.name: answered[asked.key] for asked in turn.fields if asked.name in answered}
+        values |= {"game_name": game.name, "rounds": game.rounds if game.tell_rounds else None, "seat": turn.seat}
+        values |= {"name": self._model.display_name, "disposition": turn.key.pairing[turn.role]}
+        values |= {"label": turn.prompts.label(turn.round), "options": turn.prompts.options}
+        if "history" in rule:
+            values["history"] = [_past(turn, round + 1) for round in range(len(turn.history))]
+        if field.target is not None:
+            values |= {"own": turn.view.values.get(main), "theirs": turn.view.revealed.get(main, {}).get(field.target)}
+            values |= {"their_seat": turn.members[field.target], "label": turn.prompts.labels(turn.round)[field.target]}
+        return evaluate(f"the {key} of {self._model.id}", rule, values)
+
+
+def _told(turn: Turn, round: int, view: View) -> dict[str, Any]:
+    """All that the seat has learnt in a round, of itself and of the other players."""
+    others = [
+        {"number": player_number(seat), "label": label}
+        | _in_floats({name: by_seat[seat] for name, by_seat in view.revealed.items() if seat in by_seat})
+        for seat, label in turn.prompts.labels(round).items()
+    ]
+    return _in_floats(view.values) | {"other_players": others} | ({"partner": others[0]} if len(others) == 1 else {})
+
+
+def _past(turn: Turn, round: int) -> dict[str, Any]:
+    """An item of `history`. In a public goods game it has the others' mean, and any points that were received."""
+    past = turn.history[round - 1]
+    told, mean = _told(turn, round, past.view), others_mean(past)
+    return told if mean is None else {"others_mean": float(mean), "punishment_received": 0, "reward_received": 0} | told
+
+
+def _in_floats(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: float(value) if type(value) is Fraction else value for name, value in values.items()}
+
+
+def _are_weights(weights: Any, count: int) -> bool:
+    if not isinstance(weights, list | tuple) or len(weights) != count:
+        return False
+    return all(type(weight) in (int, float) and 0 <= weight < 1e300 for weight in weights) and any(weights)
 
 
 def seat_players(config: Config, models: Mapping[int, LanguageModel]) -> list[Player]:

@@ -105,10 +105,10 @@ def _untold_changes(game: FileGameSettings, name: str, whole: Wording, played: W
         yield f"keeps the text of the game that {game.name} builds on, though {change}. Give it a `system` of its own."
 
 
-def _sent(prompts: Prompts, key: GameKey, trial: Trial) -> Iterator[Message]:
+def _sent(prompts: Prompts, key: GameKey, trial: Trial, rounds: int | None = None) -> Iterator[Message]:
     """All that is sent in a trial game. Of seats that share their texts and answer alike, one stands for all."""
     is_even = trial.first == trial.rest and trial.seed is None
-    for game in trial.stages(prompts, key):
+    for game in trial.stages(prompts, key, rounds):
         distinct = {conversation.prompts: seat for seat, conversation in enumerate(game.conversations)}
         for seat in filter(game.is_asked, distinct.values() if is_even else game.seats):
             messages = game.turn(seat).messages
@@ -120,25 +120,26 @@ def _differ(first: Iterable[Message], second: Iterable[Message]) -> bool:
 
 
 def _refuse_twins(prompts: Prompts, cells: list[Cell]) -> None:
-    """Refuse two cells that start alike, unless a later round, or another way to play, tells them apart."""
+    """Refuse two cells that no game and no way to play tells apart. Their effect would be 0 by construction."""
     games = max((trials.tried_games(prompts, cell) for cell in cells), key=len)
     tried = [(game, Trial(0, 1)) for game in games] + [(0, Trial(1, 0))]
     tried += [(0, Trial(tenths / 10, rest)) for tenths in range(11) for rest in {0, tenths / 10}]
-    by_start: dict[object, list[Cell]] = {}
+    by_prompts: dict[object, list[Cell]] = {}
     for cell in cells:
-        for trial in (trials.LOWEST, trials.HIGHEST):
-            list(_sent(prompts, GameKey(*cell, 0), trial))
-        starts = [trials.sample_turns(prompts, GameKey(*cell, game), trials.LOWEST) for game in games]
-        alike = by_start.setdefault(tuple(turn.messages for turns in starts for turn in turns.values()), [])
+        sent = [*_sent(prompts, GameKey(*cell, 0), trials.LOWEST), *_sent(prompts, GameKey(*cell, 0), trials.HIGHEST)]
+        for game in games[1:]:
+            sent += _sent(prompts, GameKey(*cell, game), trials.LOWEST, rounds=2)
+        alike = by_prompts.setdefault(tuple(sent), [])
         for twin in alike:
-            pairs = ([_sent(prompts, GameKey(*side, game), trial) for side in (twin, cell)] for game, trial in tried)
-            if not any(itertools.starmap(_differ, pairs)):
+            if not any(
+                _differ(_sent(prompts, GameKey(*twin, game), trial), _sent(prompts, GameKey(*cell, game), trial))
+                for game, trial in tried
+            ):
                 raise _identical(twin, cell)
         alike.append(cell)
 
 
 def _identical(twin: Cell, cell: Cell) -> UserError:
-    """Their effect would be 0 by construction."""
     pair, fix = f"conditions {twin.condition} and {cell.condition}", "labels, and use {{ label }} in the wording"
     if twin.condition == cell.condition:
         pair = f"dispositions {twin.pairing[0]} and {cell.pairing[0]}"

@@ -8,7 +8,7 @@ from pgg_local.game.rules import Rules
 from pgg_local.game.state import Field
 from pgg_local.play import draws
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import Choice, Decision, Game, Turn
+from pgg_local.play.game import Choice, Decision, Game
 from pgg_local.play.prompts import Prompts
 
 # A label that depends on the game's number is tried within its prompts in this many games.
@@ -43,10 +43,10 @@ class Trial(NamedTuple):
         ]
         return Decision(tuple(choices), reasoning=self.reasoning)
 
-    def stages(self, prompts: Prompts, key: GameKey) -> Iterator[Game]:
+    def stages(self, prompts: Prompts, key: GameKey, rounds: int | None = None) -> Iterator[Game]:
         """Play a game that chance does not end, and yield it before each stage. One group stands for a population."""
         game = Game(prompts, key, lot=self.answer, matching=lambda _: [range(prompts.rules.players)])
-        game.length = prompts.rules.rounds
+        game.length = min(rounds or prompts.rules.rounds, prompts.rules.rounds)
         while not game.finished:
             yield game
             game.apply([self.decision(game, seat) for seat in game.seats])
@@ -65,16 +65,3 @@ def tried_games(prompts: Prompts, cell: Cell) -> range:
     """The numbers of the games whose prompts stand for all of a cell's."""
     distinct = _GAMES_TRIED if prompts.is_personal(cell) else prompts.rules.word_orders
     return range(min(prompts.config.games, distinct, _GAMES_TRIED))
-
-
-def sample_turns(prompts: Prompts, key: GameKey, trial: Trial) -> dict[int, Turn]:
-    """By seat, a turn that has used every template: its first in round 2, or else its last in round 1."""
-    turns: dict[int, Turn] = {}
-    for game in trial.stages(prompts, key):
-        if game.round > 2:
-            break
-        for turn in game.turns():
-            has_sample = turn.seat in turns and turns[turn.seat].round == 2
-            if not has_sample or any(field.name == game.rules.main_field for field in turn.fields):
-                turns[turn.seat] = turn
-    return turns
