@@ -165,7 +165,8 @@ class Rules:
             for round in range(game.rounds)
         ]
         for name, given in game.flat_parameters().items():
-            key, by_seat = f"parameters.{name}", given if isinstance(given, list) else [given] * self.players
+            key = f"parameters.{name}"
+            by_seat = given if isinstance(given, list) else [given] * self.players
             if len(by_seat) != self.players:
                 cause = f"it lists {len(by_seat)} values, and needs one for each of the {self.players} players"
                 raise GameError(self.file, key, cause)

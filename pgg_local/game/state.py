@@ -209,11 +209,11 @@ class GameState:
 
     def _told(self, stage: Stage) -> list[View]:
         """Each seat's view with its points, its own answers, and what the stage tells or reveals."""
-        told, key, views = [*POINTS, *stage.tell], f"stages.{self.stage}.reveal", []
+        key, views = f"stages.{self.stage}.reveal", []
         conditions = {name: self._for_all(f"{key}.{name}", formula, truth) for name, formula in stage.reveal.items()}
         for scope, view, fields in zip(self._scopes, self.views, self.fields, strict=True):
             revealed = {name: _of_others(scope, name) for name in conditions if conditions[name][scope.seat]}
-            learnt = _held(scope, told + [field.name for field in fields])
+            learnt = _held(scope, [*POINTS, *stage.tell, *(field.name for field in fields)])
             views.append(View({**view.values, **learnt}, {**view.revealed, **revealed}))
         return views
 

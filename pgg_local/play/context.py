@@ -109,7 +109,8 @@ class LongestGame:
         tried, rules = defaultdict[tuple[int, str], list[Exchange]](list), self._prompts.rules
         for exchange in self._tried[seat]:
             tried[exchange.round, exchange.stage].append(exchange)
-        (reached, _), chosen = max(tried), []
+        reached = max(round for round, _ in tried)
+        chosen = []
         for round, stage in itertools.product(range(1, rules.rounds + 1), rules.stages):
             exchanges = tried[min(round, reached), stage]
             # A template may say more of the real points than of the widest, so both are measured.
@@ -127,7 +128,8 @@ class LongestGame:
 
 def _widest(points: Collection[Fraction], rounds: int) -> list[Fraction]:
     """For each round, a number with as many signs and digits as the sum of such points may have by then."""
-    most, sign = max(map(abs, points)) * _POINTS_MARGIN, -1 if min(points) < 0 else 1
+    most = max(map(abs, points)) * _POINTS_MARGIN
+    sign = -1 if min(points) < 0 else 1
     decimals = max(len(f"{shown(value):f}".partition(".")[2]) for value in points)
     digits = [len(str(math.ceil(most * round))) + decimals for round in range(1, rounds + 1)]
     return [Fraction(sign * int("8" * count), 10**decimals) for count in digits]

@@ -70,7 +70,8 @@ class Cache:
     def has_room(self, game: Game) -> bool:
         """Whether it holds one more as its games grow and end, if they keep one pace. A peak comes just as some end."""
         self.enter(game)
-        games, tokens, growth, peak = 0, 0, self._trend()[2], 0.0
+        _, _, growth = self._trend()
+        games, tokens, peak = 0, 0, 0.0
         for left in sorted(+self._games, reverse=True):
             games, tokens = games + self._games[left], tokens + self._tokens[left]
             peak = max(peak, tokens + games * growth * left)

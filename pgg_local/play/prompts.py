@@ -146,7 +146,8 @@ class SeatPrompts:
         """The system prompt. The rules that the stages add follow it, unless it places `stage_rules` itself."""
         numbering = "strangers.numbering" if self._wording.strangers and self._wording.numbering else "numbering"
         stages = [self._wording.stage_part(stage, "rules") for stage in self._rules.stages]
-        parts, values = ["length", "strangers.rules", numbering, *stages], self.shared_values(1)
+        parts = ["length", "strangers.rules", numbering, *stages]
+        values = self.shared_values(1)
         rules = " ".join(filter(None, (self._render(part, values) for part in parts if part in self._texts)))
         text = self._render("system", values | {"stage_rules": rules})
         return f"{text}\n{rules}" if rules and "stage_rules" not in variables(self._texts["system"]) else text
@@ -155,10 +156,8 @@ class SeatPrompts:
         key = (stage, round, *fields)
         if key in self._rendered:
             return self._rendered[key]
-        part, form = (
-            self._wording.stage_part(stage, "question"),
-            answer_format(fields, self.options, self._config.reasoning),
-        )
+        part = self._wording.stage_part(stage, "question")
+        form = answer_format(fields, self.options, self._config.reasoning)
         text = self._render(part, self._known(stage, round, view, settled=False) | {"answer_format": form})
         from_play = {*self._rules.visible(stage, settled=False), "other_players", "partner"}
         if not variables(self._texts[part]) & from_play:
@@ -167,16 +166,17 @@ class SeatPrompts:
 
     def result(self, stage: str, round: int, view: View) -> str:
         """The lines that tell the seat how a stage ended, if there are any. Formats 1 and 2 kept an empty one."""
-        parts, values = [self._wording.stage_part(stage, "result")], self._known(stage, round, view, settled=True)
+        values = self._known(stage, round, view, settled=True)
+        parts = [self._wording.stage_part(stage, "result")]
         if stage == "contribute" and "contribution" in view.revealed:
             parts.insert(0, "feedback.result")
         lines = [self._render(part, values) for part in parts if part in self._texts]
         return "".join(f"{line}\n" for line in lines if line or self._is_papers)
 
     def _render(self, part: str, values: Mapping[str, Any]) -> str:
-        where = (
-            f"wording {self._cell.wording}" if self._is_papers else f"{self._rules.file}: wording {self._cell.wording}"
-        )
+        where = f"wording {self._cell.wording}"
+        if not self._is_papers:
+            where = f"{self._rules.file}: {where}"
         if part not in self._texts:
             cause = f"labels.{self._cell.condition} needs, since it varies by player or by round"
             raise UserError(f"{where} has no `{part}`, which {cause}. Add it, as in conf/wording/pool.yaml.")
@@ -209,9 +209,8 @@ class SeatPrompts:
         """The reply that the system prompt may ask for: the one with the contribution, or the only one."""
         asked = [stage.ask for stage in self._rules.stages.values() if stage.ask]
         questions, *others = [ask for ask in asked if "contribution" in ask] or asked
-        if any(list(ask) != list(questions) for ask in others) or any(
-            rule.for_each_other for rule in questions.values()
-        ):
+        is_one_form = all(list(ask) == list(questions) for ask in others)
+        if not is_one_form or any(question.for_each_other for question in questions.values()):
             return _NO_ONE_FORMAT
         fields = [Field(name, name, name, (), tokens=bool(question.text)) for name, question in questions.items()]
         return answer_format(fields, self.options, self._config.reasoning)
