@@ -58,7 +58,7 @@ def test_payoffs_worked_by_hand(capped, last):
     game.apply(sanctions({2: 10, 3: 10}, {3: 7}, {0: 2}, {2: 1}))  # Seat 3 would lose 51, and has gained 36.
     game.apply(sanctions({1: 4}, {}, {}, {}))
     gains = [16 - 20 - 6 - 4, 16 - 7 + 4, 36 - 2 - 33, Fraction(last) - (capped == "false")]
-    assert [history[0].values["gain"] for history in game.state.history] == gains
+    assert [history[0].values["gain"] for history in game.history] == gains
     assert "now have -14." in game.turn(0).messages[-1].content
 
 

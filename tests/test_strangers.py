@@ -121,7 +121,7 @@ class TestPlay:
     def test_a_stock_stays_with_its_group(self, play):
         play(script(rule="9 + seat % 5"), "game=commons", "game.population=15", "study=null", "wordings=default")
         folder = open_folder(Path("run"))
-        history = folder.game(min(folder.journal)).state.history
+        history = folder.game(min(folder.journal)).history
         by_round = [{seat[round].group_number: seat[round].values["stock"] for seat in history} for round in range(3)]
         for round, seat in itertools.product((1, 2), history):
             assert seat[round].view.values["stock"] == by_round[round - 1][seat[round].group_number]

@@ -189,18 +189,18 @@ def _imported_turn(rows: Sequence[Record], seat: int) -> Record:
 
 def _answers(game: Game, decisions: Sequence[Decision], seat: int) -> list[tuple[Field, Choice]]:
     """A seat's lots and answers in the stage that `game` has reached."""
-    lots = [(field, Choice(value)) for field, value in game.state.lots[seat]]
-    return lots + [(field, decisions[seat].choice(field)) for field in game.state.fields[seat]]
+    lots = [(field, Choice(value)) for field, value in game.lots[seat]]
+    return lots + [(field, decisions[seat].choice(field)) for field in game.fields[seat]]
 
 
 def _turn(game: Game, decisions: Sequence[Decision], seat: int) -> Record:
     """A seat's lines in the stage that `game` has reached, and what the others said to it."""
     turn: Record = {"stage": game.stage, "choices": [], "heard": []} | _written(decisions[seat]._asdict())
-    members = sorted(game.state.members(seat))
+    members = sorted(game.members(seat))
     values: dict[str, dict[int, Any]] = defaultdict(lambda: dict.fromkeys(members, words.MISSING))
     for member in members:
         for field, choice in _answers(game, decisions, member):
-            is_heard = member != seat and field.target in (None, game.state.members(member).index(seat))
+            is_heard = member != seat and field.target in (None, game.members(member).index(seat))
             if field.is_text and choice.value and is_heard:
                 turn["heard"].append(f"{words.ordinal(member)} seat: “{choice.value}”")
             elif not field.is_text and field.target is None:
@@ -220,7 +220,7 @@ def _answer_line(game: Game, seat: int, field: Field, choice: Choice, by_seat: s
     notes = [field.name] if len(stage.draw) + len(stage.ask) > 1 else []
     if field.target is not None:
         kind, label = "points", game.conversations[seat].prompts.labels(game.round)[field.target]
-        notes.append(f"on the {words.ordinal(game.state.members(seat)[field.target])} seat, “{label}”")
+        notes.append(f"on the {words.ordinal(game.members(seat)[field.target])} seat, “{label}”")
     if field.is_text:
         return _line("said", field.name, choice.value, notes)
     if field.name in stage.draw:

@@ -13,7 +13,7 @@ from pgg_local.play import replies
 from pgg_local.play.design import GameKey, deciding_seats
 from pgg_local.play.game import Turn
 from pgg_local.play.prompts import Prompts
-from pgg_local.play.trials import Trial, sample_turns
+from pgg_local.play.trials import Trial
 from pgg_local.store.load import load_decisions
 from pgg_local.terminal import columns, transcript_text
 from pgg_local.workflows.describe import describe, warn_of_templates
@@ -71,10 +71,9 @@ def _sample_prompts(plan: Plan, rendered: bool) -> Iterator[str]:
     config = plan.config
     cell, prompts, reasoning = next(iter(plan.cells)), Prompts(config), "..." if config.reasoning else None
     key, trial = GameKey(*cell, 0), Trial(0.5, 0.5, reasoning=reasoning)
-    if isinstance(config.game, PublicGoodsSettings):
-        turns = [turn for _, turn in sorted(sample_turns(prompts, key, trial).items())]
-    else:
-        turns = _turn_of_each_stage(prompts, key, trial)
+    turns = _turn_of_each_stage(prompts, key, trial)
+    if isinstance(config.game, PublicGoodsSettings):  # Its contribution in round 2 shows all its texts.
+        turns = list({turn.seat: turn for turn in turns if turn.round == 1 or turn.stage == "contribute"}.values())
     # The first turn of each kind. Seats are of one kind if they have the same parameters, or with `rendered`, model.
     samples: dict[tuple[str, str], Turn] = {}
     for turn in turns:

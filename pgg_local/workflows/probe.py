@@ -26,12 +26,10 @@ from pgg_local.game.names import POINTS, names_read_by
 from pgg_local.game.rules import Rules, seated
 from pgg_local.game.state import Field
 from pgg_local.play import draws, replies
-from pgg_local.play.conversation import Conversation
 from pgg_local.play.design import GameKey
-from pgg_local.play.game import NOT_ASKED, Choice, Decision, Game, Turn
-from pgg_local.play.players import turn_seed
+from pgg_local.play.game import NOT_ASKED, Choice, Conversation, Decision, Game, Turn
+from pgg_local.play.players import ScriptedPlayer, turn_seed
 from pgg_local.play.prompts import Prompts, SeatPrompts
-from pgg_local.play.scripted import Script
 from pgg_local.store import probes as table
 from pgg_local.store.derived import refuse_lost_decisions
 from pgg_local.store.folder import RunFolder
@@ -356,7 +354,7 @@ class Histories:
             if not is_wanted or field.is_forced:
                 continue
             earlier = {before.key: stored.choice(before).value for before in turn.fields[:place]}
-            scripted = Script(config, role).distribution(turn, field, earlier) if model.scripted else None
+            scripted = ScriptedPlayer(config, role).distribution(turn, field, earlier) if model.scripted else None
             reply |= {"earlier": earlier, "name": field.key, "closing": "}" if field is turn.fields[-1] else ","}
             reply |= {"temperature": config.temperature, "scripted": scripted}
             row |= {"field": field.name, "target": field.target, "options": list(map(str, field.values))}

@@ -20,10 +20,9 @@ from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import UserError
-from pgg_local.play.admission import Cache
 from pgg_local.play.design import decisions_a_round
 from pgg_local.play.game import Game, game_length
-from pgg_local.play.loop import play_games
+from pgg_local.play.loop import Cache, play_games
 from pgg_local.play.players import seat_players
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import RunFolder

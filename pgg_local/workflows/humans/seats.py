@@ -17,9 +17,8 @@ from pgg_local.errors import UserError
 from pgg_local.play import draws, replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game, Turn
+from pgg_local.play.players import ScriptedPlayer, think
 from pgg_local.play.prompts import Prompts
-from pgg_local.play.reasoning import think
-from pgg_local.play.scripted import Script
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.store.log import Answer, Results, key_of
 from pgg_local.store.probes import write_predictions
@@ -122,7 +121,7 @@ def _answers(
     study: str, plan: Plan, turns: Sequence[_PersonTurn], engines: RunningEngines, results: Results
 ) -> list[Answer]:
     if not plan.specs:
-        script = Script(plan.config, 0)
+        script = ScriptedPlayer(plan.config, 0)
         return [
             {"fields": [(script.distribution(turn, field, {}), None) for field in turn.fields]} for _, turn, _ in turns
         ]
