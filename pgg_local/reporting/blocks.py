@@ -166,9 +166,10 @@ def for_each_experiment(title: str) -> Callable[[Callable[[Report, Experiment], 
         for experiment in report.experiments:
             for item in content(report, experiment):
                 if isinstance(item, Figure):
-                    item = replace(item, name=f"{report.figure_name(item.name, experiment)} {item.suffix}")
+                    item = replace(item, name=f"{report.figure_name(item.name, experiment)} {item.suffix}".rstrip())
                 elif isinstance(item, Csv):
-                    item = Csv(item.name, experiment.keyed(item.rows, *item.keys))
+                    rows = item.rows.assign(**{key: experiment.keys[key] for key in item.keys})
+                    item = Csv(item.name, rows[[*item.keys, *item.rows.columns]])
                 by_heading.setdefault(report.heading(experiment), []).append(item)
         return collected(title, by_heading)
 
@@ -194,7 +195,7 @@ def tabulated(
     derived: dict[str, Callable[[pd.DataFrame], Any]] = {
         "contrast": words.contrasts,
         "cell": lambda rows: words.with_cells(rows)["cell"],
-        "interval": lambda rows: words.intervals(rows, terms.decimals),
+        "interval": terms.intervals,
     }
     forms: dict[str, Callable[[Any], str]] = {
         "model": experiment.short,
@@ -204,17 +205,10 @@ def tabulated(
         **dict.fromkeys(["p", "p_holm", "p_rank"], words.p_value),
         **dict.fromkeys(signed, terms.signed),
     }
-    rows, shown = rows.assign(**{name: derived[name] for name in columns if name not in rows}), {}
+    rows = rows.assign(**{name: derived[name] for name in columns if name not in rows})
+    shown = {}
     for name in columns:
         if name not in if_varied or rows[name].nunique() > 1:
             values = rows[name].map(forms[name]) if name in forms else terms.column(rows[name])
             shown[(_HEADINGS | headings).get(name, words.capital(name.replace("_", " ")))] = values
     return Table(pd.DataFrame(shown), caption)
-
-
-# The older form, until its last callers go.
-def by_experiment(title: str, report: Report, content: Callable[[Report, Experiment], Iterable[Content]]) -> Section:
-    by_heading: dict[str, list[Content]] = {}
-    for experiment in report.experiments:
-        by_heading.setdefault(report.heading(experiment), []).extend(content(report, experiment))
-    return collected(title, by_heading)

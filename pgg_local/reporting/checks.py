@@ -7,8 +7,8 @@ import pandas as pd
 
 from pgg_local.analysis import claims, intervals
 from pgg_local.analysis.distributions import expected
-from pgg_local.analysis.effects import beside_a_model, headline
-from pgg_local.analysis.games import ALL, MEAN, PILOT, groups, in_order, roles
+from pgg_local.analysis.effects import beside_a_model, by_wording, headline
+from pgg_local.analysis.games import PILOT, groups, in_order, roles
 from pgg_local.analysis.outcomes import FINAL_POINTS, FIRST_ROUND, limits
 from pgg_local.analysis.precision import too_wide
 from pgg_local.caveats import Caveat
@@ -250,7 +250,7 @@ def _dispositions(experiment: Experiment) -> Iterator[Caveat]:
 
 def _few_games(experiment: Experiment) -> Iterator[Caveat]:
     table = experiment.main[~beside_a_model(experiment.main)]
-    sizes = table.loc[~table["wording"].isin([ALL, MEAN]) & ~table["exact"], ["n", "n_baseline"]].min(axis=1)
+    sizes = by_wording(table[~table["exact"]])[["n", "n_baseline"]].min(axis=1)
     if (sizes < PILOT).any():
         unit = "pairs" if table["paired"].all() else "games a side"
         text = f"{(sizes < PILOT).sum()} of {len(sizes)} contrasts rest on fewer than {PILOT} {unit}"

@@ -391,33 +391,3 @@ class Forest:
 
 def _marked(rows: pd.DataFrame, flag: str) -> pd.Series:
     return rows[flag].eq(True) if flag in rows else pd.Series(False, rows.index)
-
-
-# The older forms, until their last callers go.
-def stripes(ax: Axes, lines: int) -> None:
-    for y in range(1, lines, 2):
-        ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
-
-
-def curve(ax: Axes, rows: pd.DataFrame, x: str, look: Look, bold: bool = False) -> None:
-    draw(ax, rows.assign(condition=""), x, "mean", {"": look}, style=BOLD if bold else BAND)
-
-
-def label(figure: Figure, x: str, y: str, series: Mapping[str, Look]) -> None:
-    figure.supxlabel(x)
-    figure.supylabel(y)
-    legend(figure, series)
-
-
-def forest(plots: Sequence[Panel], lines: Sequence[str], columns: int, limit: float, axis: str = "") -> Figure:
-    plot = Forest(plots)
-    plot.lines, plot.columns, plot.limit = list(lines), columns, limit
-    return plot.figure(axis)
-
-
-def reach(rows: pd.DataFrame) -> float:
-    return Forest([Panel("", rows)]).limit
-
-
-def marks(rows: pd.DataFrame, limit: float, family: str) -> str:
-    return Forest([Panel("", rows)]).marks(family)

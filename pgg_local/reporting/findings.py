@@ -102,7 +102,7 @@ def _nothing_compared(experiment: Experiment) -> Finding:
         return Finding(f"Too few games have a value of {outcome.about},", "so it is not compared.")
     means = expected_by_game(decisions, outcome, []).groupby("condition", observed=True).mean()
     played = words.listed(f"{terms.number(means[name])} {words.when(name)}" for name in in_order(means.index))
-    why = f"that takes finished games under {BASELINE} and another condition, or under both sides of one of contrasts."
+    why = f"that takes finished games under {BASELINE} and another condition, or under a pair listed in contrasts."
     subject = f"The mean {'' if terms.is_contribution else 'of '}{outcome.about} is {played}."
     return Finding(subject, f"Nothing is compared: {why}")
 
@@ -341,12 +341,3 @@ def _where(shifts: pd.DataFrame, rows: pd.DataFrame, tests: int) -> str:
     if len(outside) and sets_apart("seat"):
         return f" in the {words.listed(map(words.ordinal, inside['seat'].unique()), 'or')} seat"
     return words.shown_in(len(shifts), len(rows))
-
-
-# The older forms, until their last callers go.
-def shifted_cells(rows: pd.DataFrame) -> set[tuple[str, str, bool]]:
-    return {(row["pairing"], row["seat"], row["diff"] > 0) for row in shown(rows).to_dict("records")}
-
-
-def pairs_seen(rows: pd.DataFrame, what: str) -> Iterator[str]:
-    return _sizes(rows)

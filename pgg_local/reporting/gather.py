@@ -109,7 +109,6 @@ class Experiment:
 
     def __post_init__(self) -> None:
         row, seats = self.seats.iloc[0], self.seats
-        self.key: tuple[str, ...] = self.run.name, self.keys["study"], self.keys["lineup"]
         self.game_name, self.of_game_file = str(row["game_name"]), outcomes.is_of_game_file(row)
         self.variations = outcomes.variations_of(row)
         #: The most rounds that its games have. Their players were told the `rounds` in `keys`.
@@ -149,7 +148,7 @@ class Experiment:
     def actions(self) -> pd.DataFrame:
         """The messages, punishments and rewards in the games of `decisions`."""
         rows, games = self.run.actions, self.decisions[GAME_COLUMNS].drop_duplicates()
-        return rows[rows["study"] == self.key[1]].merge(games.astype(rows[GAME_COLUMNS].dtypes))
+        return rows[rows["study"] == str(self.keys["study"])].merge(games.astype(rows[GAME_COLUMNS].dtypes))
 
     def is_exact(self, outcome: str) -> bool:
         return is_exact(self.seats, self.effects[outcome], outcome)
@@ -170,10 +169,6 @@ class Experiment:
         first, *rest = map(self.short, self.models)
         lineup = f"{first} with {words.listed(rest)}" if rest else first
         return [words.study(self.keys["study"]), *([] if self.run.of_people else [lineup])]
-
-    def keyed(self, table: pd.DataFrame, *keys: str) -> pd.DataFrame:
-        """`table` after columns with these of its keys, as it is written to a file."""
-        return table.assign(**{key: self.keys[key] for key in keys})[[*keys, *table.columns]]
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -75,10 +74,21 @@ class Terms:
         return f"{value:.3g}{self.points}"
 
     def signed(self, value: float) -> str:
-        return signed(value, self.decimals)
+        if math.isnan(value):
+            return MISSING
+        if not round(value, self.decimals):  # A sign would claim a direction.
+            return self.number(0) if value else "0"
+        return self.number(value, "+").replace("-", "\N{MINUS SIGN}")
 
     def interval(self, row: Row) -> str:
-        return interval(row, self.decimals)
+        return f"{self.signed(row['ci_low'])} to {self.signed(row['ci_high'])}"
+
+    def intervals(self, table: pd.DataFrame) -> list[str]:
+        """Each row's 95% interval for a table, which says where it is exact or set by the floor."""
+        return [
+            "exact" if row.get("exact") else self.interval(row) + (" (widened)" if row.get("floored") else "")
+            for row in table.to_dict("records")
+        ]
 
     def doubt(self, row: Row, is_known: bool) -> str:
         return "known exactly" if is_known else f"95% interval {self.interval(row)}"
@@ -91,6 +101,7 @@ class Terms:
 
 
 POINTS = Terms()
+signed, interval = POINTS.signed, POINTS.interval
 
 
 def terms(source: pd.DataFrame | Outcome, rounds: int = 1) -> Terms:
@@ -181,8 +192,6 @@ def setting(name: str, value: object) -> str:
     """A key with its value, such as "multiplier 1.6" or "reminder on"."""
     if isinstance(value, bool):
         return f"{name} {'on' if value else 'off'}"
-    if name == "stages" and isinstance(value, list | tuple):
-        return "stages " + " & ".join(f"“{stage}”" for stage in value)
     text = " + ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     if name.endswith("revision"):
         text = text.removeprefix("sha256:")[:12]
@@ -220,16 +229,12 @@ def letter_order(letter: str) -> tuple[bool, str]:
     return letter not in DISPOSITIONS, letter
 
 
-def group(letters: str) -> str:
-    """Such as "selfish" for one player, or "2 neutral + 1 selfish" for several."""
-    if len(letters) == 1:
-        return disposition_name(letters)
-    ordered = sorted(set(letters), key=letter_order)
-    return " + ".join(f"{letters.count(letter)} {disposition_name(letter)}" for letter in ordered)
-
-
 def partners(pairing: str, letter: str) -> str:
-    return group(pairing.replace(letter, "", 1))
+    """Such as "selfish" for one other player, or "2 neutral + 1 selfish" for several."""
+    others = Counter(sorted(pairing.replace(letter, "", 1), key=letter_order))
+    if len(pairing) == 2:
+        return disposition_name(*others)
+    return " + ".join(f"{count} {disposition_name(other)}" for other, count in others.items())
 
 
 def role(pairing: str, letter: str) -> str:
@@ -280,36 +285,6 @@ def pairing(letters: str) -> str:
 
 def contrasts(table: pd.DataFrame) -> list[str]:
     return [contrast(*pair) for pair in zip(table["condition"], table["baseline"], strict=True)]
-
-
-def signed(value: float, decimals: int = 2) -> str:
-    if math.isnan(value):
-        return MISSING
-    if not round(value, decimals):  # A sign would claim a direction.
-        return f"{0:.{decimals}f}" if value else "0"
-    return f"{value:+.{decimals}f}".replace("-", "\N{MINUS SIGN}")
-
-
-def interval(row: Row, decimals: int = 2) -> str:
-    """Such as "+0.10 to +0.50"."""
-    return f"{signed(row['ci_low'], decimals)} to {signed(row['ci_high'], decimals)}"
-
-
-def intervals(table: pd.DataFrame, decimals: int = 2) -> list[str]:
-    """Each row's 95% interval for a table, which says where it is exact or set by the floor."""
-    return [
-        "exact" if row.get("exact") else interval(row, decimals) + (" (widened)" if row.get("floored") else "")
-        for row in table.to_dict("records")
-    ]
-
-
-def difference_columns(table: pd.DataFrame, decimals: int = 2) -> dict[str, Any]:
-    """The columns with which a table of differences ends."""
-    return {
-        "Difference": [signed(diff, decimals) for diff in table["diff"]],
-        "95% interval": intervals(table, decimals),
-        "p (Holm)": table["p_holm"].map(p_value),
-    }
 
 
 def p_value(value: float) -> str:
