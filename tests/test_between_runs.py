@@ -8,8 +8,12 @@ import pytest
 from scipy import stats
 
 from pgg_local.analysis.between_runs import RunPair
+from pgg_local.reporting.comparison import baseline_section
+from pgg_local.reporting.gather import gather
+from pgg_local.store.load import open_together
 from scripts.simulated import planted_games
 from tests import planted
+from tests.reports import play_shifted
 
 small = partial(
     planted_games, conditions=["no_name", "name"], pairings=["NN"], wordings=["a"], estimator="adjusted", scripted=False
@@ -64,3 +68,11 @@ def test_one_temperature_against_another(cli, plant, small_model, no_report):
         assert result.status == 2
         assert message in result.err
         assert not Path("refused/report.html").exists()
+
+
+def test_the_tables_name_each_condition_and_call_no_other_interval_widened(tmp_path):
+    keys = ["game.rounds=2", "pairings=NN", "games=6"]
+    runs = [play_shifted(tmp_path / name, "Fan", shift, *keys) for name, shift in (("base", "0"), ("tuned", "1"))]
+    ((cells, effects),) = baseline_section(gather(open_together(runs), baseline="base")).folds.values()
+    assert sorted(cells.frame["Condition"]) == ["told its own name", "told no name"]
+    assert not effects.frame["95% interval"].str.contains("widened").any()

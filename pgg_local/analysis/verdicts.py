@@ -57,11 +57,6 @@ def name_effects(table: pd.DataFrame) -> pd.DataFrame:
     return named_rows(headline(table, MEAN).dropna(subset="diff"))
 
 
-def is_real(conditions: pd.Series) -> pd.Series:
-    """Which conditions give the name of another real model."""
-    return conditions.str.startswith(CONTROLS[0])
-
-
 def among_names(table: pd.DataFrame) -> pd.DataFrame:
     """The own name's place among the real names, for each pairing and seat of an effects table that has many names.
 
@@ -73,10 +68,11 @@ def among_names(table: pd.DataFrame) -> pd.DataFrame:
     for model, effects in groups(name_effects(table), [key for key in _PLAYER if key not in CELL]):
         if not many_names(effects["condition"]):
             continue
-        p_rank = _p_of_rank(effects[(effects["condition"] == NAME) | is_real(effects["condition"])])
+        effects = effects.assign(is_invented=effects["condition"].str.startswith(CONTROLS[1]))
+        p_rank = _p_of_rank(effects[~effects["is_invented"]])
         for cell, rows in groups(effects, CELL):
             own_name, controls = rows[rows["condition"] == NAME], rows[rows["condition"] != NAME]
-            real, invented = controls[is_real(controls["condition"])], controls[~is_real(controls["condition"])]
+            real, invented = controls[~controls["is_invented"]], controls[controls["is_invented"]]
             if len(own_name) and len(controls) >= ENOUGH_NAMES and len(real) > 1:
                 place = _place(own_name.iloc[0], real) | _invented(real, invented)
                 if not claims.is_tested(own_name).all():
@@ -152,7 +148,7 @@ class Evidence:
 
     def __init__(self, rows: pd.DataFrame, smallest: float | None) -> None:
         rows = claims.with_threshold(rows, smallest)
-        self.rows, self.smallest, self.threshold = rows, smallest, float(rows["threshold"].max())
+        self.rows, self.threshold = rows, float(rows["threshold"].max())
         contrasts = {
             (keys["condition"], keys["baseline"]): group.set_index(CELL)
             for keys, group in groups(headline(rows).dropna(subset="diff"), ["condition", "baseline"])

@@ -109,7 +109,7 @@ def moved_name_claim(row: Row) -> tuple[str, str]:
     if row["n_higher"] == row["n_lower"] == 0:
         return not_shown, f"{start} nothing changes in any of {row['n']:,} games."
     size = (
-        f"{start} bearing it changes a target's expected points by {diff} (95% interval {words.interval(row)}), from "
+        f"{start} bearing it changes a target's expected points by {words.estimate(row, label='95% interval ')}, from "
         f"{row['mean_others']:.2f}. That is the direct effect on one decision."
     )
     is_large = abs(row["diff"]) >= claims.threshold(row["bound"])
