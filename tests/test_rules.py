@@ -92,6 +92,14 @@ def test_an_outcome_that_some_legal_answer_leaves_undefined_has_no_value_by_answ
     assert checked.outcome_by_answer("x", 1, 0, "x", range(5)) is None
 
 
+@pytest.mark.parametrize(
+    ("who", "seats"), [("role > 0 and sum(all.x) > 3", {1, 2}), ("role > 0 or sum(all.x) > 3", {0, 1, 2})]
+)
+def test_a_seat_may_be_asked_unless_the_parameters_rule_that_out(who, seats):
+    checked = rules("{round: [pick, b], stages: {pick: {ask: {x: {to: 4}}}, b: {who: " + who + ", ask: {y: {to: 1}}}}}")
+    assert checked.seats_where("stages.b.who", checked.stages["b"].who) == seats
+
+
 def test_a_game_ends_early_once_its_rule_holds_for_any_seat():
     state = start("ends: x == 4")
     pick(state, 0, 3, 0)
