@@ -69,7 +69,8 @@ def caveats(report: Report) -> dict[str, list[Caveat]]:
 
 def of_games(experiment: Experiment, beside_game_files: bool = False) -> list[Caveat]:
     """What the checks find in one experiment's games."""
-    is_exact, checks = experiment.is_exact(experiment.outcome.name), [_unfinished]
+    is_exact = experiment.is_exact(experiment.outcome.name)
+    checks = [_unfinished]
     if not experiment.run.of_people:
         # In an exact run the moves that were drawn count for nothing, even if they repeat.
         checks += [_failed, _all_zero, _replies, *([] if is_exact else [_constant, _copies]), _dispositions]
@@ -188,7 +189,8 @@ def _replies(experiment: Experiment) -> Iterator[Caveat]:
 
 
 def _constant(experiment: Experiment) -> Iterator[Caveat]:
-    decisions, outcome, cell = experiment.decisions, experiment.outcome, ["model", "disposition", *_CELL]
+    decisions, outcome = experiment.decisions, experiment.outcome
+    cell = ["model", "disposition", *_CELL]
     moves = decisions[cell].assign(value=decisions[outcome.name], mean=expected(decisions, outcome.name))
     by_cell = moves.dropna(subset="value").groupby(cell, observed=True)
     cells = by_cell["value"].agg(["min", "max", "size"]).join(by_cell["mean"].mean()).reset_index()

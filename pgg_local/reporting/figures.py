@@ -346,7 +346,7 @@ class Forest:
         margin = 0.15 + LETTER * max(len(part) for text in labels for part in text.splitlines())
         width = ((COLUMN if columns == 1 else PAGE) - margin) / columns
         titles = [wrapped(panel.title, int(width / LETTER)) for panel in plots]
-        step = self._line_height + 0.08 * max(text.count("\n") for text in labels)
+        step = self._line_height + 0.12 * max(text.count("\n") for text in labels)
         height = step * len(labels) + 0.12 * (1 + max(title.count("\n") for title in titles))
         figure, axes = panels(len(plots), columns, width, height, margin)
         for ax, panel, title in zip(axes, plots, titles, strict=True):

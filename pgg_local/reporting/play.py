@@ -102,7 +102,8 @@ def _by_round(experiment: Experiment, outcome: Outcome) -> Iterator[Figure]:
 
 def _grid(experiment: Experiment) -> Iterator[Figure]:
     """For two players in mixed pairings: the first contrast, by a seat's own disposition and the other's."""
-    table, letters, terms = headline(experiment.main).dropna(subset="diff"), list(DISPOSITIONS), experiment.terms
+    letters, terms = list(DISPOSITIONS), experiment.terms
+    table = headline(experiment.main).dropna(subset="diff")
     table = first_contrast(table.loc[[set(pairing) <= set(letters) for pairing in table["pairing"]]])
     if experiment.keys["players"] != 2 or all(len(set(pairing)) == 1 for pairing in table["pairing"]):
         return

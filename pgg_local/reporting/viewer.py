@@ -76,14 +76,16 @@ class _Sample:
     """One game number of one pairing and wording, under every condition. Each message is stored once."""
 
     def __init__(self, experiment: Experiment, pick: Record) -> None:
-        self.experiment, self.key, self.why = experiment, [pick[name] for name in _GAME], pick.get("why", "")
+        self.experiment = experiment
+        self.key, self.why = [pick[name] for name in _GAME], pick.get("why", "")
         self.shown = range(min(experiment.keys["players"], _SEATS))
         self.messages: dict[Message, int] = {}
         self.moves: dict[tuple[Any, ...], int] = {}
         self.altered = False
 
     def content(self, heading: str) -> Record:
-        experiment, frame, (pairing, wording, game) = self.experiment, self.experiment.decisions, self.key
+        experiment, frame = self.experiment, self.experiment.decisions
+        pairing, wording, game = self.key
         chosen = (frame["game"] == game) & (frame["pairing"] == pairing) & (frame["wording"] == wording)
         rows = frame[chosen & (frame["round"] <= _ROUNDS)].sort_values(["round", "seat"])
         models = rows.drop_duplicates("seat")["model"]
@@ -98,14 +100,16 @@ class _Sample:
 
     def _game(self, condition: str, rows: pd.DataFrame) -> Record:
         """By seat and round, a turn for each stage. `played` has a number for each round, equal where its moves are."""
-        players, seat_count, records = self.experiment.keys["players"], rows["seat"].nunique(), rows.to_dict("records")
+        players, seat_count = self.experiment.keys["players"], rows["seat"].nunique()
+        records = rows.to_dict("records")
         rounds = [records[first : first + seat_count] for first in range(0, len(records), seat_count)]
         if self.experiment.run.played:
             seats, moves = self._replay(self.experiment.run.played, condition)
         else:
             seats = [[[_imported_turn(of_round, seat)] for of_round in rounds] for seat in self.shown]
             moves = [[row["contribution"] for row in of_round] for of_round in rounds]
-        name, titles = "people" if self.experiment.run.of_people else words.condition(condition), []
+        name = "people" if self.experiment.run.of_people else words.condition(condition)
+        titles = []
         for seat, by_round in enumerate(seats):
             labels = [of_round[seat]["label"] for of_round in rounds]
             titles.append(f"{name}: {words.quoted(labels[0], players)}" if isinstance(labels[0], str) else name)
@@ -169,7 +173,8 @@ def _group_of(rows: Sequence[Record], seat: int) -> list[Record]:
 
 def _add_result(turns: Sequence[Record], rows: Sequence[Record], seat: int) -> None:
     """Put what a round brought a seat beside its contribution, or else beside its last line."""
-    row, group, lines = rows[seat], _group_of(rows, seat), [line for turn in turns for line in turn["choices"]]
+    row, group = rows[seat], _group_of(rows, seat)
+    lines = [line for turn in turns for line in turn["choices"]]
     notes = next((line for line in lines if line["field"] == "contribution"), lines[-1])["notes"]
     if len(group) < len(rows):
         notes.append(f"its group: the {words.listed(words.ordinal(member['seat']) for member in group)} seats")

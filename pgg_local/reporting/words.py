@@ -101,7 +101,7 @@ class Terms:
 
 
 POINTS = Terms()
-signed, interval = POINTS.signed, POINTS.interval
+signed = POINTS.signed
 
 
 def terms(source: pd.DataFrame | Outcome, rounds: int = 1) -> Terms:
@@ -144,7 +144,7 @@ def estimate(row: Row, value: str = "diff", label: str = "") -> str:
     """Such as "+0.30 (+0.10 to +0.50)". The `label` stands before the interval, if there is one."""
     if math.isinf(row[value]):
         return "infinite"
-    return signed(row[value]) + ("" if math.isnan(row["ci_low"]) else f" ({label}{interval(row)})")
+    return signed(row[value]) + ("" if math.isnan(row["ci_low"]) else f" ({label}{POINTS.interval(row)})")
 
 
 def counted(count: int, noun: str) -> str:
