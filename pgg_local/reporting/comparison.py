@@ -91,8 +91,9 @@ def _line(report: Report, rows: pd.DataFrame) -> pd.DataFrame:
     place, model, study = rows.iloc[0][["experiment", "model", "study"]]
     experiment = report.ordered[place]
     partners = [experiment.short(other) for other in experiment.models if other != model]
-    notes = [words.study(study)] if any(peer.keys["study"] != study for peer in report.experiments) else []
-    if partners:
+    peers = [peer for peer in report.experiments if peer.keys["study"] == study]
+    notes = [words.study(study)] if len(peers) < len(report.experiments) else []
+    if partners and any(model in peer.subjects and peer.models != experiment.models for peer in peers):
         notes.append(f"with {words.listed(partners)}")
     notes.append(report.origin(experiment))
     if rows["n"].max() < PILOT and not rows["exact"].all():
@@ -130,6 +131,10 @@ def _patterns(lines: Sequence[pd.DataFrame], start: str, model: str) -> tuple[st
         sentences = [f"That is shown for {words.few(showing)}.", *sentences, caution]
     unit = "runs" if rows["experiment"].nunique() == len(lines) else "cases"
     share = words.share(len(showing), len(lines), "models" if rows["model"].nunique() == len(lines) else unit)
+    studies = rows.loc[rows["name"].isin(showing), "study"].unique()
+    are_whole_studies = len(showing) == rows.loc[rows["study"].isin(studies), "name"].nunique()
+    if are_whole_studies and len(studies) < len(showing) < len(lines):
+        share = f"every model of {words.listed(map(words.study, studies))}"
     return f"in {share}, {start}, {top}." if len(lines) > 1 else f"{start}, {top}.", sentences
 
 
