@@ -120,6 +120,14 @@ def test_other_options_reach_sbatch_and_those_for_gpus_skip_the_report():
     assert not any("gpu" in line or "h100" in line for line in report)
 
 
+def test_short_options_take_their_long_forms_and_an_empty_value_stays():
+    settings = Slurm(extra=["--qos=short", "-q long -x node1", '--account=""'], account="lab")
+    games = scripts.play("job", Path("/a"), [], settings, [resources.Node(0, 2, 4)], "4")
+    for script in (games, scripts.report("job", Path("/a"), settings)):
+        given = [line for line in directives(script) if re.match("-[qx]|--(qos|exclude|account)", line)]
+        assert given == ['--account=""', "--qos=long", "--exclude=node1"]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -196,6 +204,12 @@ def test_the_runs_of_a_lineup_share_a_job_and_each_has_a_report(cli, queue, down
         assert sorted((config.seed, config.seats[0].dtype) for config in played) == [(1, dtype), (2, dtype), (3, dtype)]
         assert "--array=0-1" in directives(script)
         assert "\nrequeues=30\n" in script
+
+
+def test_runs_that_differ_in_their_time_limit_each_keep_it(cli, queue, downloaded):
+    cli.ok("submit", "-m", *downloaded[:-1], "model.time=10,20", "seed=${model.time}")
+    limits = [line for script, _, after in queue if not after for line in directives(script) if "--time" in line]
+    assert limits == ["--time=10", "--time=20"]
 
 
 @pytest.mark.slow

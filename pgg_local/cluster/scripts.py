@@ -14,14 +14,14 @@ from pgg_local.config.files import bundled
 from pgg_local.config.schema import Slurm
 from pgg_local.errors import UserError
 
-#: Each sbatch option with its value. One that takes no value has True, and one that is left out None or "".
-Options = dict[str, str | bool | None]
+#: Each sbatch option, with its value if it takes one.
+Options = dict[str, str | None]
 
 _PART = re.compile(r"^# >>>.*?^# <<<\n", re.MULTILINE | re.DOTALL)
 _OPTION = re.compile(
     r"""\s*(--[a-z][a-z-]*|-[A-Za-z])(?:(?:=|\s+(?!-)|(?<=^-.))("[^"]*"|'[^']*'|\S.*?))?(?=\s+-|\s*$)"""
 )
-# The long forms of the options that we set, refuse or keep from the report's job.
+# Options are compared by their long forms, with each other and with sbatch's variables.
 _LONG = {
     "-A": "--account",
     "-C": "--constraint",
@@ -34,8 +34,10 @@ _LONG = {
     "-n": "--ntasks",
     "-o": "--output",
     "-p": "--partition",
+    "-q": "--qos",
     "-t": "--time",
     "-w": "--nodelist",
+    "-x": "--exclude",
 }
 _OURS = {
     "--array": "use shards and slurm.throttle",
@@ -66,13 +68,13 @@ def _extra(slurm: Slurm) -> Options:
             flag, value = _LONG.get(match[1], match[1]), match[2]
             if flag in _OURS:
                 raise UserError(f"slurm.extra cannot set {flag}: {_OURS[flag]}.")
-            options[flag] = re.sub(r"""^(['"])(.*)\1$""", r"\2", value) if value else True
+            options[flag] = re.sub(r"""^(['"])(.*)\1$""", r"\2", value) if value else None
             rest = rest[match.end() :].lstrip()
     return options
 
 
-def _directive(flag: str, value: str | bool) -> str:
-    if isinstance(value, bool):
+def _directive(flag: str, value: str | None) -> str:
+    if value is None:
         return f"#SBATCH {flag}"
     if re.search(r"[\n\r\0]", value):
         raise UserError(f"sbatch cannot take a line break in {flag}={value!r:.80}. Remove it.")
@@ -93,7 +95,7 @@ def _fill(template: str, components: Sequence[Options], slurm: Slurm, variables:
     if key:
         raise UserError(f"slurm.setup and slurm.extra are stored, so must hold no key. Export {key[1]} before submit.")
     directives = "\n#SBATCH hetjob\n".join(
-        "\n".join(_directive(flag, value) for flag, value in options.items() if value) for options in components
+        "\n".join(_directive(flag, value) for flag, value in options.items()) for options in components
     )
     # A job may not inherit these. It needs the weights, and the note that its run is the user's own.
     places = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "XDG_STATE_HOME": os.environ.get("XDG_STATE_HOME")}
@@ -102,6 +104,11 @@ def _fill(template: str, components: Sequence[Options], slurm: Slurm, variables:
     part = [directives, "", f"python={shlex.quote(sys.executable)}", *variables, "setup() {", *exports, *slurm.setup]
     text = (bundled("slurm") / template).read_text(encoding="utf-8")
     return _PART.sub(lambda _: "\n".join(part) + "\n}\n", text, count=1)
+
+
+def _given(options: Options) -> Options:
+    """Those of our own options that have a value."""
+    return {flag: value for flag, value in options.items() if value}
 
 
 def play(
@@ -128,7 +135,7 @@ def play(
             "--mem": f"{node.memory_gb}G",
             "--time": time,
         }
-        components.append(options | dict.fromkeys(replaced) | extra)
+        components.append(_given(options | dict.fromkeys(replaced)) | extra)
     # In a short job, an early warning would come before any game was played.
     warning = int(min(slurm.warning_seconds, max(seconds(time, "slurm.time") / 4, 1)))
     first: Options = {
@@ -137,7 +144,7 @@ def play(
         "--output": _log_pattern(folder, f"{log}-%A_%a" if array else f"{log}-%j"),
         "--signal": f"B:USR1@{warning}",
     }
-    components[0] = first | components[0]
+    components[0] = _given(first) | components[0]
     variables = [f"requeues={slurm.requeues}", f'arguments=({shlex.join(arguments)} "$@")']
     return _fill("play.sbatch", components, slurm, variables)
 
@@ -152,8 +159,8 @@ def report(name: str, folder: Path, slurm: Slurm) -> str:
         "--mem": f"{slurm.report_memory_gb}G",
         "--time": slurm.report_time,
     }
-    options |= {flag: value for flag, value in _extra(slurm).items() if not _FOR_GAMES_ONLY.match(flag)}
-    options["--partition"] = slurm.report_partition or options["--partition"]
+    extra = {flag: value for flag, value in _extra(slurm).items() if not _FOR_GAMES_ONLY.match(flag)}
+    options = _given(options) | extra | _given({"--partition": slurm.report_partition})
     return _fill("report.sbatch", [options], slurm, [f"arguments=({shlex.quote(os.fspath(folder))})"])
 
 

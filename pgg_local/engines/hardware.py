@@ -145,6 +145,7 @@ def distinct(models: Sequence[Model]) -> list[Model]:
             seats = [seat for seat, other in zip(models, shared, strict=True) if other == model]
             hints = {key: max(getattr(seat, key) for seat in seats) for key in ("needs_gpu", "gated", "memory_gb")}
             hints["hardware"] = next((seat.hardware for seat in seats if seat.hardware), None)
+            hints["time"] = max((seat.time for seat in seats), key=lambda time: ("-" in time, len(time), time))
             engines.append(model.model_copy(update=hints))
     return engines
 
