@@ -255,6 +255,13 @@ def test_what_is_not_plain_lora_is_refused(refusal, lineup, tmp_path, settings, 
     assert "merge_and_unload" in found
 
 
+@pytest.mark.parametrize("start", [True, False, "true", "False", "GAUSSIAN", "eva"])
+def test_a_plain_start_of_training_is_taken_in_any_spelling(tmp_path, start):
+    stored = {"peft_type": "LORA", "init_lora_weights": start}
+    (tmp_path / hub.ADAPTER_CONFIG).write_text(json.dumps(stored), encoding="utf-8")
+    assert adapters.lora.settings(tmp_path) == stored
+
+
 def test_an_adapter_for_another_base_is_refused(refusal, lineup, tmp_path):
     unnamed = edited(lineup.folder / "first", tmp_path / "unnamed", base_model_name_or_path=None)
     lora.write_base(tmp_path / "twin", seed=1)
@@ -324,6 +331,10 @@ def test_an_adapter_of_the_hub_is_pinned_checked_by_name_and_downloaded(cli, lin
     with monkeypatch.context() as offline:
         offline.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: snapshot)
         assert kinds(open_checkpoint(model)) == ["Unchecked adapter"]
+    assert open_checkpoint(model).model.chat_template == OTHER
+    # A cached model card alone is no sign that the template was fetched.
+    for name in (hub.ADAPTER_CONFIG, "tokenizer_config.json"):
+        (snapshot / name).unlink()
     assert open_checkpoint(model).model.chat_template == OTHER
 
 

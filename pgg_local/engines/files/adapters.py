@@ -58,11 +58,13 @@ class Adapter(NamedTuple):
 
     def _fetch(self, whole: bool) -> Path:
         asked = Model(id=self.id, display_name="-", revision=self.revision or None)
-        folder = self.at_hand() or hub.fetch(asked, [hub.ADAPTER_CONFIG], self.base)
+        cached = self.at_hand()
+        folder = cached or hub.fetch(asked, _DESCRIPTION, self.base)
         pinned = asked.model_copy(update={"revision": folder.name})
         if not _is_described(folder):
             with suppress(UserError):  # What is cached can still play, with a warning.
-                hub.fetch(pinned, _DESCRIPTION, self.base)
+                if cached:
+                    hub.fetch(pinned, _DESCRIPTION, self.base)
                 hub.fetch(pinned, _FETCHED_LAST, self.base)
         for name in (hub.ADAPTER_WEIGHTS, hub.PICKLED_ADAPTER):
             if whole and not hub.adapter_weights(folder).is_file():

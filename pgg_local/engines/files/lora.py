@@ -27,7 +27,7 @@ _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": [None, "CAUSAL_LM"],
     # Other ways to start training, such as PiSSA, also change the base's weights.
-    "init_lora_weights": [True, False, "gaussian", "Gaussian", "eva", "orthogonal"],
+    "init_lora_weights": ["true", "false", "gaussian", "eva", "orthogonal"],
 }
 _OFF: list[Any] = [None, False, "", "none", [], {}]
 # The linear layers whose input or output has the model's hidden size.
@@ -56,7 +56,8 @@ def settings(folder: Path) -> dict[str, Any]:
     """An adapter's config, once it is shown to be plain LoRA."""
     config: dict[str, Any] = {"peft_type": None} | read_json(folder / ADAPTER_CONFIG)
     for key, value in config.items():
-        if key not in _UNDERSTOOD and value not in _ALLOWED.get(key, _OFF):
+        plain = str(value).lower() if key == "init_lora_weights" else value  # A boolean, or a word in any case.
+        if key not in _UNDERSTOOD and plain not in _ALLOWED.get(key, _OFF):
             raise UserError(f"the adapter in {folder} has {key:.100}={value!s:.100}. {_MERGE_ADVICE}")
     return config
 
