@@ -128,7 +128,8 @@ def _diagnoses(args: Args) -> Iterator["Diagnosis"]:
             raise UserError("doctor --gpu takes neither -m nor --config-dir. Leave it out.")
         yield from command.trial(args.keys)
         return
-    from pgg_local.cluster.submit import download_command, examine_cluster
+    from pgg_local.cluster.resources import examine_cluster
+    from pgg_local.cluster.submit import download_command
 
     jobs, download = _jobs(args), download_command(args.keys, args.config_dir, args.multirun)
     yield from checks.examine_launch(jobs)

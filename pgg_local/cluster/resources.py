@@ -1,10 +1,11 @@
-"""What a lineup needs of a cluster: nodes with their GPUs, cores and memory, time and software."""
+"""What a lineup needs of a cluster, and whether it has that: nodes, GPUs, cores, memory, time and software."""
 
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pgg_local.config.schema import Model, Slurm
+from pgg_local.cluster import slurm as cluster
+from pgg_local.config.schema import Config, Model, Slurm
 from pgg_local.engines import hardware
 from pgg_local.errors import UserError
 from pgg_local.workflows.doctor import checks
@@ -130,3 +131,33 @@ def examine(
         compiler = checks.compiler()
         if compiler.status == "failed":  # The nodes may have one that this machine lacks.
             yield Diagnosis("compiler", "warning", f"{compiler.text} If the nodes are alike, the job will stop.")
+
+
+def _partition(slurm: Slurm, nodes: Sequence[Node]) -> Diagnosis:
+    """Whether the partition has such nodes. `submit` leaves that to sbatch, which knows the cluster's own rules."""
+    name = f"partition {slurm.partition}" if slurm.partition else "the default partition"
+    offers = cluster.offers(slurm.partition)
+    if offers is None:
+        return Diagnosis("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
+    for node in nodes:
+        if not any(offer.gpus >= node.gpus and offer.memory_gb >= node.memory_gb for offer in offers):
+            text = f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB."
+            return Diagnosis("slurm", "warning", f"{text} Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.")
+    return Diagnosis("slurm", "ok", f"{name} has nodes that are large enough")
+
+
+def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
+    """What `submit` would meet, for `doctor`. These are at most warnings, since this machine may still play."""
+    if not cluster.installed():
+        yield Diagnosis("slurm", "ok", "there is no sbatch here, which only submit needs")
+        return
+    try:
+        needed = nodes(config.seats, config.slurm)
+        yield _partition(config.slurm, needed)
+        findings = checks.with_skips(examine(config.seats, config.engine, config.slurm, needed, download))
+        faults = [finding.text for finding in findings if finding.status == "failed"]
+    except UserError as error:
+        faults = [str(error)]
+    yield from (Diagnosis("submit", "warning", fault) for fault in faults)
+    if not faults:
+        yield Diagnosis("submit", "ok", "this environment has what the job needs")

@@ -17,7 +17,7 @@ from pgg_local.cluster import resources, scripts, slurm
 from pgg_local.cluster.resources import Node
 from pgg_local.config.complete import amend
 from pgg_local.config.compose import compose, compose_jobs
-from pgg_local.config.schema import Config, Model, Slurm
+from pgg_local.config.schema import Config, Model
 from pgg_local.engines import connection, hardware
 from pgg_local.engines.running import long_models
 from pgg_local.errors import UserError
@@ -25,7 +25,7 @@ from pgg_local.store import derived, files, manifest
 from pgg_local.store.folder import RunFolder, open_folder, open_human_games
 from pgg_local.store.load import open_together
 from pgg_local.workflows.describe import announce
-from pgg_local.workflows.doctor.checks import Diagnosis, require, with_skips
+from pgg_local.workflows.doctor.checks import require
 from pgg_local.workflows.download import check_files
 from pgg_local.workflows.plan import Plan, make_plan, make_plans, preview
 from pgg_local.workflows.precision import unfinished_shards
@@ -311,33 +311,3 @@ def _is_reported(folder: Path) -> bool:
         return not derived.stale(RunFolder.open(folder))
     sources = {run.name: run.source() for run in open_together([folder]) if isinstance(run, RunFolder)}
     return files.read_json(folder / derived.RECORD).get("sources") == sources
-
-
-def _partition(settings: Slurm, nodes: Sequence[Node]) -> Diagnosis:
-    """Whether the partition has such nodes. `submit` leaves that to sbatch, which knows the cluster's own rules."""
-    name = f"partition {settings.partition}" if settings.partition else "the default partition"
-    offers = slurm.offers(settings.partition)
-    if offers is None:
-        return Diagnosis("slurm", "unknown", "sbatch is here, but sinfo gets no answer from the cluster")
-    for node in nodes:
-        if not any(offer.gpus >= node.gpus and offer.memory_gb >= node.memory_gb for offer in offers):
-            text = f"sinfo shows no node in {name} with {node.gpus} GPUs and {node.memory_gb} GB."
-            return Diagnosis("slurm", "warning", f"{text} Set slurm.partition, slurm.gpus_per_node or slurm.memory_gb.")
-    return Diagnosis("slurm", "ok", f"{name} has nodes that are large enough")
-
-
-def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
-    """What `submit` would meet, for `doctor`. These are at most warnings, since this machine may still play."""
-    if not slurm.installed():
-        yield Diagnosis("slurm", "ok", "there is no sbatch here, which only submit needs")
-        return
-    try:
-        nodes = resources.nodes(config.seats, config.slurm)
-        yield _partition(config.slurm, nodes)
-        findings = with_skips(resources.examine(config.seats, config.engine, config.slurm, nodes, download))
-        faults = [finding.text for finding in findings if finding.status == "failed"]
-    except UserError as error:
-        faults = [str(error)]
-    yield from (Diagnosis("submit", "warning", fault) for fault in faults)
-    if not faults:
-        yield Diagnosis("submit", "ok", "this environment has what the job needs")

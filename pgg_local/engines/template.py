@@ -13,7 +13,7 @@ import jinja2.ext
 
 from pgg_local import sandbox
 from pgg_local.engines.messages import Message
-from pgg_local.errors import UserError
+from pgg_local.errors import UserError, first_line
 
 #: A conversation in which each message can be found again once it is rendered.
 PROBE = (
@@ -200,8 +200,11 @@ class ChatTemplate:
         self.generation_prompt(messages, strftime_now=lambda format: dates.setdefault(format, _DATE.strftime(format)))
         source = "{% macro strftime_now(format) %}{{ _dates[format] }}{% endmacro %}{{ '' }}" + self.source
         options = {"chat_template": source, "add_generation_prompt": True, "tokenize": False, "_dates": dates}
-        with self._rendering():
+        try:
             return str(reference.apply_chat_template(self.as_dicts(messages), **self.variables | options))
+        except Exception as error:  # A template can raise anything.
+            problem = first_line(error)
+            raise UserError(f"Transformers cannot render the chat template of {self.name}: {problem}.") from None
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the model's reply starts."""
