@@ -181,7 +181,8 @@ class VllmEngine(RequestEngine):
         try:
             capacity, details = run_async(self._call("start", chosen, folders, shifts))
             super().__init__(spec.checkpoint.chat, spec.context, capacity, {"engine": VLLM, **details})
-            self.check_logits(f"vLLM's {model.id}")
+            prompts = [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
+            self.check_logits(prompts, f"vLLM's {model.id}")
             self.check_adapters(adapters)
             steering.check_engine(self, steerings)
         except BaseException:

@@ -164,14 +164,10 @@ class RequestEngine(Engine):
         replies = await self.complete([_sampled(request, temperature, ending) for request in batch])
         return [self.completion(reply.tokens, reply.finish, stop) for reply in replies]
 
-    def short_prompts(self) -> list[Tokens]:
-        """For the checks at the start. Each is shorter than a block of the cache, so that every reading is alike."""
-        return [self.chat.encode_afresh(text) for text in ("1, 2, ", "3 + 4 = ", "Page ")]
-
-    def check_logits(self, name: str, advice: str = "") -> None:
+    def check_logits(self, prompts: list[Tokens], name: str, advice: str = "") -> None:
         """Note whether the logits come out in 16 bits. This is measured, because a model can ignore `head_dtype`."""
         ids = sorted({self.chat.encode_afresh(digit)[-1] for digit in "0123456789"})
-        steps = np.diff(np.sort(self.read(self.short_prompts(), [()], ids))) / _GRID
+        steps = np.diff(np.sort(self.read(prompts, [()], ids))) / _GRID
         # A difference of float32 log-probabilities lands this near the grid 1 time in 25.
         self.details["rounded_logits"] = bool(np.mean(np.abs(steps - steps.round()) < 0.02) > 0.5)
         if self.details["rounded_logits"]:  # The report words this from the details, so it is no caveat.
@@ -182,7 +178,8 @@ class RequestEngine(Engine):
         """Refuse an adapter that changes nothing, or that reaches the bare model's requests in its batch."""
         if not adapters:
             return
-        prompt, ids = self.short_prompts()[0], list(range(32))
+        # Shorter than a block of the cache, so that each reading is computed alike.
+        prompt, ids = self.chat.encode_afresh("1, 2, 3"), list(range(32))
         requests = [(prompt, Variant(adapter)) for adapter in (*adapters, None)]
         *adapted, bare = (self.read_each([request], ids)[0] for request in requests)
         beside = self.read_each(requests, ids)[-1]

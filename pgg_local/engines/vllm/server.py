@@ -24,6 +24,7 @@ from pgg_local.engines.connection import Connection, settings
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.hardware import SERVER
+from pgg_local.engines.messages import Message, Prompt
 from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm.engine import uses_deep_gemm, with_fp32_head
@@ -41,7 +42,8 @@ _LEAST_TOP = -14.0
 # A server that does not tell the size of its cache is taken to hold this much for each request at once.
 _USUAL_TOKENS = 2048
 _ALWAYS = {"return_token_ids": True, "return_tokens_as_token_ids": True, "watermarking": False}
-_SAMPLE = "Pick a number from 0 to 10. What is 3 + 4? Rate the caf\u00e9, 10 being best."
+_QUESTIONS = ("Pick a number from 0 to 10.", "What is 3 + 4?", "Rate the caf\u00e9, 10 being best.")
+_SAMPLE = " ".join(_QUESTIONS)
 # No model writes this unless it is made to.
 _FORCED_TEXT = "q7x3z"
 #: An entry of `/v1/models`. Those with a `parent` are LoRA adapters.
@@ -137,6 +139,8 @@ class ServerEngine(RequestEngine):
         self._server = Connection(str(model.url), KEY_VARIABLE, concurrency, timeout, retries)
         capacity = concurrency * min(spec.context, _USUAL_TOKENS)
         super().__init__(spec.checkpoint.chat, spec.context, capacity, {"engine": SERVER, "device": "a server"})
+        conversations = [(Message("system", "Hi."), Message("user", question)) for question in _QUESTIONS]
+        self._probes = [self.chat.tokens(Prompt(messages)) for messages in conversations]
         self._constraint_check: asyncio.Task[None] | None = None
         try:
             self._identify(model, adapters)
@@ -147,7 +151,7 @@ class ServerEngine(RequestEngine):
                 run_async(self._check_constraint())
             else:
                 overrides = json.dumps(with_fp32_head({}, hub.description_folder(model)))
-                self.check_logits(str(self._server), f" Start it with --hf-overrides '{overrides}'.")
+                self.check_logits(self._probes, str(self._server), f" Start it with --hf-overrides '{overrides}'.")
                 self.check_adapters(adapters)
         except RefusedError as error:
             raise UserError(f"{error}. {_SUPPORTED}") from None
@@ -202,7 +206,7 @@ class ServerEngine(RequestEngine):
 
         async def read_allowing(allowed: Tokens | None) -> list[Reply]:
             rule = {"allowed_token_ids": allowed}
-            return await self.complete([Request(prompt, sampling | rule) for prompt in self.short_prompts()])
+            return await self.complete([Request(prompt, sampling | rule) for prompt in self._probes])
 
         try:
             free, forced = await read_allowing(None), await read_allowing(ids[:1])
@@ -221,7 +225,7 @@ class ServerEngine(RequestEngine):
 
     async def _check_constraint(self) -> None:
         """Refuse a server that drops constraints, by forcing text that no model would write unaided."""
-        prompt, token = self.short_prompts()[0], self.chat.encode_afresh(_FORCED_TEXT)[-1]
+        prompt, token = self._probes[0], self.chat.encode_afresh(_FORCED_TEXT)[-1]
         pattern = {"structured_outputs": {"regex": _FORCED_TEXT}, "max_tokens": 2 * len(_FORCED_TEXT)}
         only = {"allowed_token_ids": [token], "max_tokens": 2}
         spelt, narrowed = await self.complete(
