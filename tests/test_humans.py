@@ -359,8 +359,7 @@ class TestBesidePeople:
         )
         assert cli("study=punishment", "model=stern.yaml", "games=1", "conditions=[no_name]", "out=run").status == 0
         found = section(Path("run"))
-        names = [block.name.strip() for block in found.blocks if isinstance(block, Figure)]
-        assert names == ["people", "people punishment"]
+        assert [block.name for block in found.blocks if isinstance(block, Figure)] == ["people", "people punishment"]
         points = table(found, "people_punishment.csv")
         assert points["mean"].tolist() == [3, 3, 1, 1, 1]
         assert points["people"].tolist() == [2.33, 0.93, 0.20, 0.45, 0.67]

@@ -196,6 +196,30 @@ def test_a_command_sends_the_same_prompts_and_resumes_what_the_release_left(cli,
     cli.ok("replay", folder)
 
 
+@pytest.mark.parametrize(
+    ("commit", "keys"),
+    [
+        (FORMATS[1], "+study=1 pairings=CS reasoning_tokens=5"),
+        (FORMATS[2], f"+study=ingroup {NEW_IN_THE_SECOND_RELEASE} game.end_chance=0 conditions=no_name,ingroup"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_what_the_release_probed_and_judged_is_not_asked_again(cli, releases, commit, keys):
+    release, model = releases(commit), write_model(Path("model").absolute())
+    with StandIn(model) as server:
+        words = [f"model={model}", "model.display_name=Tiny", f"model.url={server.url}"]
+        release.ok(*keys.split(), *words, "games=1", "game.rounds=2", "out=run")
+        release.ok("probe", "run", "--levels", 3, "--sample", 2)
+        release.ok("judge", "run")
+        probed, judged = (pd.read_parquet(f"run/{name}.parquet") for name in ("probes", "judgements"))
+        server.prompts.clear()
+        cli.ok("probe", "run", "--levels", 3, "--sample", 2, "--only", ",".join(set(probed["probe"])))
+        cli.ok("judge", "run")
+        assert not server.prompts
+    for name, then in (("probes", probed), ("judgements", judged)):
+        pd.testing.assert_frame_equal(pd.read_parquet(f"run/{name}.parquet")[then.columns], then)
+
+
 @pytest.mark.weights
 def test_the_half_played_fixture_is_finished_as_the_release_finishes_it(cli, first_release):
     words = ["+study=1", "model=smollm2", "opponent=matcher", "model.dtype=float32", "model.engine_args.cache_gb=0.07"]
