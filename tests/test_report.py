@@ -15,8 +15,9 @@ from pgg_local.caveats import Caveat
 from pgg_local.cli import main
 from pgg_local.columns import DECISION_KEY
 from pgg_local.errors import UserError
-from pgg_local.reporting import build, exports, findings
-from pgg_local.reporting.blocks import Finding, Priority, Section, Table
+from pgg_local.reporting import build, checks, comparison, exports, findings
+from pgg_local.reporting import play as described
+from pgg_local.reporting.blocks import Figure, Finding, Priority, Section, Table
 from pgg_local.reporting.checks import caveats
 from pgg_local.reporting.exports import latex
 from pgg_local.reporting.figures import condition_looks
@@ -312,3 +313,48 @@ def test_the_finding_names_the_pattern(tmp_path, rule, expected):
 def test_no_two_conditions_share_a_colour_while_others_are_free():
     looks = condition_looks(["no_name", "name", "ingroup", "mine"])
     assert len({colour for colour, _ in looks.values()}) == 4
+
+
+def drawn(section):
+    return {block.name: block.figure for block in section.blocks if isinstance(block, Figure)}
+
+
+def test_the_papers_models_look_different_from_ours(tmp_path, imported):
+    ours = play(tmp_path / "run", "study=2", "pairings=[CS]")
+    figure = drawn(comparison.section(gather(open_folders([ours, imported]))))["side by side"]
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.texts] == ["imported games", "played here"]
+    points = [part for part in figure.axes[0].collections if isinstance(part, matplotlib.collections.PathCollection)]
+    edges = {matplotlib.colors.to_hex(colour) for part in points for colour in part.get_edgecolors()}
+    assert edges == {handle.get_color() for handle in legend.legend_handles}
+
+
+@pytest.mark.parametrize(
+    ("pairings", "titles"),
+    [
+        ("[CS]", ["Collective with selfish", "Selfish with collective"]),
+        ("[CC,NS,SN]", ["Both collective", "Neutral with selfish (NS)", "Neutral with selfish (SN)"]),
+    ],
+)
+def test_a_panel_has_its_pairings_letters_only_where_words_do_not_tell_it_apart(tmp_path, pairings, titles):
+    report = gather(open_folders([play(tmp_path / "run", "study=2", f"pairings={pairings}")]))
+    axes = drawn(described.section(report))["rounds"].axes
+    assert [ax.get_title().replace("\n", " ") for ax in axes[: len(titles)]] == titles
+
+
+def test_a_warning_is_said_once_and_counted_for_each_run(tmp_path):
+    report = gather(open_folders([play(tmp_path / f"m{value}", f"game.multiplier={value}") for value in (1.2, 1.8)]))
+    (few,) = (group for group in checks.grouped(report, [caveats(report)]) if group.kind == "Too few games")
+    assert (len(few.texts), few.count) == (1, 2)
+
+
+def test_a_warning_on_many_conditions_says_that_it_gives_their_range():
+    counts = pd.Series([3, 0, 9, 4, 4], ["no_name", "a", "b", "c", "d"])
+    assert checks._by_condition(counts, ",") == "from 0 under “a” to 9 under “b”"
+
+
+def test_the_finding_says_which_seats_were_told_the_name(tmp_path):
+    label = "labels.name=\"{{ name if seat == 0 else 'a stranger' }}\""
+    report = gather(open_folders([play(tmp_path / "run", "study=3", "pairings=NNNN", label)]))
+    told = "as “Random” to the 1st seat; as “a stranger” to the 2nd, 3rd and 4th seats."
+    assert findings.section(report).blocks[0].text.endswith(f"the others were described {told}")

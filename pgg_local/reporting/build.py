@@ -77,8 +77,8 @@ def build_report(folders: Sequence[Folder], out: Path, **options: Any) -> list[s
         derived.write_report(out, content, folders, options)
     except OSError as error:
         raise _unwritable(out, error) from error
-    for kind, texts in caveats.items():
-        log.warning("%s", ("\n  " if len(texts) > 1 else " ").join([f"{kind}:", *texts]))
+    for caveat in caveats:
+        log.warning("%s", caveat)
     return opening.lines(report, sections[0])
 
 

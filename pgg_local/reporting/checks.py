@@ -1,7 +1,7 @@
 """Reasons not to believe a result: the checks on a report's games, and what is amiss in its folders."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -41,17 +41,30 @@ _CUT = {
 }
 
 
-def grouped(report: Report, sources: Iterable[Mapping[str, Sequence[Caveat]]]) -> dict[str, list[str]]:
-    """The texts of each kind of caveat, each once, after the headings or runs under which the sources have it."""
+@dataclass
+class CaveatGroup:
+    """The caveats of one kind: each text once, and how often they were raised over all runs and experiments."""
+
+    kind: str
+    texts: list[str] = field(default_factory=list)
+    count: int = 0
+
+    def __str__(self) -> str:
+        return ("\n  " if len(self.texts) > 1 else " ").join([f"{self.kind}:", *self.texts])
+
+
+def grouped(report: Report, sources: Iterable[Mapping[str, Sequence[Caveat]]]) -> list[CaveatGroup]:
+    """The caveats by their kind. Each text starts with the headings or runs under which the sources have it."""
     caveats = dict.fromkeys((about, caveat) for source in sources for about in source for caveat in source[about])
     order = ["", *map(report.heading, report.ordered), *(run.name for run in report.runs)]
     places: dict[Caveat, list[str]] = {}
     for about, caveat in sorted(caveats, key=lambda pair: order.index(pair[0])):
         places.setdefault(caveat, []).append(about)
-    kinds: dict[str, list[str]] = {caveat.kind: [] for _, caveat in caveats}
+    kinds = {caveat.kind: CaveatGroup(caveat.kind) for _, caveat in caveats}
     for (kind, text), headings in places.items():
-        kinds[kind].append(f"{'; '.join(headings)}: {text}" if all(headings) else text)
-    return kinds
+        kinds[kind].texts.append(f"{'; '.join(headings)}: {text}" if all(headings) else text)
+        kinds[kind].count += len(headings)
+    return list(kinds.values())
 
 
 def caveats(report: Report) -> dict[str, list[Caveat]]:
@@ -128,8 +141,11 @@ def _games(rows: pd.DataFrame) -> int:
 
 def _by_condition(values: pd.Series, form: str) -> str:
     """Such as "3.0 when told no name and 8.0 when told its own name". Of many conditions, the two extremes."""
-    conditions = in_order(values.index) if len(values) <= 4 else [str(values.idxmin()), str(values.idxmax())]
-    return words.listed(f"{values[condition]:{form}} {words.when(condition)}" for condition in conditions)
+    texts = {name: f"{values[name]:{form}} {words.when(name)}" for name in in_order(values.index)}
+    if len(texts) <= 4:
+        return words.listed(texts.values())
+    least, *_, most = sorted(texts, key=lambda name: values[name])
+    return f"from {texts[least]} to {texts[most]}"
 
 
 def _unfinished(experiment: Experiment) -> Iterator[Caveat]:

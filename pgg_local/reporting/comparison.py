@@ -101,7 +101,8 @@ def _line(report: Report, rows: pd.DataFrame) -> pd.DataFrame:
     name = experiment.short(model) + (f" ({', '.join(filter(None, notes))})" if any(notes) else "")
     by_seat = rows.duplicated("pairing").any()
     lines = [f"{name}, {words.ordinal(seat)} seat" if by_seat and seat != ALL else name for seat in rows["seat"]]
-    return rows.assign(name=name, line=lines, flagged=bool(findings.rests_on_flagged_games(experiment, model, rows)))
+    flagged = bool(findings.rests_on_flagged_games(experiment, model, rows))
+    return rows.assign(name=name, line=lines, flagged=flagged, imported=not experiment.run.played)
 
 
 def _patterns(lines: Sequence[pd.DataFrame], start: str, model: str) -> tuple[str, list[str]]:

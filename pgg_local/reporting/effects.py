@@ -139,7 +139,8 @@ def _panels(report: Report, experiment: Experiment, outcome: Outcome) -> Iterato
     margin = experiment.run.smallest_effect if outcome == experiment.outcome else None
     table = words.with_cells(experiment.effects[outcome.name].dropna(subset="diff"))
     table = table.assign(line=table["cell"], thin=~table.index.isin(headline(table).index))
-    table = table.assign(contrast=words.contrasts(table))[~table["condition"].isin(many_names(table["condition"]))]
+    table = table.assign(contrast=words.contrasts(table), imported=not experiment.run.played)
+    table = table[~table["condition"].isin(many_names(table["condition"]))]
     for model in experiment.subjects:
         for contrast, rows in table[table["model"] == model].groupby("contrast", sort=False):
             title = _title(experiment, model, str(contrast))
@@ -205,7 +206,8 @@ def rounds_section(report: Report, experiment: Experiment) -> Iterator[Content]:
     yield Figure("effects by round", figures.curves(rows, "round", "diff", ("Round", change), zero=True), caption)
     rows = rows.assign(column=rows["panel"] + "\n" + rows["condition"].map(words.condition), Round=rows["round"])
     wide = rows[rows["round"] <= _MOST_ROUNDS].pivot_table("diff", "Round", "column", sort=False)
-    shown = Table(wide.apply(terms.column).reset_index(), f"{change}. effects_by_round.csv has the intervals.")
+    caption = f"{change}{', in points' if terms.points else ''}. effects_by_round.csv has the intervals."
+    shown = Table(wide.apply(terms.column).reset_index(), caption)
     yield Folded("Table: effects by round", [shown])
 
 

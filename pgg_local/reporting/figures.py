@@ -55,7 +55,7 @@ DPI = 300
 #: In inches: a journal's column (86 mm), its page (178 by 235 mm), and about the width of a letter.
 COLUMN, PAGE, PAGE_HEIGHT, LETTER = 3.4, 7.0, 9.25, 0.057
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
-_BLACK = Look(INK, "o")
+_BLACK, _IMPORTED = Look(INK, "o"), Look(GREY, "D")
 # The conditions of the whole report that is being drawn.
 _CONDITIONS: ContextVar[Collection[str]] = ContextVar("conditions", default=())
 _LEGEND_ROW = 0.15  # In inches.
@@ -291,8 +291,8 @@ def dots(rows: pd.DataFrame, x: str, label: str) -> Figure:
 class Panel(NamedTuple):
     """Rows of an effects table, each with the label of its `line` in the plot.
 
-    A row may be marked `thin`, as one wording under the pooled effect. A column `filled` says which points are,
-    in place of the rule that `Forest.marks` gives.
+    A row may be marked `thin`, as one wording under the pooled effect, or `imported`. A column `filled` says which
+    points are, in place of the rule that `Forest.marks` gives.
     """
 
     title: str
@@ -308,6 +308,8 @@ class Forest:
         self.lines: list[str] = list(self.rows["line"].unique())
         self.columns = 4 if len(plots) in (4, 7, 8) else min(3, len(plots))
         self.wordings = looks(sorted(self.rows["wording"][_marked(self.rows, "thin")].unique()))
+        #: Whether imported games stand beside games that were played here, and so need a look of their own.
+        self.is_mixed = _marked(self.rows, "imported").nunique() > 1
         self.band = max(panel.smallest_effect or 0 for panel in plots)
         # A pilot's interval may be so wide that it would squash the rest.
         widths = self.rows["ci_high"] - self.rows["ci_low"]
@@ -325,7 +327,7 @@ class Forest:
             text = "Each point is exact."
         elif (self.rows[["ci_low", "ci_high"]].abs() > _EDGE * self.limit).any(axis=None):
             text += " An arrow means that a pilot's interval runs off the scale."
-        if (self.rows["wording"] == ALL).any():
+        if self.wordings and (self.rows["wording"] == ALL).any():
             text += " The black interval extrapolates to other wordings like these, and so allows for their spread."
         return f"{text} The yellow band is the smallest effect of interest." if self.band else text
 
@@ -358,18 +360,23 @@ class Forest:
                 ax.axvspan(-panel.smallest_effect, panel.smallest_effect, color="#F0E442", alpha=0.25, linewidth=0)
             self._draw(ax, panel.rows.assign(y=panel.rows["line"].map(self.lines.index)))
         figure.supxlabel(axis or wrapped(words.terms(self.rows).axis, int(figure.get_figwidth() / LETTER)))
-        if self.wordings:
-            named = {words.POOLED.get(name, name): look for name, look in self.wordings.items()}
-            legend(figure, {"extrapolated": _BLACK} | named)
+        legend(figure, self._series())
         return figure
 
+    def _series(self) -> dict[str, Look]:
+        imported = {"imported games": _IMPORTED} if self.is_mixed else {}
+        if self.wordings:
+            named = {words.POOLED.get(name, name): look for name, look in self.wordings.items()}
+            return imported | {"extrapolated": _BLACK} | named
+        return imported | {"played here": _BLACK} if imported else {}
+
     def _draw(self, ax: Axes, rows: pd.DataFrame) -> None:
-        thin = _marked(rows, "thin")
+        thin, imported = _marked(rows, "thin"), _marked(rows, "imported") & self.is_mixed
         offsets = np.linspace(-0.08, 0.38, len(self.wordings))
         for offset, (wording, look) in zip(offsets, self.wordings.items(), strict=True):
             self._intervals(ax, rows[thin & (rows["wording"] == wording)].assign(filled=True), offset, look, 0.5)
-        bold = [(rows[~thin], _BLACK)]
-        if "condition" in rows and not self.wordings:  # Colour is then free to show the condition.
+        bold = [(rows[~thin & ~imported], _BLACK), (rows[~thin & imported], _IMPORTED)]
+        if "condition" in rows and not (self.wordings or self.is_mixed):  # Colour is then free to show the condition.
             series = condition_looks(rows["condition"])
             bold = [(rows[rows["condition"] == name], look) for name, look in series.items()]
         for part, look in bold:

@@ -18,7 +18,7 @@ from pgg_local.reporting.verdicts import verdicts
 
 #: How far rounding below float32 can move an effect, as a share of its range: 0.1 points in the paper's game.
 ROUNDING = 0.01
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_LABELS = 3, 4
 
 
 def section(report: Report) -> Section:
@@ -64,6 +64,7 @@ def _effects(experiment: Experiment) -> Iterator[Block]:
         if len(rows):
             first = first_contrast(rows)
             sentences = [*_extrapolation(experiment, model, first), *rests_on_flagged_games(experiment, model, first)]
+            sentences += _told_by_seat(experiment, model, first["condition"].iloc[0])
             yield _finding(experiment, first, sentences)
             more = " ".join([*_other_contrasts(experiment, rows), *_first_round(experiment, model, rows)])
             if more:
@@ -234,6 +235,21 @@ def _extrapolation(experiment: Experiment, model: str, played: pd.DataFrame) -> 
         wider = pattern(first_contrast(main_rows(experiment.main, model, ALL)), "it")
         then = "the same holds" if wider == pattern(played, "it") else wider or "no shift is shown"
         yield f"Extrapolated to other wordings like these, {then}."
+
+
+def _told_by_seat(experiment: Experiment, model: str, condition: str) -> Iterator[str]:
+    """Who was told what, where a model's seats differ in that. A headline's "told its own name" may be true of one."""
+    if not experiment.seat_key:
+        return
+    rows = experiment.seats[(experiment.seats["condition"] == condition) & (experiment.seats["model"] == model)]
+    seats: dict[str, list[str]] = {}
+    for seat, labels in rows.groupby("seat")["label"]:
+        texts = sorted({words.quoted(label, experiment.keys["players"]) for label in labels})
+        told = words.listed(texts, "or") if len(texts) <= _MOST_LABELS else "labels that vary by game"
+        seats.setdefault(told, []).append(words.ordinal(str(seat)))
+    if len(seats) > 1:
+        parts = [f"{told} to the {words.listed(who)} seat{'s' if len(who) > 1 else ''}" for told, who in seats.items()]
+        yield f"{words.capital(words.when(condition))}, the others were described as {'; as '.join(parts)}."
 
 
 def rests_on_flagged_games(experiment: Experiment, model: str, rows: pd.DataFrame) -> list[str]:

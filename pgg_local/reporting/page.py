@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -15,6 +15,7 @@ from PIL import Image, WebPImagePlugin
 
 from pgg_local.reporting import figures, opening, words
 from pgg_local.reporting.blocks import Block, Figure, Folded, Heading, Section
+from pgg_local.reporting.checks import CaveatGroup
 from pgg_local.reporting.gather import Report
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.version import __version__
@@ -25,7 +26,7 @@ _SHOWN, _EMBEDDED = 130, 200
 _LARGEST_WEBP = 16_383
 
 
-def render(report: Report, sections: Sequence[Section], caveats: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
+def render(report: Report, sections: Sequence[Section], caveats: Sequence[CaveatGroup]) -> dict[str, bytes]:
     """The content of the page and of each figure, by file name."""
     gallery = _Gallery()
     environment = jinja2.Environment(

@@ -62,7 +62,7 @@ def _means(experiment: Experiment, rows: pd.DataFrame, outcome: str, by: Sequenc
     if experiment.is_exact(outcome):
         keys = [*ROLE, "condition", *(key for key in by if key != "round")]
         means = mean_over_orders(experiment.seats, outcome, keys).reset_index(name="mean").assign(round=1)
-        how = "They are known exactly."
+        how = "The means are known exactly."
     else:
         means = mean_over_games(rows, outcome, by)
         how = f"The 95% t intervals are over games, where there are at least {LEAST_GAMES}."
@@ -70,10 +70,13 @@ def _means(experiment: Experiment, rows: pd.DataFrame, outcome: str, by: Sequenc
     for row in means.to_dict("records"):
         pairing, seat = row["pairing"], str(row.get("seat", row["pairing"].index(row["disposition"])))
         title = words.cell(pairing, seat) if "seat" in row else words.role(pairing, row["disposition"])
-        # Pairings that differ only in their order give a player the same role.
-        titles.append(words.capital(title) + (f" ({words.pairing(pairing)})" if len(set(pairing)) > 1 else ""))
+        titles.append(words.capital(title))
         order.append((experiment.models.index(row["model"]), words.cell_order(pairing, seat)))
     means = means.assign(panel=titles).iloc[sorted(range(len(means)), key=order.__getitem__)]
+    # Pairings that differ only in their order give a player the same role.
+    is_ambiguous = means.groupby(["model", "panel"], observed=True)["pairing"].transform("nunique") > 1
+    letters = means["pairing"].astype(str).map(words.pairing)
+    means["panel"] = means["panel"].astype(str) + (" (" + letters.astype(str) + ")").where(is_ambiguous, "")
     how += " Wordings are averaged, and so are seats that have one model and disposition and are told the same."
     return without_controls(means), how
 

@@ -192,6 +192,8 @@ def setting(name: str, value: object) -> str:
     """A key with its value, such as "multiplier 1.6" or "reminder on"."""
     if isinstance(value, bool):
         return f"{name} {'on' if value else 'off'}"
+    if name == "stages" and isinstance(value, list | tuple):  # Bare, their names would read as a sentence's verbs.
+        return "stages " + " & ".join(f"“{stage}”" for stage in value)
     text = " + ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     if name.endswith("revision"):
         text = text.removeprefix("sha256:")[:12]
