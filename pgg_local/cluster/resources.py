@@ -80,13 +80,15 @@ def node_for_each(models: Sequence[Model], slurm: Slurm) -> Node:
 
 def require_servable(models: Sequence[Model]) -> None:
     """Refuse a lineup for which a job cannot start a vLLM server for every model."""
+    cause = "on several nodes, or with engine=server, a job starts a vLLM server for every model"
     for model in models:
         if model.steers:
             hardware.require_steering(model, hardware.SERVER)
-        if model.url or model.gguf:
-            cause = "on several nodes, or with engine=server, a job starts a vLLM server for every model"
-            fault = "has one already. Leave out the url, or" if model.url else "is GGUF. You can only"
-            raise UserError(f"{cause}, and {model.id} {fault} play on one node, with another engine.")
+        if model.gguf:
+            raise UserError(f"{cause}, and {model.id} is GGUF. Play it on one node, with another engine.")
+        if model.url:
+            fix = "Leave out the url, serve more of the models yourself, or play on one node with another engine."
+            raise UserError(f"{cause}, and {model.id} has one already. {fix}")
 
 
 def seconds(time: str, key: str) -> float:
