@@ -66,7 +66,7 @@ def test_a_formula_has_its_exact_value(source, expected):
         ("sum([9 * 10 ** 99, 9 * 10 ** 99])", "grown past 100 digits"),
         ("min(x", "put quotes around a formula that holds a comma"),
         ("{{ x }}", "no braces"),
-        ("x x", "not a formula"),
+        ("x x", "not a formula: unexpected 'x'$"),
         ("1 if x", "needs an `else`"),
         ("x | abs", "holds only"),
         ("move.upper()", "holds only"),

@@ -222,6 +222,20 @@ def test_a_built_in_wording_announces_a_label_that_changes():
     assert config().templates["pool"].label_change is None
 
 
+def test_a_stop_changes_no_stored_text():
+    write("peek.yaml", "{defaults: [public_goods], stages: {contribute: {reveal: {contribution: round > 2 and pool}}}}")
+    keys = ["game=peek.yaml", "game.multiplier=2-round/20", "conditions=rated", "labels.rated=rated {{ multiplier }}"]
+    stopped = config(*keys, "game.stop_after=1").templates
+    assert stopped["pool"].feedback
+    assert stopped["pool"].label_change
+    assert stopped == config(*keys).templates
+
+
+def test_a_seat_that_was_not_shown_the_round_still_knows_it():
+    edit_gift("outcomes:", "  rest: {who: role == 1, show: [round], result: 'Round {{ round }} ends.'}\noutcomes:")
+    assert "Round 2 ends." in sent("game=gift.yaml")
+
+
 def test_a_game_without_dispositions_plays_neutral_players():
     edit_gift(" {{ disposition }}", "")
     assert config("game=gift.yaml").pairings == ["NN"]

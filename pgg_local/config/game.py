@@ -126,9 +126,10 @@ class PublicGoodsSettings(_Size):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in (*self.stages, *self.model_dump()):
-            if name in self.stages and name not in _STAGES:
+        for name in self.stages:
+            if name not in _STAGES:
                 raise ValueError(f"there is no stage {name}. {suggest(name, _STAGES)[:-1]}")
+        for name in self.model_dump():
             if name in _STAGES and name not in self.stages:
                 raise ValueError(f"game.{name} has no effect, since {name} is not in game.stages. Add it there")
         start = [*(name for name in self.stages if name in ("talk", "believe")), "contribute"]

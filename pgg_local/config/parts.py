@@ -12,6 +12,7 @@ from pgg_local.config.overrides import map_text
 from pgg_local.config.schema import Config
 from pgg_local.config.wording import BASIC_PARTS, Wording
 from pgg_local.errors import UserError
+from pgg_local.game.definition import GameDefinition
 from pgg_local.game.rules import Rules
 
 # How a built-in wording chooses between singular and plural. Earlier releases had only the plurals of these counts.
@@ -47,8 +48,7 @@ def in_use(config: Config, name: str, wording: Wording) -> Wording:
     kept, is_file = {*BASIC_PARTS, *needed}, isinstance(game, FileGameSettings)
     if "their_" in labels:  # Labels differ between the other players only if they depend on the player.
         kept.add("roster")
-    changing = "|".join(["round", *(rules.definition.parameters if rules.varying_by_round else ())])
-    if re.search(rf"\{{[{{%][^}}]*\b({changing})\b", re.sub(r"\|\s*\w+", "", labels)):  # `| round` is a filter.
+    if _may_change(labels, rules.definition):
         kept.add("label_change")
     has_options = needed or len(game.stages) > 1 or game.variant_wording or game.population or not game.tell_rounds
     is_variant = has_options and (wording.variant or not is_file)
@@ -65,6 +65,13 @@ def in_use(config: Config, name: str, wording: Wording) -> Wording:
     return _complete(config, name, Wording.model_validate(parts))
 
 
+def _may_change(labels: str, game: GameDefinition) -> bool:
+    """Whether labels read the round, or a parameter in a game whose parameters read it."""
+    names = ["round", *game.parameters] if "round" in game.with_sources(game.flat_parameters()) else ["round"]
+    without_filters = re.sub(r"\|\s*\w+", "", labels)  # `| round` is one.
+    return bool(re.search(rf"\{{[{{%][^}}]*\b({'|'.join(names)})\b", without_filters))
+
+
 def _stage_parts(wording: Wording, kept: dict[str, Any], rules: Rules) -> dict[str, Any]:
     """The texts of the stages that are played, and `numbering` if the players read or write each other's numbers."""
     stages = {name: wording.stages[name].model_dump() for name in rules.stages if name in wording.stages}
@@ -78,9 +85,7 @@ def _stage_parts(wording: Wording, kept: dict[str, Any], rules: Rules) -> dict[s
 def _needed(game: GameSettings, name: str, wording: Wording) -> set[str]:
     """The parts that the public goods game's stages and options call for. A game file may do without most of them."""
     needed = {stage: f"the stage {stage}" for stage in game.stages if stage in ("talk", "punish", "reward")}
-    contribute = game.rules.stages.get("contribute")
-    reveals = contribute and contribute.reveal.get("contribution")
-    if reveals and game.rules.seats_where("stages.contribute.reveal.contribution", reveals):
+    if _reveals_contributions(game.rules):
         needed["feedback"] = "individual feedback"
     if isinstance(game, FileGameSettings):
         needed = {part: reason for part, reason in needed.items() if getattr(wording, part)}
@@ -92,6 +97,16 @@ def _needed(game: GameSettings, name: str, wording: Wording) -> set[str]:
         if not getattr(wording, part):
             raise UserError(f"wording {name} has no `{part}`, which {reason} needs. See conf/wording/pool.yaml.")
     return set(needed)
+
+
+def _reveals_contributions(rules: Rules) -> bool:
+    """Whether the players must be told that contributions are shown. They must if that depends on what is played."""
+    stage = rules.stages.get("contribute")
+    condition = stage.reveal.get("contribution") if stage else None
+    if not condition:
+        return False
+    depends_on_play = not condition.names <= rules.constant_names
+    return depends_on_play or bool(rules.seats_where("stages.contribute.reveal.contribution", condition))
 
 
 def _complete(config: Config, name: str, wording: Wording) -> Wording:

@@ -74,8 +74,12 @@ class Formula:
                 parser.fail(f"unexpected {parser.stream.current.value!r}")
             self._compiled = self._compile(tree)
         except jinja2.TemplateSyntaxError as error:
-            advice = "Write it with no braces. In YAML's { }, put quotes around a formula that holds a comma"
-            raise FormulaError(f"{self.source!r:.80} is not a formula: {error.message}. {advice}") from None
+            cause = str(error.message).rstrip(".")
+            if "{" in self.source:
+                cause += ". Write it with no braces"
+            elif self.source.count("(") > self.source.count(")"):
+                cause += ". Inside { }, put quotes around a formula that holds a comma"
+            raise FormulaError(f"{self.source!r:.80} is not a formula: {cause}") from None
         except RecursionError:
             raise FormulaError("it is nested too deeply. Split it up with `let`") from None
         self.names = self.own_names | {name for _, name in self.group_reads}

@@ -147,9 +147,10 @@ class GameState:
             _set(scope, field, lot)
         for scope, field in self._fields(f"{key}.ask", stage.ask, taking_part):
             self.fields[scope.seat].append(field)
-        for scope in taking_part if stage.show else ():
-            view = self.views[scope.seat]
-            self.views[scope.seat] = View({**view.values, **_held(scope, stage.show)}, view.revealed)
+        if stage.show:
+            for scope in taking_part:
+                view = self.views[scope.seat]
+                self.views[scope.seat] = View({**view.values, **_held(scope, stage.show)}, view.revealed)
 
     def _fields(self, key: str, questions: Mapping[str, FieldRule], scopes: list[Scope]) -> list[tuple[Scope, Field]]:
         """Each field of each seat. One that is aimed has a key like `player_2`, after its name if there are others."""
@@ -163,9 +164,8 @@ class GameState:
                     fields.append((scope, Field(name, name, name, *legal)))
                     continue
                 for target in _others(scope):
-                    fields.append(
-                        (scope, Field(name, f"{prefix}player_{player_number(target)}", stream, *legal, target))
-                    )
+                    reply_key = f"{prefix}player_{player_number(target)}"
+                    fields.append((scope, Field(name, reply_key, stream, *legal, target)))
         return fields
 
     def _legal(self, key: str, name: str, question: FieldRule, scope: Scope) -> tuple[range | tuple[str, ...], int]:
@@ -200,7 +200,7 @@ class GameState:
                 scope.values["gain"] = gain if is_first else scope.values["gain"] + gain
                 scope.values["total"] += gain
         views = self._told(stage)
-        self.views = list(views)
+        self.views = list(views)  # A copy, since the next stage adds what it shows.
         if self._stages_left:
             self._start_stage()
         else:

@@ -83,9 +83,10 @@ class LongestGame:
             if token:
                 raise UserError(f"a label or wording holds {token}, a control token of {chat.name}. Remove it.")
             longest = max(longest, len(chat.tokens(prompt, chat.answers(prompt.opening, range(10)))))
-        token = chat.control_token_in(" ".join(map(replies.quoted_message, chat.control_tokens)))
-        if token and self._messages:
-            raise UserError(f"a message could pass {token} to {chat.name} as a control token. Leave out talk.")
+        if any(question.text for question in self._prompts.rules.questions.values()):
+            token = chat.control_token_in(" ".join(map(replies.quoted_message, chat.control_tokens)))
+            if token:
+                raise UserError(f"a message could pass {token} to {chat.name} as a control token. Leave out talk.")
         answer = self._longest_answer(seats, chat)
         if isinstance(self._prompts.config.game, PublicGoodsSettings):
             return longest + _MARGIN

@@ -43,7 +43,8 @@ class _OtherPlayer(dict[str, Any]):
 
 
 def _lacking(cause: str) -> jinja2.Undefined:
-    return jinja2.StrictUndefined(hint=f"{cause}. List it under `reveal`, or put it inside an {{% if %}}")
+    advice = "Put it inside an {% if %}. For another seat's value, list it under `reveal`"
+    return jinja2.StrictUndefined(hint=f"{cause}. {advice}")
 
 
 def _written(value: Any) -> Any:
@@ -217,10 +218,13 @@ class SeatPrompts:
 
     def _known(self, stage: str, round: int, view: View, settled: bool) -> dict[str, Any]:
         """What a stage's templates see. A value that only other seats have at this point is undefined."""
-        values = self.shared_values(round) | {"round": round}
+        values = dict(self.shared_values(round))
         for name in self._rules.visible(stage, settled):
-            has_own = name in view.values
-            values[name] = _written(view.values[name]) if has_own else _lacking(f"seat {self._seat} has no {name}")
+            if name in view.values:
+                values[name] = _written(view.values[name])
+            else:
+                values[name] = _lacking(f"seat {self._seat} has no {name} of its own")
+        values["round"] = round
         return values | self._others(round, view.revealed) if view.revealed else values
 
     @cached_property
