@@ -362,6 +362,14 @@ def test_a_strangers_settings_are_shown_and_refused_until_typed_again(cli, key):
     confirm("theirs", *shlex.split(str(refusal.value).partition("\n")[2], comments=True))
 
 
+@pytest.mark.parametrize("role", ["model", "opponent"])
+def test_null_for_a_whole_seat_confirms_nothing(cli, role):
+    manifest.register(Path("theirs"), compose(["model=phi4", f"{role}.url=http://127.0.0.1:9"]), "0" * 12)
+    with pytest.raises(UserError, match="you did not store them"):
+        confirm("theirs", f"{role}=null")
+    confirm("theirs", f"{role}=phi4")
+
+
 def test_trusting_one_model_does_not_trust_another(cli):
     config = compose(["model=phi4", "opponent=their/model", RISKY[4]])
     manifest.register(Path("theirs"), config, "0" * 12)

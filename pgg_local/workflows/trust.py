@@ -124,7 +124,7 @@ def refuse_code_from(folder: Path, config: Config, keys: Sequence[str], slurm: S
 def _unconfirmed_in_seat(folder: Path, config: Config, seat: int, typed: Mapping[str, Any]) -> Iterator[str]:
     """A line for each risky setting of a seat's model that the user has neither `typed` nor stored."""
     model, role = config.seats[seat], SEAT_KEYS[min(seat, 1)]
-    if "seats" in typed or role in typed:  # The whole seat is the user's choice.
+    if typed.get("seats") or typed.get(role):  # The whole seat is the user's choice. With null, it stays as stored.
         return
     # Whoever can write to the folder can change code that lies in it.
     inside = model.is_local and Path(model.id).resolve().is_relative_to(folder.resolve())
