@@ -6,6 +6,7 @@ from pathlib import Path
 import hydra
 import pytest
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -51,16 +52,50 @@ def test_the_built_in_files_merge_as_hydra_would_merge_them(cli):
             assert {key: ours[key] for key in given} == given, study
 
 
-def test_what_cfg_prints_can_be_played_as_a_study(cli):
-    keys = ["+study=1", "model=matcher", "opponent=random", "game.multiplier=1.5", "slurm.time=12:00:00"]
-    Path("saved.yaml").write_text(cli(*keys, "--cfg", "job", "--resolve").out, encoding="utf-8")
-    assert compose(["study=saved.yaml"]) == compose(keys)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "+study=1 model=matcher opponent=random game.multiplier=1.5 slurm.time=12:00:00",
+        "model=llama4 model.engine_args.tag='1e3' game.players=3 slurm.setup=${HOME} model.revision=???",
+        "game=trust",
+        "+study=motives model=random opponent.display_name=Twin",
+        "each_game=public_goods,dilemma,trust game.rounds=2 game.multiplier=2",
+        "each_game=public_goods,commons seats=random,matcher,random pairings=S",
+    ],
+)
+def test_what_cfg_prints_can_be_played_as_a_study(cli, keys):
+    Path("saved.yaml").write_text(cli.ok(*keys.split(), "--cfg", "job", "--resolve").out, encoding="utf-8")
+    saved, typed = ([job.config for job in compose_jobs(words)] for words in (["study=saved.yaml"], keys.split()))
+    assert saved == typed
+
+
+def test_cfg_prints_a_letter_for_each_seat_and_a_single_value_as_it_is(cli):
+    assert cli.ok("game.players=3", "--cfg", "job", "-p", "pairings").out == "- CCC\n- NNN\n- SSS\n"
+    assert cli.ok("--cfg", "job", "-p", "labels.name").out == "{{ name }}\n"
+
+
+def test_a_typed_key_replaces_a_block_with_a_value_and_a_value_with_a_block(tmp_path):
+    (tmp_path / "ours.yaml").write_text("id: acme/ours\nengine_args: {a: {level: 3}, b: 3}", encoding="utf-8")
+    config = compose([f"model={tmp_path / 'ours'}", "model.engine_args.a=0", "model.engine_args.b.level=0"])
+    assert config.seats[0].engine_args == {"a": 0, "b": {"level": 0}}
+
+
+def test_a_games_keys_take_interpolations_and_casts():
+    config = compose(["games=3", "game.players=${games}", "seats=random,random,matcher", "game.multiplier=float(2)"])
+    assert (config.game.players, config.game.multiplier, config.pairings[0]) == (3, 2, "CCC")
+
+
+def test_only_the_keys_of_hydra_that_are_used_must_resolve():
+    unset = "${oc.env:NO_SUCH_PLACE}"
+    keys = ["hydra/launcher=joblib", f"hydra.launcher.temp_folder={unset}", f"hydra.sweep.dir={unset}"]
+    assert compose(keys) == compose([])
 
 
 @pytest.mark.slow
 def test_a_tilde_removes_a_key():
     assert compose(["model=llama4", "~model.engine_args.language_model_only"]).seats[1].engine_args == {}
     assert "human" not in compose(["~labels.human"]).labels
+    assert compose(["~game.stages"]) == compose([])
     with pytest.raises(UserError, match="games is missing"):
         compose(["~games"])
 
@@ -107,6 +142,8 @@ def test_folders(cli, no_report, monkeypatch, keys, folders):
         ("out=${oc.env:NO_SUCH_PLACE}", "NO_SUCH_PLACE"),
         ("-m hydra/launcher=nope", "Choose from: basic, joblib"),
         ("model=glob(*)", "Add -m"),
+        ("-m study=glob([1,2])", "cannot sweep over"),
+        ("-m hydra/launcher=joblib hydra.launcher.n_jobs=${oc.env:NO_SUCH_PLACE}", "NO_SUCH_PLACE"),
         ("--resolve", "Add --cfg job"),
     ],
 )
@@ -164,6 +201,16 @@ def launched(cli, *keys):
 @pytest.mark.slow
 def test_a_sweep_through_joblib(cli, no_report):
     launched(cli, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+
+
+@pytest.mark.slow
+def test_a_launcher_file_of_the_users_may_read_hydras_keys(cli, no_report):
+    Path("own/hydra/launcher").mkdir(parents=True)
+    text = "defaults: [joblib]\nn_jobs: ${games}\ntemp_folder: ${hydra:sweep.dir}/${hydra:job.name}\n"
+    Path("own/hydra/launcher/mine.yaml").write_text(text, encoding="utf-8")
+    cli.ok("-m", *SMALL, "seed=3,4", "hydra.sweep.dir=a", "--config-dir", "own", "hydra/launcher=mine")
+    assert [RunFolder.open(Path("a", number)).config.seed for number in "01"] == [3, 4]
+    assert not HydraConfig.initialized()
 
 
 @pytest.mark.slow

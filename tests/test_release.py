@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 import pgg_local
+from pgg_local.game.definition import flattened
 from scripts.stand_in import StandIn, write_model
 from tests.release import FORMATS, released
 from tests.test_bad_input import BAD_KEYS
@@ -61,6 +63,7 @@ FILES = {
     "ours.yaml": "id: tiny\ndisplay_name: Ours\ntime: 1:30:00\nengine_args: {max_num_seqs: 2}\n",
     "blocks.yaml": "model: {id: tiny, display_name: Block}\ngame.rounds: 2\nengine: transformers\nout: a ${b}\n",
     "own/study/theirs.yaml": "defaults: [controls, {model: matcher}]\nwordings: garden\nopponent: random\n",
+    "own/study/placed.yaml": "defaults: [/study/theirs]\nhydra: {sweep: {dir: '${hydra:job.name}'}}\n",
     "own/model/weights.yaml": "id: ../../tiny\ndisplay_name: W\n",
     "own/wording/garden.yaml": WORDING,
     "own/slurm/lab.yaml": "account: lab\nsetup: echo ${HOME}\n",
@@ -108,7 +111,7 @@ def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, releases):
     [
         "study=mine,blocks seed=1,2 slurm.requeues=2 ~labels.human",
         "model=ours,random opponent=matcher conditions=[name,β] labels.β=Bob model.display_name=Zoë",
-        "--config-dir own study=theirs slurm=lab",
+        "--config-dir own study=theirs,placed slurm=lab",
     ],
 )
 def test_folders_that_are_named_after_the_overrides_keep_their_names(cli, releases, line):
@@ -117,6 +120,14 @@ def test_folders_that_are_named_after_the_overrides_keep_their_names(cli, releas
     now, then = (re.findall("folder: .*", command.ok(*words).out) for command in (cli, releases(FORMATS[2])))
     assert now
     assert now == then
+
+
+@pytest.mark.parametrize("line", ["study=mine games=${game.rounds}", "study=controls game.players=3 model=llama4"])
+def test_cfg_prints_every_released_key_with_its_value(cli, releases, line):
+    write_files()
+    printed = (command.ok(*line.split(), "--cfg", "job").out for command in (cli, releases(FORMATS[2])))
+    now, then = (dict(flattened(yaml.safe_load(text))) for text in printed)
+    assert {key: now[key] for key in then} == then
 
 
 def hashes(text):

@@ -105,7 +105,7 @@ def chosen_in(study: Path, key: str, name: Any) -> str:
     if name == "all" or _builtin(FOLDERS.get(key, key), str(name)):
         return str(name)
     are_studies = study.parent.name == "study"  # In a config dir, the files beside a study are other studies.
-    return str(_relative_to(name, study.parent, () if are_studies and key != "study" else _YAML))
+    return str(_relative_to(name, study.parent, () if are_studies else _YAML))
 
 
 def presets() -> dict[str, Tree]:
@@ -171,6 +171,8 @@ class Option(NamedTuple):
     settings: Tree
     #: The keys that each study of the user's own sets, from the first base on.
     stated: Sequence[set[str]] = ()
+    #: The built-in studies among a study and its bases, from the first base on.
+    builtins: Sequence[str] = ()
 
 
 def choose(key: str, name: str, config_dir: Path | None) -> Option:
@@ -197,8 +199,8 @@ def choose_study(path: Path, folder: Path | None, chosen: dict[str, Option], bui
     with naming(path):
         base_names, groups = _pop_choices(path, keys)
         study = _study_settings(path, keys, folder)
-        _refuse_borrowed_name(study, base_names)
-        base_paths = [require("study", chosen_in(path, "study", name), folder) for name in base_names]
+        base_paths = [_base(path, name, folder) for name in base_names]
+        _refuse_borrowed_name(study, [base.stem for base in base_paths])
         for key in study.keys() & SEAT_KEYS:
             if key in chosen and study[key].keys() & {"id", "display_name", "revision"}:
                 raise UserError(f"the {key} that is chosen elsewhere clashes with the `{key}:` block. Remove one.")
@@ -212,11 +214,20 @@ def choose_study(path: Path, folder: Path | None, chosen: dict[str, Option], bui
     bases = [choose_study(base, folder, chosen, (*builders, path.resolve())) for base in reversed(base_paths)][::-1]
     study = hydra_config.escaped(study if is_builtin(path) else {"study": path.stem} | study)
     settings = reduce(overrides.merged, [*(base.settings for base in bases), study])
+    builtins = [name for base in bases for name in base.builtins]
     if is_builtin(path):
-        return Option(path.stem, settings)
+        return Option(path.stem, settings, builtins=[*builtins, path.stem])
     stated = {*keys, *study, *groups}
     name = hydra_config.hashed_name(path.stem, _as_released(study, stated, bases, options))
-    return Option(name, settings, [*(keys for base in bases for keys in base.stated), stated])
+    return Option(name, settings, [*(keys for base in bases for keys in base.stated), stated], builtins)
+
+
+def _base(study: Path, name: str, config_dir: Path | None) -> Path:
+    """The study that an entry of `defaults` names. Hydra also spells the study 3 as /3, study/3 and /study/3."""
+    name = re.sub(r"^/?study/", "", name)
+    refuse_clash("study", name, study.parent, study)
+    beside = None if name.lstrip("/") in builtin_names("study") else find("study", str(study.parent / name), None)
+    return beside or find("study", name.lstrip("/"), config_dir) or require("study", name, config_dir)
 
 
 def _as_released(study: Tree, stated: set[str], bases: list[Option], options: dict[str, Option]) -> Tree:
@@ -249,9 +260,7 @@ def _pop_choices(path: Path, keys: Keys) -> tuple[list[str], dict[str, str]]:
                 raise UserError(f"{key} is set twice, to {groups[key]} and to {name}. Remove one.")
     if "game.name" in groups:
         keys["game.name"] = groups.pop("game.name")
-    bases = [str(name) for key, name in named if key == "study" and name != "_self_"]
-    # Hydra also spells the study 3 as /3, study/3 and /study/3.
-    return [re.sub(r"^/?study/|^/(?=[^/]*$)", "", name) for name in bases], groups
+    return [str(name) for key, name in named if key == "study" and name != "_self_"], groups
 
 
 def _study_settings(path: Path, keys: Keys, config_dir: Path | None) -> Tree:

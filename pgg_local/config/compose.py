@@ -8,13 +8,13 @@ import copy
 import itertools
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from pgg_local.config import choices, game_file, hydra_config, overrides
@@ -50,6 +50,8 @@ class _Draft:
     typed: Keys
     #: The keys that each study of the user's own sets, and last those that were typed.
     layers: list[set[str]]
+    #: The built-in studies that it builds on, from the first base on.
+    builtins: Sequence[str]
     is_one_of_several: bool = False
 
     @property
@@ -67,13 +69,13 @@ def compose_jobs(arguments: Sequence[str], config_dir: Path | None = None, multi
     return compose_sweep(overrides.from_arguments(arguments, config_dir, multirun), config_dir, multirun)
 
 
-@hydra_config.explaining_errors()
+@hydra_config.using_hydra()
 def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list[Job]:
     """`compose_jobs`, from values that are already read."""
     jobs = []
     for number, draft, settings in _runs(sweep, config_dir):
-        tree: Any = OmegaConf.to_container(settings, resolve=True)
-        tree["out"], in_sweep = _folder(tree.get("out"), tree.pop("hydra", {}), draft, multirun)
+        tree = {key: hydra_config.resolved(settings, key) for key in draft.tree if key != "hydra"}
+        tree["out"], in_sweep = _folder(tree.get("out"), settings, draft, multirun)
         config = complete(tree, config_dir, draft.typed)
         # More games may add nothing to any outcome. A study's `games` is then left to its other games.
         is_exact = config.exact_games and all(outcome.opens_game for outcome in config.game.rules.outcomes.values())
@@ -99,25 +101,33 @@ def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list
     return jobs
 
 
-@hydra_config.explaining_errors()
+@hydra_config.using_hydra()
 def show(sweep: Sweep, config_dir: Path | None, part: str, package: str | None, resolve: bool) -> str:
     """What `--cfg` prints: for each run, the `job`, `hydra` or `all` part of its settings, as a study file has them."""
-    nodes = []
-    for _, _, settings in _runs(sweep, config_dir, with_hydra=part != "job"):
-        tree: Any = OmegaConf.to_container(settings, resolve=resolve)
-        tree |= {f"seats.{seat}": keys for seat, keys in tree.pop(overrides.SEAT_SETTINGS, {}).items()}
-        shown = [key for key in tree if part in ("all", "hydra" if key == "hydra" else "job")]
-        node: Any = {key: tree[key] for key in shown if not (tree.get("seats") and key in SEAT_KEYS)}
-        for name in package.split(".") if package else ():
-            node = node.get(name) if isinstance(node, dict) else None
-        if node is None:
-            raise UserError(f"--cfg {part} has no {package}. Leave out --package to see what it has.")
-        nodes.append(yaml.safe_dump(node, allow_unicode=True, sort_keys=False).removesuffix("...\n"))
-    return "---\n".join(nodes)
+    texts = []
+    for _, draft, settings in _runs(sweep, config_dir, with_hydra=part != "job", split_games=False):
+        job = [key for key in draft.tree if key != "hydra" and not (draft.tree.get("seats") and key in SEAT_KEYS)]
+        keys = {"job": job, "hydra": ["hydra"], "all": ["hydra", *job]}[part]
+        if package:
+            node = OmegaConf.select(settings, package) if re.split(r"[.[]", package)[0] in keys else None
+            if node is None:
+                raise UserError(f"--cfg {part} has no {package}. Leave out --package to see what it has.")
+            shown = OmegaConf.to_container(node, resolve=resolve) if OmegaConf.is_config(node) else node
+        else:
+            as_written: Any = OmegaConf.to_container(settings)
+            shown = {key: hydra_config.resolved(settings, key) if resolve else as_written[key] for key in keys}
+            shown |= {f"seats.{seat}": block for seat, block in shown.pop(overrides.SEAT_SETTINGS, {}).items()}
+        texts.append(hydra_config.as_yaml(shown))
+    return "---\n".join(texts)
 
 
-def _runs(sweep: Sweep, config_dir: Path | None, with_hydra: bool = False) -> Iterator[tuple[int, _Draft, DictConfig]]:
-    """For each run: its number in the sweep, its draft, and the settings in which interpolations can be resolved."""
+def _runs(
+    sweep: Sweep, config_dir: Path | None, with_hydra: bool = False, split_games: bool = True
+) -> Iterator[tuple[int, _Draft, DictConfig]]:
+    """For each run: its number in the sweep, its draft, and the settings in which interpolations can be resolved.
+
+    Without `split_games`, the games of `each_game` stay together, as one study.
+    """
     if not 0 < math.prod(map(len, sweep.values())) <= overrides.MAX_SWEEP:
         raise UserError(f"a sweep must have 1 to {overrides.MAX_SWEEP} runs. Change its ranges.")
     choices.refuse_hidden_files(sweep, config_dir)
@@ -130,16 +140,17 @@ def _runs(sweep: Sweep, config_dir: Path | None, with_hydra: bool = False) -> It
         typed = dict(overrides.dotted(as_typed))
         options = options_for(**{key: typed[key] for key in GROUPS if typed.get(key)})
         names = {key: option.name for key, option in options.items()}
-        merged = _Draft(_merge(options, typed), typed, [*options["study"].stated, set(typed)])
-        for draft in _each_game(merged, config_dir):
-            _fill_game(draft, names["study"], config_dir)
-            _fill_seats(draft)
+        study = options["study"]
+        merged = _Draft(_merge(options, typed), typed, [*study.stated, set(typed)], study.builtins)
+        is_one_study = bool(merged.tree.get("each_game")) and not split_games
+        for draft in [_as_one_study(merged)] if is_one_study else _each_game(merged, config_dir):
             previous, settings = settings, OmegaConf.create(draft.tree)
-            if (
-                with_hydra or LAUNCHER in names or "hydra" in str(draft.tree)
-            ):  # It takes a while, so only if it is used.
-                hydra_config.add_hydra_node(settings, as_typed, names, number, config_dir)
             OmegaConf.copy_cache(previous, settings)  # So that ${now:...} is one time in all runs.
+            # Hydra's own keys take a while to load, so they are added only if they are used.
+            if with_hydra or LAUNCHER in names or "hydra" in str(draft.tree):
+                hydra_config.add_hydra_node(settings, as_typed, names, number, config_dir)
+            if not is_one_study:
+                _fit_players(draft, settings)
             yield number, draft, settings
 
 
@@ -159,13 +170,19 @@ def _merge(options: dict[str, choices.Option], typed: Keys) -> Tree:
     tree["game"] = _without_nulls(tree["game"])
     for option in options.values():
         tree = overrides.merged(tree, option.settings)
-    overrides.set_keys(tree, {key: value for key, value in typed.items() if key not in GROUPS and key[0] != "~"})
+    for key, value in typed.items():
+        if key not in GROUPS and key[0] != "~":
+            tree = overrides.merged(tree, overrides.set_keys({}, {key: value}))
+    if "game.name" in typed:
+        tree["each_game"] = None
     for key in [key[1:] for key in typed if key[0] == "~"]:
         *parents, leaf = overrides.key_parts(key)
         block = tree
         for parent in parents:
             block = block[parent] if isinstance(block.get(parent), dict) else {}
         removed = block.pop(leaf, None)
+        if removed is None and key.startswith("game.") and key in overrides.KEYS:
+            continue  # It has its value from the game's file, with or without the removal.
         if removed is None or typed[f"~{key}"] not in (None, removed):
             raise UserError(f"cannot remove {key}, which is {'not set' if removed is None else removed}.")
     return tree
@@ -174,8 +191,8 @@ def _merge(options: dict[str, choices.Option], typed: Keys) -> Tree:
 def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
     """A draft for each game of `each_game`, with only its own parameters. One that no game has stays, to be refused."""
     names = list(map(str, draft.tree.pop("each_game", None) or ()))
-    if not names or "game.name" in draft.typed:
-        yield draft
+    if not names:
+        yield _filled(draft, config_dir)
         return
     games = [game_file.read_game(choices.require("game", name, config_dir), config_dir) for name in names]
     parameters = {parameter for game in games for parameter in game.definition.parameters}
@@ -183,10 +200,27 @@ def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
         choices.refuse_clash("game", name, Path.cwd())
         of_others = parameters - game.definition.parameters.keys()
         block = {key: value for key, value in draft.tree["game"].items() if key not in of_others}
-        yield replace(draft, tree=draft.tree | {"game": block | {"name": name}}, is_one_of_several=True)
+        tree = draft.tree | {"game": block | {"name": name}}
+        yield _filled(replace(draft, tree=tree, is_one_of_several=True), config_dir)
 
 
-def _fill_game(draft: _Draft, study: str, config_dir: Path | None) -> None:
+def _as_one_study(draft: _Draft) -> _Draft:
+    """A draft of several games, as a study file. What each game reads in its own way is left to the built-in bases."""
+    left_out = {"game.name", "game.players", "wordings", "pairings"} - draft.stated
+    tree = {key: value for key, value in draft.tree.items() if key not in left_out}
+    tree["game"] = {key: value for key, value in tree.get("game", {}).items() if f"game.{key}" not in left_out}
+    return replace(draft, tree={"defaults": list(draft.builtins)} | tree)
+
+
+def _filled(draft: _Draft, config_dir: Path | None) -> _Draft:
+    """A draft of one game, with what follows from its file. The opponent is the model, unless it has an id."""
+    _fill_game(draft, config_dir)
+    if "id" not in draft.tree.get("opponent", {}):
+        draft.tree["opponent"] = overrides.merged(draft.tree.get("model", {}), draft.tree.get("opponent", {}))
+    return draft
+
+
+def _fill_game(draft: _Draft, config_dir: Path | None) -> None:
     """Give the keys of `game` that nobody has set their values from its file."""
     tree, stated, given = draft.tree, draft.stated, _without_nulls(draft.tree.get("game", {}))
     name = str(given.get("name", PUBLIC_GOODS))
@@ -203,7 +237,7 @@ def _fill_game(draft: _Draft, study: str, config_dir: Path | None) -> None:
         tree["wordings"] = list(game.wordings)[: 1 if len(tree["wordings"]) == 1 else None]
     if "pairings" not in stated and not any(wording.reads("disposition") for wording in game.wordings.values()):
         tree["pairings"] = ["N"]
-    if study == "demo":
+    if "demo" in draft.builtins and tree.get("study") == "3":
         tree["study"] = "demo"  # It is no small Study 3.
     tree["game"] = overrides.merged(game_file.keys_of(game.definition), given)
 
@@ -213,13 +247,11 @@ def _without_nulls(block: Tree) -> Tree:
     return {key: value for key, value in inner.items() if value not in (None, {})}
 
 
-def _fill_seats(draft: _Draft) -> None:
-    """Have the opponent follow the model, the number of players follow `seats`, and the pairings that number."""
-    tree, typed = draft.tree, draft.typed
-    if "id" not in tree.get("opponent", {}):
-        tree["opponent"] = overrides.merged(tree.get("model", {}), tree.get("opponent", {}))
+def _fit_players(draft: _Draft, settings: DictConfig) -> None:
+    """Have the number of players follow `seats`, and the pairings follow that number."""
+    tree, typed, game = draft.tree, draft.typed, settings.game
     if isinstance(tree.get("seats"), list):
-        players = tree["game"]["players"]
+        players = hydra_config.resolved(game, "players")
         clashes = sorted(key for key in draft.stated if key.partition(".")[0] in SEAT_KEYS)
         if clashes:
             leaf = clashes[0].partition(".")[2]
@@ -227,25 +259,27 @@ def _fill_seats(draft: _Draft) -> None:
             raise UserError(f"seats names every player, so it cannot be given with {clashes[0]}. {fix}")
         if "game.players" in (typed if "seats" in typed else draft.stated) and str(players) != str(len(tree["seats"])):
             raise UserError(f"seats lists {len(tree['seats'])} players, but game.players is {players}. Remove one.")
-        tree["game"]["players"] = len(tree["seats"])
+        game.players = len(tree["seats"])
     # Pairings follow the players unless they are typed, or a study sets them for the paper's game and its players.
     sizing = [keys for keys in draft.layers if keys & {"pairings", "game.name", "game.players", "seats"}]
     are_fixed = not sizing or "pairings" in (sizing[-1] if tree["game"]["name"] == PUBLIC_GOODS else typed)
     if (draft.is_one_of_several or not are_fixed) and isinstance(tree.get("pairings"), list):
-        # CCCC becomes C, "all collective" for any number of players. CS has no such reading, and is left to be refused.
-        pairings = [str(pairing).upper() for pairing in tree["pairings"]]
-        if all(len(set(pairing)) == 1 for pairing in pairings):
-            tree["pairings"] = [pairing[0] for pairing in pairings]
+        # CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused.
+        pairings = [str(pairing).upper() for pairing in hydra_config.resolved(settings, "pairings")]
+        count = re.fullmatch(r"(\d{1,3})(\.0)?", str(game.get("players")))
+        if count and all(len(set(pairing)) == 1 for pairing in pairings):
+            settings.pairings = [pairing[0] * int(count[1]) for pairing in pairings]
 
 
-def _folder(out: Any, hydra: Tree, draft: _Draft, multirun: bool) -> tuple[Any, bool]:
+def _folder(out: Any, settings: DictConfig, draft: _Draft, multirun: bool) -> tuple[Any, bool]:
     """The value of `out` once Hydra's own keys have had their say, and whether it holds all runs of a sweep."""
-    mode = "sweep" if multirun else "run"
-    key, hydra_dir, subdir = f"hydra.{mode}.dir", hydra.get(mode, {}).get("dir"), hydra.get(mode, {}).get("subdir")
+    key = "hydra.sweep.dir" if multirun else "hydra.run.dir"
+    hydra_dir = OmegaConf.select(settings, key)
+    subdir = OmegaConf.select(settings, "hydra.sweep.subdir") if multirun else None
     if out and hydra_dir and out != hydra_dir and ("out" in draft.typed) == (key in draft.typed):
         raise UserError(f"out and {key} both name the folder. Leave out one of them.")
     if hydra_dir and (key in draft.typed or "out" not in draft.typed):
-        return str(Path(hydra_dir, subdir or str(hydra["job"]["num"])) if multirun else hydra_dir), False
+        return str(Path(hydra_dir, subdir or str(settings.hydra.job.num)) if multirun else hydra_dir), False
     if subdir:
         return str(Path(str(out or "runs"), subdir)), False
     return out, multirun and not hydra_config.varies_by_run(draft.tree.get("out"))

@@ -25,7 +25,7 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from pgg_local.config import overrides
@@ -58,19 +58,34 @@ def _escape(key: str, opening: re.Match[str]) -> str:
             log.warning("%s keeps ${%s} as typed, since there is no such key.", key, name)
     elif _LITERAL_KEYS.fullmatch(key) or (key.startswith("slurm.") and overrides.is_text(key)):
         log.warning("%s is text, so ${%s} stays as typed. Interpolation works in numbers and paths.", key, name)
-    else:  # ${hydra:KEY} would read the config of the program that calls us.
-        return opening[0].replace("hydra:", "hydra.")
+    else:
+        return opening[0]
     return f"{backslashes}\\{opening[0]}"
 
 
 def varies_by_run(text: object) -> bool:
     """Whether escaped text refers to a setting, as `runs/${seed}` does and `${oc.env:SCRATCH}/runs` does not."""
-    return any(len(backslashes) % 2 == 0 and not colon for backslashes, _, colon in _OPENING.findall(str(text)))
+    openings = _OPENING.findall(str(text))
+    return any(len(backslashes) % 2 == 0 and (name == "hydra" or not colon) for backslashes, name, colon in openings)
+
+
+def resolved(settings: DictConfig, key: str) -> Any:
+    """The plain value of a key, with its interpolations resolved. Those of other keys need not resolve."""
+    value = OmegaConf.select(settings, key, default="???")  # OmegaConf takes that text for a missing value.
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def as_yaml(plain: Any) -> str:
+    """Plain settings as Hydra prints them."""
+    if not isinstance(plain, dict | list):
+        return f"{plain}\n"
+    return OmegaConf.to_yaml(overrides.map_text(plain, lambda _, text: _literal(text)), resolve=True)
 
 
 @contextmanager
-def explaining_errors() -> Iterator[None]:
-    """Turn the errors of Hydra and OmegaConf into `UserError`s."""
+def using_hydra() -> Iterator[None]:
+    """Turn the errors of Hydra and OmegaConf into `UserError`s, and leave the caller's `HydraConfig` as it was."""
+    outer = HydraConfig.instance().cfg
     try:
         yield
     except MissingConfigException as error:
@@ -79,6 +94,8 @@ def explaining_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, TypeError) as error:
         key = getattr(error, "full_key", "") or "a key"
         raise UserError(f"cannot work out {key}: {first_line(error.__cause__ or error)}. Check its value.") from None
+    finally:
+        HydraConfig.instance().cfg = outer
 
 
 @cache
@@ -105,10 +122,12 @@ def add_hydra_node(config: DictConfig, typed: Keys, chosen: dict[str, str], numb
         OmegaConf.update(config, key, value, force_add=True)
     config.hydra.runtime.choices.update({group_name(key): name for key, name in chosen.items()})
     config.hydra.job.num = number
+    lines = [_override(key, value, chosen) for key, value in typed.items() if not key.startswith("hydra")]
+    config.hydra.overrides.task = lines = [line for line in lines if line]
     style = config.hydra.job.config.override_dirname
-    lines = sorted(_override(key, value, chosen) for key, value in typed.items() if not key.startswith("hydra"))
-    lines = [line for line in lines if line and re.split("[=@]", line.lstrip("+~"))[0] not in style.exclude_keys]
+    lines = [line for line in sorted(lines) if re.split("[=@]", line.lstrip("+~"))[0] not in style.exclude_keys]
     config.hydra.job.override_dirname = style.item_sep.join(lines).replace("=", style.kv_sep)
+    HydraConfig.instance().set_config(config)  # What ${hydra:KEY} reads.
 
 
 def group_name(key: str) -> str:
@@ -144,17 +163,26 @@ def element(value: Any) -> str:
     return override.get_value_element_as_str()
 
 
+@using_hydra()
+def launcher_settings(job: DictConfig) -> Tree:
+    """The resolved `hydra.launcher` block of a job."""
+    HydraConfig.instance().set_config(job)
+    return dict(resolved(job, "hydra.launcher"))
+
+
 def launch(jobs: Sequence[DictConfig], folders: Sequence[Path], task: Callable[[int], None]) -> list[Exception | None]:
     """Call `task` with the number of each job, wherever the launcher runs it. Returns what each raised, if anything."""
     parent = os.path.commonpath([folder.parent for folder in folders])  # Where the launcher keeps its own logs.
     config = jobs[0]
-    config.hydra.sweep.dir = _literal(parent)
+    with read_write(config.hydra):
+        config.hydra.sweep.dir = _literal(parent)
     runs = [[f"hydra.sweep.subdir={element(_literal(str(folder)))}"] for folder in folders]
     name = config.hydra.runtime.choices[LAUNCHER]
     log.info("The sweep goes to the %s launcher. Any logs of its own will be under %s.", name, parent)
     singletons = Singleton._instances
     try:
-        with explaining_errors():
+        with using_hydra():
+            HydraConfig.instance().set_config(config)
             context = HydraContext(_loader(), Callbacks(config))
             launcher = Plugins.instance().instantiate_launcher(
                 context, lambda _: task(HydraConfig.get().job.num), config

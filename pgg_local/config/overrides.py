@@ -210,15 +210,15 @@ def _swept_texts(key: str, text: str, config_dir: Path | None) -> list[str]:
     is_one_list = key in ("seats", "game.stages", "each_game") and "[" not in text
     if key == "out" or key.startswith(("slurm.", "hydra")) or is_one_list:
         return [text]
-    if text.startswith("glob(") and key in FOLDERS:
-        names = [*builtin_names(FOLDERS[key]), *sorted(own_files(FOLDERS[key], config_dir))]
-        return list(_parsed_by_hydra(key, text).value().filter(names))
-    if not re.match(r"(range|choice|sort|shuffle)\(", text):
-        return _split(text)
     try:
-        return list(itertools.islice(_parsed_by_hydra(key, text).sweep_string_iterator(), MAX_SWEEP + 1))
+        if text.startswith("glob(") and key in FOLDERS:
+            names = [*builtin_names(FOLDERS[key]), *sorted(own_files(FOLDERS[key], config_dir))]
+            return list(_parsed_by_hydra(key, text).value().filter(names))
+        if re.match(r"(range|choice|sort|shuffle)\(", text):
+            return list(itertools.islice(_parsed_by_hydra(key, text).sweep_string_iterator(), MAX_SWEEP + 1))
     except (HydraException, ValueError, TypeError, ArithmeticError):
-        raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4).") from None
+        raise UserError(f"cannot sweep over {key}={text}. Write it like 1,2,3 or range(1,4) or glob(a*).") from None
+    return _split(text)
 
 
 def _value(key: str, text: str) -> Any:
@@ -247,7 +247,8 @@ def _parameter_value(key: str, text: str) -> Any:
     if re.fullmatch(r"\[[^][]*\]", text):
         return [_parameter_value(key, part.strip()) for part in _split(text[1:-1]) if part.strip()]
     is_word = text.lower() in YES_OR_NO and key not in KEYS
-    is_formula = not _WORD.fullmatch(text) and len(_split(text)) == 1 and not text.startswith(("{", "${"))
+    is_hydras = text.startswith(("{", "${", "int(", "float(", "bool(", "str("))
+    is_formula = not _WORD.fullmatch(text) and len(_split(text)) == 1 and not is_hydras
     return _unquote(text) if is_word or is_formula else _other_value(key, text)
 
 

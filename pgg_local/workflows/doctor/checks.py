@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 from huggingface_hub import is_offline_mode
 
 from pgg_local.config.compose import Job
+from pgg_local.config.hydra_config import launcher_settings
 from pgg_local.config.model import Model
 from pgg_local.engines import hardware
 from pgg_local.engines.files import hub, weights
@@ -124,10 +125,10 @@ def examine_launch(jobs: Sequence[Job]) -> Iterator[Diagnosis]:
     """
     if jobs[0].for_launcher is None:
         return
-    launcher = jobs[0].for_launcher.hydra.launcher
+    launcher = launcher_settings(jobs[0].for_launcher)
     kind = launcher["_target_"].rpartition(".")[2]
-    in_joblib = kind == "JoblibLauncher" and launcher.n_jobs != 1
-    if not in_joblib and not (kind == "LocalLauncher" and launcher.gpus_per_node):
+    in_joblib = kind == "JoblibLauncher" and launcher.get("n_jobs") != 1
+    if not in_joblib and not (kind == "LocalLauncher" and launcher.get("gpus_per_node")):
         return
     taken: dict[int, int] = {}
     for number, job in enumerate(jobs):
