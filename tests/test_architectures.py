@@ -1,11 +1,13 @@
 """The packed forward pass against each architecture's own, on small models with random weights."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pgg_local.engines.base import SamplingRequest
+from pgg_local.engines.hardware import Placement
 from pgg_local.engines.running import RunningEngines
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError
@@ -79,6 +81,23 @@ def test_the_cache_is_sized_by_what_latent_attention_really_stores(tmp_path):
         engine = start(engines, tmp_path, "model.engine_args.cache_gb=0.125")
         engine.read([[5, 6, 7]], [()], [3])
         assert sum(layer.nbytes for layer in engine._model.storage.values()) == 2**27
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 2), ("float32", 4)])
+def test_on_a_shared_gpu_the_cache_leaves_room_for_the_fp32_head(tmp_path, monkeypatch, dtype, size, tied):
+    import torch
+
+    from pgg_local.engines.transformers import engine, loading
+
+    model = random_model(tmp_path, "llama", tie_word_embeddings=tied)
+    head = 0 if tied and dtype == "float32" else 4 * model.lm_head.weight.numel()
+    weights = size * model.model.num_parameters() + head + sum(buffer.nbytes for buffer in model.buffers())
+    checkpoint = SimpleNamespace(model=SimpleNamespace(id="X", dtype=dtype), runs_own_code=False)
+    loaded = loading.load(checkpoint, tmp_path, torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**6, 10**6))
+    cache = engine._default_cache_bytes(Placement("transformers", (0,), 0.5), loaded)
+    assert cache == pytest.approx(0.7 * (0.9 * 0.5 * 10**6 - weights))
 
 
 def test_a_config_that_leaves_its_heads_to_the_defaults_plays(tmp_path):

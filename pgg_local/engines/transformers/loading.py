@@ -140,7 +140,8 @@ def load(checkpoint: Checkpoint, weights: Path, device: torch.device) -> Any:
         )
     # The games of a cell share their first prompt, so rounded logits would bias the effect.
     head = model.to(device).get_output_embeddings()
-    head.weight = torch.nn.Parameter(head.weight.float())  # A new one, since the embedding may share the old.
+    if head.weight.dtype != torch.float32:
+        head.weight = torch.nn.Parameter(head.weight.float())  # A new one, since the embedding may share the old.
     head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     return model.eval()
 
