@@ -16,6 +16,7 @@ import pytest
 import pgg_local
 from pgg_local.config.compose import compose
 from pgg_local.engines import llamacpp
+from pgg_local.engines.base import BARE, SamplingRequest
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.files import hub
 from pgg_local.engines.hardware import LLAMACPP, Placement
@@ -225,6 +226,14 @@ def test_a_full_context_is_an_error_and_never_a_shorter_prompt_or_reply(tiny, mo
         tiny.score([Prompt((Message("user", "1" * room),), real.SHORT.opening)], real.VALUES, 1.0)
     with pytest.raises(RunError, match="cut a prompt or a reply short"):
         tiny.generate([Prompt((Message("user", "1" * (room - 20)),))], [40], 0.0, [0])
+
+
+def test_a_refused_check_is_an_error_and_never_skipped(tiny):
+    too_long = [40] * (tiny.details["context"] + 1)
+    with pytest.raises(RunError, match="answered 400"):
+        tiny.read_cold([[too_long]], [()], [40], BARE)
+    with pytest.raises(RunError, match="answered 400"):
+        tiny.write_cold(SamplingRequest(too_long, 0, 1))
 
 
 def test_a_sentencepiece_file_without_a_template_plays_with_one_that_is_given(cli, no_report, tmp_path):

@@ -3,9 +3,11 @@
 import json
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tenacity
 from tokenizers import pre_tokenizers
 
 import pgg_local
@@ -105,6 +107,15 @@ def test_retries_are_bounded(play, server, answer, message):
     assert server.prompts.count(server.prompts[0]) == 3
 
 
+@pytest.mark.parametrize(
+    ("failures", "asked", "least", "most"),
+    [(1, 0, 0.5, 1), (4, 0, 4, 4.5), (1, 7, 7, 7), (9, 0, 60, 60), (1, 99, 60, 60)],
+)
+def test_pauses_double_up_to_a_minute_unless_the_server_asks_for_more(failures, asked, least, most):
+    outcome = tenacity.Future.construct(failures, connection._TransientError("is busy", asked), has_exception=True)
+    assert least <= connection._pause(SimpleNamespace(attempt_number=failures, outcome=outcome)) <= most
+
+
 def test_a_silent_server_times_out(play, server):
     released = threading.Event()
     server.fault = lambda body: released.wait() and None
@@ -137,6 +148,14 @@ def test_a_server_that_cannot_score_is_sent_to_sampling(play, server, fault):
     assert result.status == 2
     assert "decoding=sample" in result.err
     assert play("decoding=sample", "out=sampled").status == 0
+
+
+def test_a_gateway_that_refuses_a_salt_still_plays(play, server):
+    answer = server.answer
+    server.answer = lambda path, body: (400, {}) if "cache_salt" in body else answer(path, body)
+    assert play().status == 0
+    header = json.loads(next(Path("run/journal").iterdir()).read_bytes().partition(b"\n")[0])
+    assert "batch_noise" not in header["engines"][0]
 
 
 def processed(logits, body):

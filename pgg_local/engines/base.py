@@ -6,7 +6,6 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,15 +22,12 @@ from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError
 
 
-class RefusedError(RunError):
-    """A server refuses a request, or answers as another kind of server would. Asking again is no use."""
-
-
 class Variant(NamedTuple):
     """What a seat puts on an engine's weights. Two variants never share cached keys."""
 
     adapter: Adapter | None = None
     steering: Steering | None = None
+    #: Sets it apart from an otherwise equal variant.
     salt: str | None = None
 
     @classmethod
@@ -124,17 +120,13 @@ class Engine(ABC):
     def read_cold(
         self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], variant: Variant
     ) -> Floats | None:
-        """`read` of the last of `batches`, which share cached keys only with each other. A server may refuse that."""
+        """`read` of the last of `batches`, which share cached keys only with each other. None if it cannot be done."""
         cold = variant.cold()
-        with suppress(RefusedError):
-            return [self.read(prompts, prefixes, ids, cold) for prompts in batches][-1]
-        return None
+        return [self.read(prompts, prefixes, ids, cold) for prompts in batches][-1]
 
     def write_cold(self, request: SamplingRequest) -> Completion | None:
-        """The likeliest text for a request that shares cached keys with no other. A server may refuse that."""
-        with suppress(RefusedError):
-            return run_async(self.write_async([request._replace(variant=request.variant.cold())], 0.0, None))[0]
-        return None
+        """The likeliest text for a request that shares cached keys with no other. None if it cannot be done."""
+        return run_async(self.write_async([request._replace(variant=request.variant.cold())], 0.0, None))[0]
 
     def completion(self, tokens: Tokens, finish: Finish, stop: str | None) -> Completion:
         """Written tokens as text, cut after the first `stop`. `finish` is why the engine says that they end."""

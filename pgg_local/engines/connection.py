@@ -1,17 +1,15 @@
 """HTTP to one server: a bounded number of requests at once, each with a timeout and a bounded number of retries."""
 
 import asyncio
-import itertools
 import logging
 import os
-import random
 import ssl
 from typing import Any
 
 import httpx
+import tenacity
 
 from pgg_local.config.schema import Model
-from pgg_local.engines.base import RefusedError
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import RunError, UserError
 
@@ -35,8 +33,23 @@ def settings(model: Model) -> tuple[int, float, int]:
     return concurrency, timeout, retries
 
 
+class RefusedError(RunError):
+    """A server refuses a request, or answers as another kind of server would. Asking again is no use."""
+
+
 class _TransientError(Exception):
-    """A failure that may pass. Its arguments are the problem, and the pause that the server asked for."""
+    """A failure that may pass, with the pause that the server asked for."""
+
+    def __init__(self, problem: str, pause: int = 0) -> None:
+        super().__init__(problem)
+        self.pause = pause
+
+
+def _pause(state: Any) -> float:
+    """The seconds until the next try. They double with each failure, unless the server asks for more."""
+    backoff = tenacity.wait_exponential(_FIRST_PAUSE) + tenacity.wait_random(0, _FIRST_PAUSE)
+    asked: int = state.outcome.exception().pause
+    return min(max(backoff(state), asked), _LONGEST_PAUSE)
 
 
 class Connection:
@@ -81,21 +94,25 @@ class Connection:
             self._slots = asyncio.Semaphore(self._concurrency)
             self._closer = asyncio.create_task(self._close_with_the_loop())
         retries = self._retries if retries is None else min(retries, self._retries)
-        async with self._slots:
-            for failures in itertools.count():
-                try:
-                    return await self._send(path, body)
-                except _TransientError as error:
-                    problem, asked_pause = error.args
-                if failures == retries:
-                    break
-                if problem not in self._warned:
-                    self._warned.add(problem)
-                    log.warning("%s %s. Trying again.", self, problem)
-                backoff = _FIRST_PAUSE * (2**failures + random.random())
-                await asyncio.sleep(min(max(backoff, asked_pause), _LONGEST_PAUSE))
-        tries = f", after {retries + 1} tries" if retries else ""
-        raise RunError(f"{self} {problem}{tries}. Check its address and its log")
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_TransientError),
+            stop=tenacity.stop_after_attempt(retries + 1),
+            wait=_pause,
+            before_sleep=self._warn_once,
+            reraise=True,
+        )
+        try:
+            async with self._slots:
+                return await retrying(self._send, path, body)
+        except _TransientError as problem:
+            tries = f", after {retries + 1} tries" if retries else ""
+            raise RunError(f"{self} {problem}{tries}. Check its address and its log") from None
+
+    def _warn_once(self, state: Any) -> None:
+        problem = str(state.outcome.exception())
+        if problem not in self._warned:
+            self._warned.add(problem)
+            log.warning("%s %s. Trying again.", self, problem)
 
     async def _close_with_the_loop(self) -> None:
         """Sockets belong to an event loop, which cancels its tasks when it ends."""
@@ -121,9 +138,9 @@ class Connection:
         try:
             response = await client.request("GET" if body is None else "POST", self.url + path, json=body)
         except (httpx.ReadTimeout, httpx.WriteTimeout):
-            raise _TransientError(f"gave no answer in {self._timeout:g} s (engine_args.timeout)", 0) from None
+            raise _TransientError(f"gave no answer in {self._timeout:g} s (engine_args.timeout)") from None
         except httpx.RequestError as error:
-            raise _TransientError(f"cannot be reached ({self._quote(str(error)) or type(error).__name__})", 0) from None
+            raise _TransientError(f"cannot be reached ({self._quote(str(error)) or type(error).__name__})") from None
         # After a failure or a cancellation, the client has already closed its socket.
         self._idle_clients.append(client)
         if response.is_success:

@@ -24,8 +24,8 @@ from pgg_local.caveats import Caveat
 from pgg_local.config.gguf_header import parts, read_header
 from pgg_local.config.schema import Model
 from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted, checked
-from pgg_local.engines.base import Engine, RefusedError, SamplingRequest, Variant
-from pgg_local.engines.connection import Connection, settings
+from pgg_local.engines.base import Engine, SamplingRequest, Variant
+from pgg_local.engines.connection import Connection, RefusedError, settings
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.checkpoint import Checkpoint
 from pgg_local.engines.hardware import LLAMA_SERVER, LLAMACPP, NO_LLAMA_SERVER, Placement, visible_devices
@@ -239,8 +239,9 @@ class LlamaCppEngine(Engine):
         without_slot, results = [], {}
         for number, prompt in enumerate(prompts):
             slot = self._slot_for(prompt, queues if writes else ())
-            if salt:  # These are a run's first prompts. They must not reach the conversations in the server's memory.
-                await self._check_tokens(self.chat.decode(prompt))
+            if salt:
+                await self._check_tokens(self.chat.decode(prompt))  # Cold prompts are a run's first.
+                # With no slot of its own, it could be given a conversation from the server's memory.
                 slot = number % len(self._held) if slot is None else slot
             if slot is None:
                 without_slot.append(number)

@@ -84,7 +84,7 @@ class Batches:
 
     def touch(self) -> None:
         """Note that a task is still moving. Even if its request needs no engine, it may soon have one that does."""
-        self._idle_passes = -1
+        self._idle_passes = -1  # This pass is not idle, and its end adds 1.
 
     async def _send_all(self) -> None:
         while self._waiting:

@@ -18,13 +18,13 @@ from pgg_local.caveats import Caveat
 from pgg_local.config.choices import HUB_ID
 from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.model import Model, is_path
-from pgg_local.engines.answers import Answers, Readings, Tokens, Wanted
-from pgg_local.engines.base import RefusedError, SamplingRequest, Variant, adapters_in
-from pgg_local.engines.connection import Connection, settings
+from pgg_local.engines.answers import Answers, Floats, Prefix, Readings, Tokens, Wanted
+from pgg_local.engines.base import SamplingRequest, Variant, adapters_in
+from pgg_local.engines.connection import Connection, RefusedError, settings
 from pgg_local.engines.files import hub
 from pgg_local.engines.files.adapters import Adapter
 from pgg_local.engines.hardware import SERVER
-from pgg_local.engines.messages import Message, Prompt
+from pgg_local.engines.messages import Completion, Message, Prompt
 from pgg_local.engines.running import EngineSpec
 from pgg_local.engines.scheduling import run_async
 from pgg_local.engines.vllm.engine import uses_deep_gemm, with_fp32_head
@@ -236,8 +236,6 @@ class ServerEngine(RequestEngine):
             raise UserError(f"{self._server} ignores the constraint on its answers. Use vLLM 0.32 or later.")
 
     async def read_async(self, prompts: list[Tokens], wanted: Wanted, variant: Variant) -> Readings:
-        if self._cannot_score and variant.salt:  # A check can do without its cold reading.
-            raise RefusedError(self._cannot_score)
         if self._cannot_score:
             raise UserError(f"{self._cannot_score}, or use decoding=sample.")
         return await super().read_async(prompts, wanted, variant)
@@ -248,15 +246,27 @@ class ServerEngine(RequestEngine):
         await self._constraint_check
         return await super().constrain_async(batch, answers, temperature)
 
+    def read_cold(
+        self, batches: list[list[Tokens]], prefixes: list[Prefix], ids: list[int], variant: Variant
+    ) -> Floats | None:
+        with suppress(RefusedError):  # A gateway may refuse a request with a salt.
+            return None if self._cannot_score else super().read_cold(batches, prefixes, ids, variant)
+        return None
+
+    def write_cold(self, request: SamplingRequest) -> Completion | None:
+        with suppress(RefusedError):
+            return super().write_cold(request)
+        return None
+
     async def submit(self, requests: list[Request]) -> list[Reply]:
         return await asyncio.gather(*map(self._post, requests))
 
     async def _post(self, request: Request) -> Reply:
         tokens, sampling, variant = request
         body = {"model": self._served[variant.adapter].name, "prompt": tokens, **sampling, **_ALWAYS}
-        answer = await self._server.ask(
-            "/v1/completions", body | ({"cache_salt": variant.salt} if variant.salt else {})
-        )
+        if variant.salt:
+            body["cache_salt"] = variant.salt
+        answer = await self._server.ask("/v1/completions", body)
         try:
             (choice,) = answer["choices"]
             logprobs = list(map(_by_token, (choice.get("logprobs") or {}).get("top_logprobs") or []))
