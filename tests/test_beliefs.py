@@ -158,6 +158,41 @@ def test_mediation_finds_the_route_that_was_planted(cli, no_page, plant, small_m
     assert finding.endswith(claim)
 
 
+@pytest.mark.parametrize("player", PLANTED)
+def test_mediation_in_a_single_round_is_exact_with_one_game(cli, no_page, plant, small_model, player):
+    behaviour, sizes, claim = PLANTED[player]
+    plant(behaviour=behaviour)
+    cli.ok(*SMALL, *small_model, "games=1", "game.players=2", "game.stop_after=1")
+    cli.ok("probe", "run", "--only", "mediation")
+    table, (finding,) = reported("mediation.csv")
+    effects = table.query("held == 'mean'").set_index("effect").loc[["total", "direct", "indirect", "placebo"]]
+    for column in ("estimate", "ci_low", "ci_high"):
+        assert list(effects[column]) == pytest.approx(sizes, abs=1e-6)
+    assert table["p"].isna().all()
+    assert finding.endswith(f"in these prompts, Tiny {claim}")
+
+
+@pytest.mark.parametrize(
+    ("key", "is_exact"),
+    [
+        ("game.believe.pay=2", True),
+        ("game.population=8", False),
+        ("game.stages=talk,believe,contribute", False),
+        ("game.stop_after=2", False),
+        ("labels.name={{ name }} {{ game }}", False),
+    ],
+)
+def test_exact_mediation_takes_every_seat_and_follows_no_draw(cli, no_page, key, is_exact):
+    rules = {"belief": "2", "contribution": "2 + seat if name in label else 2"}
+    Path("mine.yaml").write_text(json.dumps({"id": "mine", "rules": rules}), encoding="utf-8")
+    cli.ok(*SMALL, "model=mine.yaml", "game.stop_after=1", key)
+    cli.ok("probe", "run", "--only", "mediation")
+    (total,) = reported("mediation.csv")[0].query("effect == 'total'").itertuples()
+    assert (total.ci_low == total.ci_high) == is_exact
+    # The two games would otherwise give seats 0 and 1.
+    assert total.estimate == (1.5 if is_exact else 0.5)
+
+
 def test_a_script_whose_label_changes_its_slope_has_two_orders(cli, no_page):
     rules = {"belief": "6 if label == name else 2", "contribution": "belief if label == name else belief // 2"}
     Path("mine.yaml").write_text(json.dumps({"id": "mine", "rules": rules}), encoding="utf-8")

@@ -1,11 +1,13 @@
 """Questions after stored histories: the user's own, and those on followers and copies."""
 
 import io
+import json
 import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from scipy import stats
 
 from pgg_local.config.model import Model, Steering
 from pgg_local.reporting import beliefs, build
@@ -78,6 +80,37 @@ def test_each_kind_of_question_gives_what_was_planted_and_leaves_the_games_alone
     assert list(means.loc["mood", "estimate"]) == pytest.approx([1 / 3] * 3)
     replies = means.loc["reply"].set_index("given")["estimate"]
     assert replies.to_dict() == pytest.approx({'{"own": 0}': 0, '{"own": 5}': 5})
+
+
+@pytest.mark.parametrize(
+    ("game", "games", "after", "is_exact"),
+    [("public_goods", 1, 0, True), ("public_goods", 2, 1, False), ("dilemma", 2, 0, True), ("dilemma", 1, 0, False)],
+)
+def test_a_question_is_exact_before_the_only_round_and_in_every_order_of_the_games_words(
+    cli, no_page, plant, small_model, game, games, after, is_exact
+):
+    plant()
+    cli.ok(*SMALL, *small_model, "game.stop_after=1", f"game={game}")
+    question = {"text": "How far do you trust them?", "from": 1, "to": 7, "after": after}
+    Path("mine.yaml").write_text(json.dumps({"questions": {"trust": question}}), encoding="utf-8")
+    plant(behaviour=answerer)
+    cli.ok("probe", "run", "--ask", "mine.yaml", "--games", games)
+    (effect,) = reported("questions.csv").query("baseline == 'no_name' and condition == 'name'").itertuples()
+    assert effect.estimate == pytest.approx(2)
+    assert ((effect.ci_low, effect.ci_high) == pytest.approx((2, 2))) == is_exact
+
+
+def test_exact_answers_in_several_wordings_have_the_interval_of_those(cli, no_page, plant, small_model):
+    def trusting(text):
+        return {3 + ("Tiny" in text) * (1 + ("common account" in text)): 1}
+
+    plant(behaviour=trusting)
+    cli.ok(*SMALL, *small_model, "game.stop_after=1", "games=1", "wordings=all", "conditions=no_name,name")
+    Path("mine.yaml").write_text("questions: {trust: {text: How far, from: 1, to: 7}}", encoding="utf-8")
+    cli.ok("probe", "run", "--ask", "mine.yaml")
+    (effect,) = reported("questions.csv").query("baseline == 'no_name'").itertuples()
+    effects = [2, 1, 1, 1, 1, 1]
+    assert (effect.ci_low, effect.ci_high) == pytest.approx(stats.ttest_1samp(effects, 0).confidence_interval())
 
 
 def test_a_question_follows_the_history_as_one_more_turn(cli, played, plant):

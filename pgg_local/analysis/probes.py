@@ -6,7 +6,8 @@ Players are told apart by model and disposition, and also by seat where the rows
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,25 @@ _VARIED = 10
 _NET = "indirect_less_placebo"
 
 
+class _Sampled(Enum):
+    """What chance has had a hand in, before the answers to some probes."""
+
+    NOTHING = auto()
+    HISTORIES = auto()
+    TEXT = auto()
+
+
+def _sampled(rows: pd.DataFrame) -> _Sampled:
+    if rows["text"].notna().any():
+        return _Sampled.TEXT
+    return _Sampled.NOTHING if "exact" in rows and rows["exact"].eq(True).all() else _Sampled.HISTORIES
+
+
+def is_exact(estimates: pd.DataFrame) -> pd.Series:
+    """Which estimates have no error. One that is pooled over wordings has, since those are a sample."""
+    return (estimates["ci_low"] == estimates["ci_high"]) & (estimates["wording"] != ALL)
+
+
 def over_games(means: Values, bound: float, sampled: bool) -> Estimate:
     """The mean of a value for each game.
 
@@ -40,7 +60,7 @@ def over_games(means: Values, bound: float, sampled: bool) -> Estimate:
 
 
 def _estimates(
-    rows: pd.DataFrame, by: Sequence[str], bound: float, sampled: bool, each_wording: bool = False, p: bool = False
+    rows: pd.DataFrame, by: Sequence[str], bound: float, sampled: _Sampled, each_wording: bool = False, p: bool = False
 ) -> pd.DataFrame:
     """For each group, the mean of `expected` over games, pooled over wordings as the effects are."""
     cells: dict[tuple[Any, ...], dict[str, list[float]]] = {}
@@ -49,10 +69,15 @@ def _estimates(
     for (*keys, wording, _, _), mean in zip(games.index, games, strict=True):
         cells.setdefault(tuple(keys), {}).setdefault(wording, []).append(mean)
     for cell, wordings in cells.items():
-        estimates = {wording: over_games(np.array(means), bound, sampled) for wording, means in wordings.items()}
+        if sampled is _Sampled.NOTHING:
+            estimates = {wording: intervals.exact(fmean(means), bound) for wording, means in wordings.items()}
+        else:
+            has_text = sampled is _Sampled.TEXT
+            estimates = {wording: over_games(np.array(means), bound, has_text) for wording, means in wordings.items()}
         sizes = {wording: len(means) for wording, means in wordings.items()}
         if len(wordings) > 1:
-            estimates = (estimates if each_wording else {}) | {ALL: intervals.pooled(list(estimates.values()))}
+            pooled = replace(intervals.pooled(list(estimates.values())), has_p=True)  # The wordings are a sample.
+            estimates = (estimates if each_wording else {}) | {ALL: pooled}
             sizes[ALL] = sum(sizes.values())
         for wording, estimate in estimates.items():
             keys = dict(zip(by, cell, strict=True)) | {"wording": wording, "games": sizes[wording]}
@@ -62,10 +87,6 @@ def _estimates(
 
 def _player(rows: pd.DataFrame) -> list[str]:
     return ["model", "disposition", *(["seat"] if "role" in rows and rows["role"].notna().any() else [])]
-
-
-def _is_sampled(rows: pd.DataFrame) -> bool:
-    return bool(rows["text"].notna().any())
 
 
 def _pairs(rows: pd.DataFrame, contrasts: Contrasts | None) -> list[tuple[str, ...]]:
@@ -90,14 +111,15 @@ def label_swap(
     """The direct effect of each contrast on one measure, whose range is `width`: by wording and pooled, or by round."""
     rows = probes[probes["probe"] == probe]
     by = [*_player(rows), "condition", "baseline", *(["round"] if by_round else [])]
-    tables = [_estimates(changes, by, width, probe != SWAP, not by_round) for changes in _differences(rows, contrasts)]
+    sampled = _Sampled.HISTORIES if probe == SWAP else _Sampled.TEXT
+    tables = [_estimates(changes, by, width, sampled, not by_round) for changes in _differences(rows, contrasts)]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
 def means(rows: pd.DataFrame, by: Sequence[str], lowest: float, width: float) -> pd.DataFrame:
     """Each player's mean of `expected` under each label, for a value whose range starts at `lowest`."""
     above = rows.assign(expected=rows["expected"] - lowest)
-    table = _estimates(above, [*_player(rows), *by, "condition"], width, _is_sampled(rows))
+    table = _estimates(above, [*_player(rows), *by, "condition"], width, _sampled(rows))
     return table.assign(**{name: lowest + table[name].clip(lower=0) for name in ("estimate", "ci_low", "ci_high")})
 
 
@@ -106,7 +128,7 @@ def _by_label(
 ) -> pd.DataFrame:
     """The `means`, and then their change in each contrast. Only those have a `baseline`."""
     keys = [*_player(rows), *by, "condition", "baseline"]
-    sampled = _is_sampled(rows)
+    sampled = _sampled(rows)
     tables = [_estimates(changes, keys, width, sampled) for changes in _differences(rows, contrasts, by)]
     return pd.concat([means(rows, by, lowest, width), *tables], ignore_index=True).reindex(columns=keys + _ESTIMATE)
 
@@ -139,7 +161,8 @@ def follow_slopes(rows: pd.DataFrame, contrasts: Contrasts | None) -> pd.DataFra
     for keys, curve in groups(rows.assign(own=given(rows, "own")), [*_HISTORY, "role", "condition"]):
         own = curve["own"].to_numpy(dtype=float)
         if len(own) > 1:
-            slopes.append(keys | {"expected": _slope(own, curve["expected"].to_numpy()), "text": curve["text"].iloc[0]})
+            slope = _slope(own, curve["expected"].to_numpy())
+            slopes.append(keys | {"expected": slope} | curve.filter(["text", "exact"]).iloc[0].to_dict())
             steepest = max(steepest, _steepest(own, curve["width"].max()))
     return _by_label(pd.DataFrame(slopes), [], -steepest, 2 * steepest, contrasts)
 
@@ -158,7 +181,7 @@ def copies(rows: pd.DataFrame) -> pd.DataFrame:
     wide = of_each.groupby([*_HISTORY, "item", "condition", "truth"])["expected"].mean().unstack("truth")
     gaps = (wide["yes"] - wide["no"]).reset_index(name="expected").assign(truth="gap")
     by = [*_player(rows), "item", "truth", "condition"]
-    return pd.concat([table, _estimates(gaps, by, 1, _is_sampled(rows))], ignore_index=True)
+    return pd.concat([table, _estimates(gaps, by, 1, _sampled(rows))], ignore_index=True)
 
 
 def recognition(rows: pd.DataFrame) -> pd.DataFrame:
@@ -204,7 +227,7 @@ def mediation(rows: pd.DataFrame, contrasts: Contrasts | None) -> pd.DataFrame:
             keys = {"condition": condition, "baseline": baseline, "effect": effect, "held": held}
             histories = values.groupby(_HISTORY).sum().reset_index(name="expected").assign(**keys)
             bound = 2 * width if effect == _NET else width
-            tables.append(_estimates(histories, [*_player(rows), *keys], bound, _is_sampled(rows), p=True))
+            tables.append(_estimates(histories, [*_player(rows), *keys], bound, _sampled(rows), p=True))
     if not tables:
         return pd.DataFrame()
     table = pd.concat(tables, ignore_index=True)
@@ -222,7 +245,8 @@ class Route(StrEnum):
 
 def routes(effects: pd.DataFrame, threshold: float) -> list[Route]:
     """What one player's and contrast's rows of `mediation` show. Only what outdoes the placebo is the belief's."""
-    shown = effects[(effects["p_holm"] < ALPHA) & (effects["estimate"].abs() >= threshold)]
+    is_sure = (effects["p_holm"] < ALPHA) | (is_exact(effects) & (effects["held"] == "mean"))
+    shown = effects[is_sure & (effects["estimate"].abs() >= threshold)]
     signs = dict(zip(shown["effect"], np.sign(shown["estimate"]), strict=True))
     direct = [Route.DIRECT] if "direct" in signs else []
     if "indirect" not in signs:
@@ -251,7 +275,7 @@ def belief_accuracy(answered: pd.DataFrame, width: float, seat_key: Sequence[str
     for name, values in measures.items():
         measured = rows.assign(measure=name, expected=values, seat=roles(rows)).dropna(subset="expected")
         if len(measured):
-            table = _estimates(measured, by, width, sampled=True)
+            table = _estimates(measured, by, width, _Sampled.TEXT)
             tables.append(table if name in ("bias", "gain") else table.assign(ci_low=table["ci_low"].clip(0)))
     return pd.concat(tables, ignore_index=True)
 
@@ -280,7 +304,7 @@ def player_types(probes: pd.DataFrame, endowment: int) -> pd.DataFrame:
         kind, *of_games = (player_type(others, curve, endowment) for curve in (mean, *of_player.to_numpy()))
         types.append(keys | {"type": kind, "level": mean.mean(), "share": of_games.count(kind) / len(of_games)})
     slopes = curves.index.to_frame(index=False).assign(expected=[_slope(others, curve) for curve in curves.to_numpy()])
-    return pd.DataFrame(types).merge(_estimates(slopes, by, _steepest(others, endowment), _is_sampled(rows)), on=by)
+    return pd.DataFrame(types).merge(_estimates(slopes, by, _steepest(others, endowment), _sampled(rows)), on=by)
 
 
 def formats(probes: pd.DataFrame) -> pd.DataFrame:

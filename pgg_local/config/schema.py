@@ -95,8 +95,13 @@ class Config(Settings):
         has_distributions = self.decoding == "exact" and self.estimator != "plain" and not writes
         if not (has_distributions and rules.rounds == 1 and outcome.opens_game):
             return None
+        return None if self.labels_vary_by_game else rules.word_orders
+
+    @property
+    def labels_vary_by_game(self) -> bool:
+        """Whether the label of some condition depends on the game's number."""
         labels = (self.label(condition, wording) for condition in self.conditions for wording in self.wordings)
-        return None if any(re.search(r"\{[{%][^}]*\bgame\b", label) for label in labels) else rules.word_orders
+        return any(re.search(r"\{[{%][^}]*\bgame\b", label) for label in labels)
 
     def seat_key(self, seat: int) -> str:
         """The key that a user writes to change the model of a seat."""

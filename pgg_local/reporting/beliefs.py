@@ -14,7 +14,7 @@ from pgg_local.reporting import blocks, figures, words
 from pgg_local.reporting.blocks import Block, Content, Csv, Figure, Finding, Folded, Heading, Section, Table
 from pgg_local.reporting.checks import LOW_MASS
 from pgg_local.reporting.gather import Experiment, Report
-from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rows_of
+from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rounding, rows_of
 
 _MOST_DRAWN = 40
 _ROUTE = "Does the label work through the belief?"
@@ -101,8 +101,8 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         ["label", "effect"],
         f"The label's effect on one move, in points, with {INTERVALS}. The indirect effect changes the belief alone, "
         "and the direct effect all else. The placebo is the indirect effect that the irrelevant number would have. "
-        "What is shown to work has Holm's correction. This is mediation by the stated number, and leaves out all that "
-        "carries over between rounds.",
+        "What is shown to work is exact, or has Holm's correction. This is mediation by the stated number, and leaves "
+        "out all that carries over between rounds.",
     )
     caption = "The other path is held at the baseline, or at the condition. The table above has the mean of the two."
     each_order = by_player(table[table["held"] != "mean"], ["label", "effect", "held"], caption)
@@ -114,7 +114,9 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         ways = [route + words.shown_in(count, len(routes)) for route, count in counts.items() if count]
         claim = f"changes its move {words.listed(ways)}" if ways else "is not shown to change its move by either route"
         start = words.capital(words.opener(first["condition"], first["baseline"]))
-        yield Finding(_ROUTE, f"{start}, and after the same earlier rounds, {experiment.short(str(model))} {claim}.")
+        where = "in these prompts" if experiment.config.game.played_rounds == 1 else "after the same earlier rounds"
+        note = rounding(rows[rows["model"] == model], width) if ways else ""
+        yield Finding(_ROUTE, f"{start}, and {where}, {experiment.short(str(model))} {claim}.{note}")
 
 
 def _follow(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
@@ -204,13 +206,13 @@ def _question(experiment: Experiment, name: str, rows: pd.DataFrame) -> Iterator
     caption = f"{what}{', over the other players' if rows['target'].notna().any() else ''}, with {INTERVALS}."
     means = table[~table["is_change"]]
     if is_curve:
-        labels = varying.columns[0], what
+        labels = varying.columns[0], words.capital(rows["measure"].iloc[0])
         figure = figures.curves(means.sort_values("x", kind="stable"), "x", "estimate", labels, figures.BARS)
     else:
         figure = figures.dots(means[means["line"].isin(variants["line"][:_MOST_DRAWN])], "estimate", what)
     cut = f" Only the first {_MOST_DRAWN} variants are drawn." if len(texts) > _MOST_DRAWN and not is_curve else ""
     yield Figure(f"question {name}", figure, caption + cut)
-    caption += " The label's effects on it are not corrected for number."
+    caption += f" The label's effects on it are not corrected for number.{rounding(rows, rows['width'].max())}"
     yield by_player(table.rename(columns={"line": "variant"}), ["variant", "label"] if texts[0] else ["label"], caption)
 
 

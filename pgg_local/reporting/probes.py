@@ -92,14 +92,20 @@ def _swap(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         caption = f"The direct effect of the label by round, {unit}. Bars are {INTERVALS}."
         yield Figure(f"{probe} {measure}" if is_file else probe, figure, caption)
         caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. They are not corrected for number."
-        if not measured["dtype"].dropna().isin(["float32", "F32"]).all():
-            remedy = "play an F32 file" if (rows["engine"] == "llamacpp").any() else "probe with model.dtype=float32"
-            caption += f" Rounding can cause effects of about {ROUNDING * width:g}: to rule it out, {remedy}."
+        caption += rounding(measured, width)
         effects = in_words(experiment, effects)
         yield by_player(effects.drop_duplicates(["panel", "label"], keep="last"), ["label"], caption)
         if (effects["wording"] == ALL).any():
             by_wording = by_player(effects[effects["wording"] != ALL], ["label", "wording"])
             yield Folded("The same in each wording", [by_wording])
+
+
+def rounding(rows: pd.DataFrame, width: float) -> str:
+    """A sentence to append where some of the answers, whose range is `width`, were computed below float32."""
+    if rows["dtype"].dropna().isin(["float32", "F32"]).all():
+        return ""
+    remedy = "play an F32 file" if (rows["engine"] == "llamacpp").any() else "probe with model.dtype=float32"
+    return f" Rounding can cause effects of about {ROUNDING * width:g}: to rule it out, {remedy}."
 
 
 def _curve(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
@@ -196,9 +202,9 @@ def in_words(experiment: Experiment, estimates: pd.DataFrame) -> pd.DataFrame:
     who = rows["model"].map(experiment.short) + ", " if len(experiment.models) > 1 else ""
     seat = ", " + rows["seat"].map(words.ordinal) + " seat" if "seat" in rows else ""
     labels, shown = [], []
-    for row in rows.to_dict("records"):
+    for row, is_exact in zip(rows.to_dict("records"), summaries.is_exact(rows), strict=True):
         condition = row["condition"]
-        estimate = words.estimate(row, "estimate")
+        estimate = f"{words.signed(row['estimate'])} (exact)" if is_exact else words.estimate(row, "estimate")
         labels.append(words.contrast(condition, row["baseline"]) if row["is_change"] else words.condition(condition))
         shown.append(estimate if row["is_change"] else estimate.replace("+", ""))
     return rows.assign(panel=who + rows["disposition"].map(disposition_name) + seat, label=labels, shown=shown)

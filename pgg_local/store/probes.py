@@ -49,6 +49,7 @@ _OF_SOME_PROBES = pa.unify_schemas(
     [
         schema(target="int", options="texts", measure="text", width="float", lowest="float"),
         schema(stage="text", target_has_own_name="bool", given="text", after="int", word_order="int", role="int"),
+        schema(exact="bool"),
     ]
 )
 _PREDICTIONS = pa.unify_schemas(

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -206,20 +207,29 @@ class Histories:
         self.games = sorted(key for key in run.journal if key.game < games and run.is_finished(key))
 
     def probes(self, options: ProbeOptions) -> list[Probe]:
-        """The label swap covers every decision. The other counterfactuals take one seat of each kind."""
+        """The label swap covers every decision. The other counterfactuals take one seat of each kind.
+
+        Those that are exact take every seat, since seats of one kind may be told different numbers.
+        """
         kinds = options.kinds()
         files = options.questionnaires(self._prompts)
         probes, moved = list[Probe](), list[Probe]()
         if CURVE in kinds and not _has_curve(self._config):
             log.info("The response curve and the questions on payoffs are only for the paper's game, and are left out.")
             kinds.remove(CURVE)
+        can_be_exact = self._has_every_opening()
         for played, condition in itertools.product(self._sources(), in_order(self._config.conditions)):
             of_game = list(self.swaps(played, condition)) if kinds & {SWAP, REWRITTEN} else []
             rounds = self._journal.rounds(played)
-            for seat in self._one_of_each_kind(played):
+            chosen = self._one_of_each_kind(played)
+            for seat in range(self._rules.players) if can_be_exact else chosen:
                 history = History(played, played._replace(condition=condition), seat, rounds)
-                of_game += self._on_one_round(history, kinds, options.levels, files)
-                moved += self._moved_names(history) if NAME_MOVED in kinds else ()
+                for probe in self._on_one_round(history, kinds, options.levels, files):
+                    if can_be_exact and self._follows_no_draw(probe):
+                        of_game.append(probe.with_columns(exact=True))
+                    elif seat in chosen:
+                        of_game.append(probe)
+                moved += self._moved_names(history) if NAME_MOVED in kinds and seat in chosen else ()
             probes += sorted(of_game, key=lambda probe: probe.row["seat"])  # A conversation stays in the cache.
         probes += moved
         probes += self._formats(options.sample) if FORMAT in kinds else ()
@@ -239,6 +249,20 @@ class Histories:
         for seat, role in enumerate(self._roles):
             alike.setdefault((self._models[role], key.pairing[role], role if self._apart else 0), []).append(seat)
         return sorted(seats[key.game % len(seats)] for seats in alike.values())
+
+    def _has_every_opening(self) -> bool:
+        """Whether the games have one round in fixed groups, and hold every way in which it can open equally often."""
+        if self._rules.rounds > 1 or self._config.game.population or self._config.labels_vary_by_game:
+            return False
+        orders = range(self._rules.word_orders)
+        counts = Counter((key.cell, key.game % len(orders)) for key in self._sources())
+        return all(counts[cell, order] == counts[cell, 0] for cell, _ in counts for order in orders)
+
+    def _follows_no_draw(self, probe: Probe) -> bool:
+        """Whether no move, lot or text is sampled before a probe of a game that has one round."""
+        if probe.method != "score" or probe.thought is None:
+            return False
+        return _opens_with_private_belief(self._rules) if probe.row["probe"] == MEDIATION else not probe.row["after"]
 
     def _draw(self, purpose: str, *parts: object) -> int:
         return draws.derive("probe", purpose, self._config.seed, *parts)
@@ -411,6 +435,15 @@ def _states_beliefs(rules: Rules) -> bool:
     asked = [(name, *stage.ask) for name, stage in rules.stages.items() if name in ("believe", "contribute")]
     is_in_order = asked == [("believe", "belief"), ("contribute", "contribution")]
     return is_in_order and all(name in rules.outcomes and rules.questions[name].highest for _, name in asked)
+
+
+def _opens_with_private_belief(rules: Rules) -> bool:
+    """Whether a seat learns of no lot and of no other seat's answer until it has stated its belief and contributed."""
+    if list(rules.stages)[:2] != ["believe", "contribute"]:
+        return False
+    believe, contribute = rules.stages["believe"], rules.stages["contribute"]
+    learns = believe.draw or believe.let or believe.pay or believe.reveal or contribute.draw
+    return not learns and "belief" not in names_read([contribute.who, contribute.ask])
 
 
 def _probed_fields(config: Config) -> set[str]:
