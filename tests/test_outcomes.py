@@ -227,6 +227,15 @@ def test_an_exact_run_that_compares_nothing_gives_the_mean_of_its_distributions(
     assert subject == "The mean of cooperation is 0.250 when told no name."
 
 
+def test_that_mean_weighs_each_order_of_the_words_the_same(tmp_path):
+    keys = ["game=dilemma", "pairings=NN", "games=3", "game.rounds=1", "conditions=no_name"]
+    report = report_on(play(tmp_path / "run", "model=random", *keys))
+    (experiment,) = report.experiments
+    for table in (experiment.seats, experiment.decisions):
+        table["expected_cooperation"] = (table["game"] % 2).astype(float)
+    assert subjects(findings.section(report)) == ["The mean of cooperation is 0.500 when told no name."]
+
+
 def test_a_round_is_not_called_a_total(runs):
     files = effects.rounds_section(report_on(runs["commons"])).files
     assert "catch,catch,mean" in files["effects_by_round.csv"]

@@ -8,7 +8,7 @@ import pandas as pd
 from pgg_local.analysis import claims
 from pgg_local.analysis.contrasts import BASELINE, NAME, many_names
 from pgg_local.analysis.effects import bounds, headline, is_known
-from pgg_local.analysis.games import ALL, DISPOSITIONS, MEAN, disposition_name, in_order
+from pgg_local.analysis.games import ALL, DISPOSITIONS, MEAN, disposition_name, in_order, mean_over_orders
 from pgg_local.analysis.intervals import ALPHA
 from pgg_local.analysis.verdicts import Reading
 from pgg_local.reporting import words
@@ -101,7 +101,10 @@ def _nothing_compared(experiment: Experiment) -> Finding:
         return Finding(f"People contribute {decisions['contribution'].mean():.2f} points on average.", "")
     if experiment.main["n_undefined"].any() or decisions[outcome.name].isna().all():
         return Finding(f"Too few games have a value of {outcome.about},", "so it is not compared.")
-    means = expected_by_game(decisions, outcome, []).groupby("condition", observed=True).mean()
+    if experiment.is_exact(outcome.name):
+        means = mean_over_orders(experiment.seats, outcome.name, ["condition"])
+    else:
+        means = expected_by_game(decisions, outcome, []).groupby("condition", observed=True).mean()
     played = words.listed(f"{terms.number(means[name])} {words.when(name)}" for name in in_order(means.index))
     why = f"that takes finished games under {BASELINE} and another condition, or under a pair listed in contrasts."
     subject = f"The mean {'' if terms.is_contribution else 'of '}{outcome.about} is {played}."
