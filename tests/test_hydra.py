@@ -85,6 +85,12 @@ def test_a_games_keys_take_interpolations_and_casts():
     assert (config.game.players, config.game.multiplier, config.pairings[0]) == (3, 2, "CCC")
 
 
+def test_a_seats_keys_count_when_the_number_of_players_comes_as_text(monkeypatch):
+    monkeypatch.setenv("PLAYERS", "3")
+    config = compose(["model=random", "game.players=${oc.env:PLAYERS}", "seats.1.display_name=Bob"])
+    assert [seat.display_name == "Bob" for seat in config.seats] == [False, True, False]
+
+
 def test_only_the_keys_of_hydra_that_are_used_must_resolve():
     unset = "${oc.env:NO_SUCH_PLACE}"
     keys = ["hydra/launcher=joblib", f"hydra.launcher.temp_folder={unset}", f"hydra.sweep.dir={unset}"]

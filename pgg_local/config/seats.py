@@ -67,9 +67,12 @@ def pop_seats(tree: Tree, config_dir: Path | None, change: Callable[[Tree, Tree]
             raise UserError("seats must list 2 to 32 players, as in seats=[smollm2,matcher,matcher].")
         seats = [_listed_seat(f"seats.{number}", entry, config_dir) for number, entry in enumerate(listed)]
     elif len(seats) == 2:
-        if not changes or tree["game"]["players"] not in range(2, 33):  # The schema refuses such a number.
+        if not changes:
             return [_model(role, seat) for role, seat in zip(SEAT_KEYS, seats, strict=True)]
-        seats += [seats[1]] * (int(tree["game"]["players"]) - 2)
+        players = str(tree["game"]["players"]).removesuffix(".0")  # It is not checked yet, and may be text.
+        if not players.isdecimal() or not 2 <= int(players) <= 32:
+            raise UserError(f"game.players={players}: it must be a whole number from 2 to 32.")
+        seats += [seats[1]] * (int(players) - 2)
     unknown = changes.keys() - {"all", *map(str, range(len(seats)))}
     if unknown:
         raise UserError(f"there is no seat {min(unknown)}. Seats count from 0 to {len(seats) - 1}.")
