@@ -6,11 +6,13 @@ import re
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
 from pgg_local.config.model import Model, Steering
 from pgg_local.reporting import beliefs, build
+from pgg_local.reporting.blocks import Figure, Table
 from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
 from pgg_local.store.probes import read_probes
@@ -111,6 +113,19 @@ def test_exact_answers_in_several_wordings_have_the_interval_of_those(cli, no_pa
     (effect,) = reported("questions.csv").query("baseline == 'no_name'").itertuples()
     effects = [2, 1, 1, 1, 1, 1]
     assert (effect.ci_low, effect.ci_high) == pytest.approx(stats.ttest_1samp(effects, 0).confidence_interval())
+
+
+def test_a_curve_names_its_word_and_answers_below_float32_tell_of_rounding(cli, played, plant):
+    question = "questions: {offer: {text: 'Is {{ n }} fair?', options: [fair, unfair], for: {n: [1, 2]}}}"
+    Path("mine.yaml").write_text(question, encoding="utf-8")
+    plant()
+    cli.ok("probe", "run", "--ask", "mine.yaml")
+    stored = pq.read_table("run/probes.parquet")
+    rounded = stored.set_column(stored.column_names.index("dtype"), "dtype", [["bfloat16"] * len(stored)])
+    pq.write_table(rounded, "run/probes.parquet")
+    blocks = {type(block): block for block in beliefs.section(gather([open_folder(Path("run"))])).blocks}
+    assert blocks[Figure].figure.get_supylabel() == "Chance that offer is fair"
+    assert "Rounding can cause effects of about 0.01" in blocks[Table].caption
 
 
 def test_a_question_follows_the_history_as_one_more_turn(cli, played, plant):
