@@ -76,3 +76,15 @@ def test_the_tables_name_each_condition_and_call_no_other_interval_widened(tmp_p
     ((cells, effects),) = baseline_section(gather(open_together(runs), baseline="base")).folds.values()
     assert sorted(cells.frame["Condition"]) == ["told its own name", "told no name"]
     assert not effects.frame["95% interval"].str.contains("widened").any()
+
+
+def test_the_finding_says_which_difference_is_largest_and_which_games_are_paired(tmp_path):
+    keys = ["game.rounds=2", "pairings=NN"]
+    runs = [
+        play_shifted(tmp_path / "base", "Fan", "0", *keys, "games=30"),
+        play_shifted(tmp_path / "tuned", "Fan", "2", *keys, "games=30"),
+        play_shifted(tmp_path / "pilot", "Fan", "3", *keys, "games=1", "seed=2"),
+    ]
+    text = baseline_section(gather(open_together(runs), baseline="base", estimator="plain")).blocks[0].text
+    assert text.startswith("The largest difference that is shown is +2.00 points a round")
+    assert "The games of some runs are paired by their random numbers." in text

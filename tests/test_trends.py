@@ -19,6 +19,7 @@ from pgg_local.config.model import Steering
 from pgg_local.engines.files.weights import count_parameters
 from pgg_local.reporting import comparison, figures, trends
 from pgg_local.reporting.gather import gather
+from pgg_local.reporting.words import POINTS
 from pgg_local.store.load import open_together
 from scripts import calibrate_trends
 from scripts.simulated import planted_games
@@ -74,6 +75,13 @@ def test_runs_of_other_seeds_add_their_variances():
 
 def test_a_course_that_turns_is_told_from_a_line():
     assert sweep((0, 3, 0.5))[1].turns.to_dict() == {EFFECT: True, BASELINE_MEAN: False}
+
+
+def test_a_line_is_not_called_the_steepest_beside_a_steeper_one_that_is_not_shown():
+    shown = sweep([0, 0.5, 2])[1].loc[[EFFECT]].reset_index()
+    for change, words in ((1, "the steepest fitted line, for neutral"), (9, "the fitted line, for neutral")):
+        rows = pd.concat([shown, shown.assign(pairing="SS", diff=change, p_holm=1.0)], ignore_index=True)
+        assert words in trends._sentence(POINTS, rows, "the effect")
 
 
 def test_the_calibration_sees_a_true_slope_and_a_false_one():

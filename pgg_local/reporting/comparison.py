@@ -258,10 +258,13 @@ def _baseline_finding(
 def _largest(terms: words.Terms, cells: pd.DataFrame) -> str:
     top = findings.largest(words.with_cells(cells)).iloc[0]
     where = f"{top['label']}, {top['cell']}, {words.condition(top['condition'])}; {terms.doubt(top, top['exact'])}"
-    text = f"The largest difference is {terms.signed(top['diff'])} {terms.unit} ({where})."
+    what = "difference" if abs(top["diff"]) == cells["diff"].abs().max() else "difference that is shown"
+    text = f"The largest {what} is {terms.signed(top['diff'])} {terms.unit} ({where})."
     if cells["exact"].all():
         return f"{text} The means are exact."
-    return f"{text} The games are {'paired by their random numbers' if cells['paired'].all() else 'independent'}."
+    if not cells["paired"].any():
+        return f"{text} The games are independent."
+    return f"{text} The games{'' if cells['paired'].all() else ' of some runs'} are paired by their random numbers."
 
 
 def _on_effects(effects: pd.DataFrame) -> Iterator[str]:

@@ -298,7 +298,10 @@ def _sentence(terms: words.Terms, rows: pd.DataFrame, what: str) -> str:
     doubt = "exact" if top["exact"] else f"a change of {terms.interval(top)}, with 95% confidence"
     if not claims.is_tested(largest).all():
         doubt = "one game repeats, so there is no test"
-    line = f"the steepest fitted line, for {_players(top)}," if len(rows) > 1 else "the fitted line"
+    line = "the fitted line"
+    if len(rows) > 1:
+        is_steepest = abs(top["diff"]) == rows["diff"].abs().max()
+        line = f"the {'steepest ' if is_steepest else ''}fitted line, for {_players(top)},"
     ends = f"from {number(top['start'])} to {number(top['end'])}{terms.points}"
     return f"{words.capital(what)} {_direction(rows)}: {line} goes {ends} ({doubt})."
 
