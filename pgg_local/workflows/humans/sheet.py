@@ -108,6 +108,9 @@ class Sheet:
     def is_nonzero(self, role: str) -> pd.Series:
         return self.has(role) & (self[role].str.strip("0.,") != "")
 
+    def is_zero(self, role: str) -> pd.Series:
+        return self.has(role) & ~self.is_nonzero(role)
+
     def quote(self, role: str, row: int, problem: str = "") -> str:
         """A cell as a message names it, with its `problem` unless it is blank."""
         name, cell = self[role].name, self[role][row]
