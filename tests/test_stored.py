@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.store import log, manifest
+from pgg_local.store import derived, log, manifest, tables
+from pgg_local.store.folder import open_folder
 from tests.fakes import by_text
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
@@ -182,6 +183,34 @@ def test_a_table_that_is_only_behind_is_noted(cli, run):
     assert "note: decisions.parquet lacks 12" in result.out
 
 
+def test_a_kill_between_the_two_tables_leaves_them_out_of_date(cli, monkeypatch):
+    cli.ok(*SCRIPTED, "game.stages=contribute,punish", "out=run")
+    cli.ok("resume", "run", "games=3", "--no-report")
+    write_table = tables.write_table
+
+    def write_and_die(*arguments):
+        write_table(*arguments)
+        raise InterruptedError
+
+    monkeypatch.setattr(tables, "write_table", write_and_die)
+    with pytest.raises(InterruptedError):
+        derived.write_decisions(open_folder(Path("run")))
+    assert "Out of date: decisions.parquet" in cli.ok("status", "run").out
+
+
+def test_a_table_that_was_cut_short_is_out_of_date(cli):
+    cli.ok(*SCRIPTED, "out=run")
+    os.truncate("run/decisions.parquet", 100)
+    assert "Out of date: decisions.parquet" in cli.ok("status", "run").out
+
+
+def test_a_table_is_whole_on_disk_before_it_takes_its_name(tmp_path, monkeypatch):
+    path, synced = tmp_path / "table.parquet", []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, path.exists())))
+    tables.write_table(path, tables.ACTIONS, [])
+    assert synced == [(path.stat().st_size, False)]
+
+
 @pytest.mark.parametrize(("old", "new"), [('"temperature": 1.0', '"temperature": 0.5'), ('"seed": 0', '"seed": 1')])
 def test_replay_catches_an_edited_config(cli, run, old, new):
     (run / "decisions.parquet").unlink()
@@ -214,6 +243,13 @@ def test_scripted_seats_do_not_pad_a_models_agreement(cli, plant, small_model):
     assert "Moves that agree: 12 of 12" in out
     assert "same history: 12." in out
     assert "Scripted seats" in out
+
+
+def test_rerun_compares_every_seat_of_a_population(cli, plant, small_model):
+    plant()
+    cli.ok(*small_model, "opponent=cooperator", *SMALL, "game.population=6", "out=run")
+    # 2 conditions, 2 games, 3 rounds, and the model in 3 of the 6 seats.
+    assert "Moves that agree: 36 of 36" in cli.ok("rerun", "run", "--out", "again").out
 
 
 def test_rerun_agrees_with_the_same_model_and_measures_a_change(cli, run, plant):

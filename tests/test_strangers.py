@@ -312,6 +312,10 @@ class TestPeople:
         with pytest.raises(UserError, match=message):
             imported(change(lab()))
 
+    def test_no_population_may_be_larger_than_a_game_allows(self, imported):
+        with pytest.raises(UserError, match="population s1 has 1,004 players, and may have at most 1,000"):
+            imported(lab((8, 1004), rounds=2))
+
     def test_a_model_takes_their_seats_for_beliefs_and_punishments(self, imported, tmp_path, cli):
         rows, folder = imported(lab(punish=True)), tmp_path / "people"
         assert list(rows["punishment_received"]) == list(3 * (rows["contribution"] // 10))

@@ -309,5 +309,4 @@ def _is_reported(folder: Path) -> bool:
         return False
     if manifest.exists(folder):
         return not derived.stale(RunFolder.open(folder))
-    sources = {run.name: run.source() for run in open_together([folder]) if isinstance(run, RunFolder)}
-    return files.read_json(folder / derived.RECORD).get("sources") == sources
+    return derived.recorded(folder, "sources") == derived.sources(open_together([folder]))

@@ -49,9 +49,9 @@ class ReportedRun:
     def __init__(self, folder: Folder, smallest_effect: float | None) -> None:
         self.folder, self.name = folder, folder.name
         self.played = played = folder if isinstance(folder, RunFolder) else None
-        self.of_people = not isinstance(folder, RunFolder) and folder.of_humans
-        self.smallest_effect = smallest_effect or (played.config.smallest_effect if played else None)
-        self.contrasts = {self.name: played.config.contrasts} if played and played.config.contrasts else {}
+        self.of_people = folder.of_humans
+        self.smallest_effect = smallest_effect or folder.smallest_effect
+        self.contrasts = {self.name: folder.contrasts} if folder.contrasts else {}
         requests = asked_for(played.stored) if played and played.stored else []
         self.to_a_precision = [config for config in requests if config.precision]
         #: The games that are left out, by their flag, and the others that leave a contrast as `partners` of those.

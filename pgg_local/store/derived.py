@@ -59,15 +59,19 @@ def refuse_lost_decisions(folder: Folder) -> None:
 
 
 def write_decisions(folder: Folder) -> None:
+    """Write a folder's tables. That of decisions goes last, since it alone tells whether they are up to date."""
+
     def parts() -> Iterator[pa.Table]:
         yield from folder.decision_batches()
         refuse_lost_decisions(folder)  # At the last moment, since another process may have written a fuller one.
 
-    metadata = {_SOURCE: json.dumps(folder.source())} if isinstance(folder, RunFolder) else {}
-    tables.write_table(folder.path / TABLE, folder.decision_schema.with_metadata(metadata), parts())
+    source = folder.built_from()
+    metadata = {_SOURCE: json.dumps(source)} if source else {}
     if folder.has_actions:
-        schema = tables.action_schema(folder.config) if isinstance(folder, RunFolder) else tables.ACTIONS
-        tables.write_table(folder.path / tables.ACTIONS_FILE, schema.with_metadata(metadata), folder.action_batches())
+        refuse_lost_decisions(folder)
+        schema = folder.action_schema.with_metadata(metadata)
+        tables.write_table(folder.path / tables.ACTIONS_FILE, schema, folder.action_batches())
+    tables.write_table(folder.path / TABLE, folder.decision_schema.with_metadata(metadata), parts())
 
 
 def write_report(out: Path, content: Mapping[str, bytes], folders: Sequence[Folder], options: dict[str, Any]) -> None:
@@ -83,9 +87,14 @@ def write_report(out: Path, content: Mapping[str, bytes], folders: Sequence[Fold
     for path in [*out.glob("*.csv"), *out.glob("figures/*.png"), *out.glob("figures/*.pdf")]:
         if (path.name if path.suffix == ".csv" else path.stem) in old:
             path.unlink(missing_ok=True)
-    sources = {folder.name: folder.source() for folder in folders if isinstance(folder, RunFolder)}
     hashes = {name: hashlib.sha256(content[name]).hexdigest() for name in _REPORT_FILES if name in content}
-    files.write_text(out / RECORD, files.json_text({"options": options, "sources": sources, "files": hashes}))
+    files.write_text(out / RECORD, files.json_text({"options": options, "sources": sources(folders), "files": hashes}))
+
+
+def sources(folders: Sequence[Folder]) -> dict[str, Any]:
+    """What a report on `folders` records of those that can change."""
+    by_name = {folder.name: folder.built_from() for folder in folders}
+    return {name: source for name, source in by_name.items() if source}
 
 
 def _written(out: Path) -> set[str]:
@@ -119,26 +128,30 @@ def forget_option(folder: Path, name: str) -> None:
 
 
 def table_is_behind(run: RunFolder) -> bool:
-    """Whether the table was built from something other than what the run now holds."""
+    """Whether the table is damaged, or was built from something other than what the run now holds."""
     try:
         with (run.path / TABLE).open("rb") as file:
             stored = pq.read_metadata(file)
-        metadata, source = stored.metadata or {}, run.source()
+        metadata, source = stored.metadata or {}, run.built_from()
         if _SOURCE in metadata:
             return bool(json.loads(metadata[_SOURCE]) != source)
-    except (OSError, ValueError):
+    except OSError:
         return False
+    except ValueError:
+        return True
     # The first release's table does not record its source, so its size must tell. One from pandas is not ours.
     return b"pandas" not in metadata and stored.num_rows != source["decisions"]
 
 
-def stale(run: RunFolder) -> list[str]:
-    """The derived files that are out of date, or have been changed since they were built."""
+def stale(run: Folder) -> list[str]:
+    """The derived files of a played run that are out of date, or have been changed since they were built."""
+    if not isinstance(run, RunFolder):
+        return []
     table = [TABLE] if table_is_behind(run) else []
     report = {name: (run.path / name).read_bytes() for name in _REPORT_FILES if (run.path / name).exists()}
     if run.stored and run.stored.format == 1 and (run.path / TABLE).exists() and not files.read_json(run.path / RECORD):
         return [*table, *report] if table else []  # The first release built its report with its table, and no record.
-    is_current = list(recorded(run.path, "sources").values()) == [run.source()]
+    is_current = list(recorded(run.path, "sources").values()) == [run.built_from()]
     hashes = recorded(run.path, "files") if is_current else {}
     return table + [name for name, content in report.items() if hashes.get(name) != hashlib.sha256(content).hexdigest()]
 

@@ -6,11 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+#: Puts a finished draft at its path.
+Place = Callable[[Path, Path], object]
 
 
 @contextmanager
-def replacing(path: Path, place: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
+def replacing(path: Path, place: Place = Path.replace) -> Iterator[Path]:
     """Yield a draft to write, with the same suffix, which then takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
@@ -19,6 +22,15 @@ def replacing(path: Path, place: Callable[[Path, Path], object] = Path.replace) 
         place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path, place: Place = Path.replace) -> Iterator[BinaryIO]:
+    """Yield an open draft. It is synced before it takes the place of `path`, or a power cut could leave that empty."""
+    with replacing(path, place) as draft, draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _place_if_new(draft: Path, path: Path) -> None:
@@ -36,11 +48,9 @@ def create(path: Path, text: str) -> None:
     write_text(path, text, _place_if_new)
 
 
-def write_text(path: Path, text: str, place: Callable[[Path, Path], object] = Path.replace) -> None:
-    with replacing(path, place) as draft, draft.open("wb") as file:
+def write_text(path: Path, text: str, place: Place = Path.replace) -> None:
+    with writing(path, place) as file:
         file.write(text.encode("utf-8", "surrogateescape"))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def json_text(content: Any) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -42,20 +43,44 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _Folder(ABC):
+    """What callers may ask of any folder."""
+
     path: Path
 
     @property
     def name(self) -> str:
         return run_name(self.path)
 
+    @property
+    def of_humans(self) -> bool:
+        """Whether people played its games."""
+        return False
+
+    @property
+    def contrasts(self) -> Sequence[tuple[str, str]]:
+        """The pairs of conditions that the run chose to compare, if it chose any."""
+        return ()
+
+    @property
+    def smallest_effect(self) -> float | None:
+        return None
+
+    @property
+    def action_schema(self) -> pa.Schema:
+        return tables.ACTIONS
+
+    def built_from(self) -> dict[str, Any]:
+        """What its tables and report record, so that a stale one is noticed. An import never changes, and has none."""
+        return {}
+
+    @abstractmethod
     def decision_batches(self) -> Iterator[pa.Table]:
         """The table of decisions, a part at a time."""
-        raise NotImplementedError
 
+    @abstractmethod
     def action_batches(self) -> Iterator[pa.Table]:
         """The table of all answers besides a plain contribution. There is at least one part, which may be empty."""
-        raise NotImplementedError
 
     def decisions(self) -> pa.Table:
         return pa.concat_tables(self.decision_batches())
@@ -171,8 +196,15 @@ class RunFolder(_Folder):
             return any(turn.digest != rounds[-1][stage][turn.seat].prompt for turn in turns)
         return False
 
-    def source(self) -> dict[str, Any]:
-        """All that the tables and the report are built from. They record it, so that a stale one is noticed."""
+    @property
+    def contrasts(self) -> Sequence[tuple[str, str]]:
+        return self.config.contrasts or ()
+
+    @property
+    def smallest_effect(self) -> float | None:
+        return self.config.smallest_effect
+
+    def built_from(self) -> dict[str, Any]:
         decisions = sum(map(self.journal.length, self.journal)) * self.config.game.seat_count
         sizes = {"journal": self.journal.digest(), "decisions": decisions}
         return sizes | self.config.model_dump(mode="json", include=set(ANALYSIS_KEYS))
@@ -189,20 +221,24 @@ class RunFolder(_Folder):
     def decision_schema(self) -> pa.Schema:
         return tables.decision_schema(self.config)
 
+    @property
+    def action_schema(self) -> pa.Schema:
+        return tables.action_schema(self.config)
+
     def decision_batches(self, games: Iterable[GameKey] | None = None) -> Iterator[pa.Table]:
         for message in self.journal.damage[:3]:
             log.warning("%s: %s, and is left out.", self.path, message)
-        unplanned = [key for key in self.journal if not self.is_planned(key)]
-        if unplanned:
-            raise UserError(f"{self.path} holds {unplanned[0]}, which run.json does not plan. Restore run.json.")
         rows = tables.GameRows(self.prompts).decisions
         return self._batches(rows, self.journal if games is None else games, self.decision_schema)
 
     def action_batches(self) -> Iterator[pa.Table]:
         rows = tables.GameRows(self.prompts).actions
-        return self._batches(rows, self.journal if self.has_actions else (), tables.action_schema(self.config))
+        return self._batches(rows, self.journal if self.has_actions else (), self.action_schema)
 
     def _batches(self, rows: Callable[..., Any], keys: Iterable[GameKey], schema: pa.Schema) -> Iterator[pa.Table]:
+        unplanned = [key for key in self.journal if not self.is_planned(key)]
+        if unplanned:
+            raise UserError(f"{self.path} holds {unplanned[0]}, which run.json does not plan. Restore run.json.")
         games = (tables.StoredGame(key, self.journal.rounds(key), self.length(key)) for key in sorted(keys))
         return tables.in_batches(map(rows, games), schema, tables.run_columns(self.config) | {"run": self.name})
 

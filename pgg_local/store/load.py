@@ -34,8 +34,10 @@ def runs_in(path: Path) -> list[Path]:
 def open_together(paths: Sequence[Path]) -> list[Folder]:
     """Folders that are to share a table. Different adapters of one name, such as checkpoint-4, get a name each."""
     folders = open_folders([run for path in paths for run in runs_in(path)])
-    configs = iter(with_adapters_named_apart([folder.config for folder in folders if isinstance(folder, RunFolder)]))
-    return [replace(folder, config=next(configs)) if isinstance(folder, RunFolder) else folder for folder in folders]
+    played = [folder for folder in folders if isinstance(folder, RunFolder)]
+    configs = with_adapters_named_apart([run.config for run in played])
+    renamed = {run.path: replace(run, config=config) for run, config in zip(played, configs, strict=True)}
+    return [renamed.get(folder.path, folder) for folder in folders]
 
 
 def with_model_names(table: "pd.DataFrame", folder: Folder) -> "pd.DataFrame":
@@ -53,8 +55,8 @@ def load_decisions(paths: Sequence[Path]) -> "pd.DataFrame":
     for notice in filter(None, map(derived.loss_notice, folders)):
         log.warning("%s", notice)
     for folder in folders:
-        if isinstance(folder, RunFolder) and folder.config.contrasts:
-            frame.attrs.setdefault("contrasts", {})[folder.name] = list(map(list, folder.config.contrasts))
+        if folder.contrasts:
+            frame.attrs.setdefault("contrasts", {})[folder.name] = list(map(list, folder.contrasts))
     return frame
 
 
@@ -79,14 +81,14 @@ def load_table(paths: Sequence[Path], table: str) -> "pd.DataFrame":
 def _from_file(folder: Folder, table: str) -> "pd.DataFrame":
     path = folder.path / ("effects.csv" if table == "effects" else f"{table}.parquet")
     if path.is_file():
-        if isinstance(folder, RunFolder) and path.name in derived.stale(folder):
+        if path.name in derived.stale(folder):
             log.warning("%s is out of date. `report` rebuilds it.", path)
         frame = _read_effects(path) if table == "effects" else tables.read_parquet(path).to_pandas()
         return with_model_names(frame, folder).assign(run=folder.name)
     # The games of `each_game` have no report of their own. That above them counts if it covers what the run now holds.
     above = folder.path.absolute().parent
     shared = derived.recorded(above, "sources").get(folder.name)
-    if table == "effects" and isinstance(folder, RunFolder) and shared == folder.source():
+    if table == "effects" and shared == folder.built_from():
         effects = _read_effects(above / path.name)
         return effects[effects["run"] == folder.name]
     raise UserError(f"{folder.path} has no {path.name}. Run `{_COMMANDS[table]}` on it first.")

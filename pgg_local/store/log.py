@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _SEAL = b',"hash":"%s"}'
 _SEAL_LENGTH = len(_SEAL % (b"0" * 16))
+_ANY_SEAL = re.compile(rb'"hash": ?"\w*"}')  # A last line that has one was finished, even if it was edited since.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 # A killed process loses nothing that it wrote. A machine that crashes loses what was not yet synced.
 _SYNC_SECONDS = 2.0
@@ -62,7 +63,8 @@ def read_lines(path: Path) -> Iterator[Line]:
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
             content, has_end = unseal(text), text.endswith(b"\n")
-            if content or (text.strip() and (has_end or re.search(rb'"hash": ?"\w*"}', text))):
+            is_torn = not has_end and not _ANY_SEAL.search(text)
+            if text.strip() and not is_torn:
                 yield Line(number, offset, text, content)
             if not has_end:
                 return  # Its writer may be at work, and the rest of the line must not be read as another.
@@ -74,7 +76,8 @@ class LogWriter:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = (folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.jsonl").open("xb", 0)
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.jsonl"
+        self._file = (folder / name).open("xb", buffering=0)
         self._synced = time.monotonic()
         self._failure: OSError | None = None
 

@@ -265,8 +265,8 @@ def _claim(folder: Path, stored: Config, asked: Config) -> None:
     for steering in {model.steering for model in asked.seats if model.steering}:
         copy = _vector_copy(folder, steering)
         if not copy.is_file() or file_revision(copy) != steering.revision:
-            with files.replacing(copy) as draft:
-                shutil.copyfile(steering.checked_path(), draft)
+            with files.writing(copy) as file:
+                file.write(steering.checked_path().read_bytes())
 
 
 def _request_text(config: Config, manifest: Manifest, earlier: StoredRequest | None) -> str:

@@ -361,11 +361,7 @@ def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
 
 def write_table(path: Path, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
     """Write a Parquet file, which appears whole or not at all."""
-    with (
-        files.replacing(path) as draft,
-        draft.open("wb") as file,
-        pq.ParquetWriter(file, schema, compression="zstd") as writer,
-    ):
+    with files.writing(path) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for part in parts:
             writer.write_table(part)
 

@@ -153,5 +153,7 @@ def _check_table(run: RunFolder, file: str, rebuilt: pa.Table, result: Replay) -
             )
     if unmatched:  # That is no fault if it was written before the last games were played.
         message = f"{file} lacks {len(unmatched):,} of the journal's rows; `report` rebuilds it"
-        findings = result.notes if is_behind else result.mismatches
-        findings.append(message)
+        if is_behind:
+            result.notes.append(f"{message}.")
+        else:
+            result.mismatches.append(message)

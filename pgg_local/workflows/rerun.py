@@ -94,10 +94,9 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
 def compare(first: Path, second: Path) -> Agreement:
     """The agreement of two runs, over the rounds that both hold."""
     old, new = RunFolder.open(first), RunFolder.open(second)
-    lineups = list(zip(old.config.seats, new.config.seats, strict=False))
-    asked = [seat for seat, models in enumerate(lineups) if not all(model.scripted for model in models)]
-    seats = asked or range(len(lineups))
-    agreement = Agreement(models_only=len(seats) < len(lineups), unmatched=len(set(old.journal) - set(new.journal)))
+    shared = range(min(old.config.game.seat_count, new.config.game.seat_count))
+    seats = [seat for seat in shared if not (_is_scripted(old, seat) and _is_scripted(new, seat))] or shared
+    agreement = Agreement(models_only=len(seats) < len(shared), unmatched=len(set(old.journal) - set(new.journal)))
     for key in sorted(set(old.journal) & set(new.journal)):
         rounds = zip(old.journal.rounds(key), new.journal.rounds(key), strict=False)
         stages = [(before[name], after[name]) for before, after in rounds for name in before if name in after]
@@ -105,3 +104,7 @@ def compare(first: Path, second: Path) -> Agreement:
         agreement.games += 1
         agreement.same_games += all(agreeing)
     return agreement
+
+
+def _is_scripted(run: RunFolder, seat: int) -> bool:
+    return run.config.seats[seat % run.config.game.players].scripted  # The seats repeat through a population.
