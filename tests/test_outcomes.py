@@ -227,13 +227,24 @@ def test_an_exact_run_that_compares_nothing_gives_the_mean_of_its_distributions(
     assert subject == "The mean of cooperation is 0.250 when told no name."
 
 
-def test_that_mean_weighs_each_order_of_the_words_the_same(tmp_path):
-    keys = ["game=dilemma", "pairings=NN", "games=3", "game.rounds=1", "conditions=no_name"]
-    report = report_on(play(tmp_path / "run", "model=random", *keys))
-    (experiment,) = report.experiments
-    for table in (experiment.seats, experiment.decisions):
-        table["expected_cooperation"] = (table["game"] % 2).astype(float)
-    assert subjects(findings.section(report)) == ["The mean of cooperation is 0.500 when told no name."]
+def test_every_mean_of_an_exact_run_weighs_each_order_of_the_words_the_same(tmp_path):
+    # It takes the first word when collective, and else the second. Two of its three games list "cooperate" first.
+    rule = "options.move[0 if disposition == 'C' else 1]"
+    (model := tmp_path / "orderly.yaml").write_text(json.dumps({"id": "orderly", "rules": {"move": rule}}), "utf-8")
+    # A label that varies by game keeps the games from being rounded up to a multiple of the orders.
+    keys = ["games=3", "game.rounds=1", "conditions=no_name", "labels.no_name='player {{ game }}'"]
+    folder = play(tmp_path / "run", f"model={model}", "game=dilemma", "pairings=CC,SS", *keys)
+    derived.write_decisions(open_folder(folder))
+    by_games = pgg_local.load(folder).groupby("pairing")["cooperation"].mean()
+    assert by_games.to_dict() == pytest.approx({"CC": 2 / 3, "SS": 1 / 3})
+    assert [row[-1] for row in mean_outcomes(folder)[1][1:]] == ["0.50", "0.50"]
+    assert "plays much the same when collective and when selfish" in caveats(folder)["Dispositions"]
+    (experiment,) = (report := report_on(folder)).experiments
+    collective = replace(experiment, seats=experiment.seats.query("pairing == 'CC'"))
+    collective.decisions = experiment.decisions.query("pairing == 'CC'")
+    assert subjects(findings.section(replace(report, experiments=[collective]))) == [
+        "The mean of cooperation is 0.500 when told no name."
+    ]
 
 
 def test_a_round_is_not_called_a_total(runs):

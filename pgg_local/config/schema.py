@@ -83,19 +83,19 @@ class Config(Settings):
         return any(model != self.seats[1] for model in self.seats[2:])
 
     @property
-    def exact_games(self) -> int | None:
-        """The games a cell that give the default outcome exactly: one for each order of the words.
-
-        It is None if something is sampled before that outcome, or if a label depends on the game's number.
-        """
+    def is_exact(self) -> bool:
+        """Whether nothing is sampled before the default outcome, so that the stored distributions give its mean."""
         rules = self.game.rules
         outcome = next(iter(rules.outcomes.values()))
         models = [self.seats[seat] for seat in outcome.seats if not self.seats[seat].scripted]
         writes = any(self.reasoning or model.thinks for model in models)
         has_distributions = self.decoding == "exact" and self.estimator != "plain" and not writes
-        if not (has_distributions and rules.rounds == 1 and outcome.opens_game):
-            return None
-        return None if self.labels_vary_by_game else rules.word_orders
+        return has_distributions and rules.rounds == 1 and outcome.opens_game
+
+    @property
+    def exact_games(self) -> int | None:
+        """The games a cell that an exact run needs: one for each order of the words, unless labels vary by game."""
+        return self.game.rules.word_orders if self.is_exact and not self.labels_vary_by_game else None
 
     @property
     def labels_vary_by_game(self) -> bool:

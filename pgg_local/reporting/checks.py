@@ -8,7 +8,7 @@ import pandas as pd
 from pgg_local.analysis import claims, intervals
 from pgg_local.analysis.distributions import expected
 from pgg_local.analysis.effects import beside_a_model, by_wording, headline
-from pgg_local.analysis.games import PILOT, groups, in_order, roles
+from pgg_local.analysis.games import PILOT, ROLE, groups, in_order, mean_over_orders, roles
 from pgg_local.analysis.outcomes import FINAL_POINTS, FIRST_ROUND, limits
 from pgg_local.analysis.precision import too_wide
 from pgg_local.caveats import Caveat
@@ -237,12 +237,15 @@ def _copies(experiment: Experiment) -> Iterator[Caveat]:
 
 def _dispositions(experiment: Experiment) -> Iterator[Caveat]:
     """Where a model is not shown to be more cooperative when collective. In an exact run, that takes the threshold."""
-    outcome, terms, decisions = experiment.outcome, experiment.terms, experiment.decisions
+    outcome, terms = experiment.outcome, experiment.terms
     if outcome.selfish is None or outcome.cooperative is None:
         return
     is_exact, is_reversed = experiment.is_exact(outcome.name), outcome.cooperative < outcome.selfish
     margin = claims.threshold(experiment.span, experiment.run.smallest_effect) if is_exact else 0
-    games = expected_by_game(decisions, outcome, ["model", "disposition"]).reset_index()
+    if is_exact:
+        games = mean_over_orders(experiment.seats, outcome.name, [*ROLE, "condition"]).reset_index(name="value")
+    else:
+        games = expected_by_game(experiment.decisions, outcome, ["model", "disposition"]).reset_index()
     if outcome.over_rounds == "sum":  # Among cooperators, a selfish player may well reach the larger total.
         games = games.loc[[len(set(letters)) == 1 for letters in games["pairing"]]]
     for keys, rows in groups(games, ["model"]):

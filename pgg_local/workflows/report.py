@@ -73,7 +73,7 @@ def mean_outcomes(path: Path) -> tuple[str, list[list[str]]]:
     """The title and the rows of a table of a run's default outcome in its finished games.
 
     It has a row for each wording, pairing and model, and a column for each condition. Seats that are told different
-    things get a row each.
+    things get a row each. In an exact run each order of the words weighs the same, as it does in the report.
     """
     import pandas as pd
 
@@ -92,7 +92,9 @@ def mean_outcomes(path: Path) -> tuple[str, list[list[str]]]:
         frame, cell = frame.assign(role=roles(frame).map(words.ordinal)), [*cell, "role"]
     games, names = gather.expected_by_game(frame, outcome, cell).reset_index(), many_names(frame["condition"].unique())
     condition = games["condition"].mask(games["condition"].isin(names), f"{len(names)} other names")
-    means = games.groupby([*cell, condition])["value"].mean().map("{:.2f}".format).unstack(fill_value="")
+    order = games["game"].astype("int64") % (config.game.rules.word_orders if config.is_exact else 1)
+    by_order = games.groupby([*cell, condition, order])["value"].mean()
+    means = by_order.groupby([*cell, "condition"]).mean().map("{:.2f}".format).unstack(fill_value="")
     conditions = in_order(means.columns)
     source = ", from the stored distribution of each decision" if config.decoding == "exact" else ""
     return f"Mean {outcome.about}{source}", [
