@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from pgg_local.analysis.between_runs import RunPair
-from pgg_local.reporting.comparison import baseline_section
-from pgg_local.reporting.gather import gather
+from pgg_local.reporting.comparison import baseline_section, section
+from pgg_local.reporting.gather import FAILED, gather
 from pgg_local.store.load import open_together
 from scripts.simulated import planted_games
 from tests import planted
@@ -88,3 +88,20 @@ def test_the_finding_says_which_difference_is_largest_and_which_games_are_paired
     text = baseline_section(gather(open_together(runs), baseline="base", estimator="plain")).blocks[0].text
     assert text.startswith("The largest difference that is shown is +2.00 points a round")
     assert "The games of some runs are paired by their random numbers." in text
+
+
+def test_the_overview_blames_flagged_games_only_for_what_rests_on_them(tmp_path):
+    keys = ["game.rounds=1", "pairings=NN", "games=2", "estimator=plain"]
+    studies = {"Ann": 1, "Bob": 1, "Cy": 2, "Di": 2}
+    runs = [play_shifted(tmp_path / name, name, "2", *keys, f"study={study}") for name, study in studies.items()]
+    report = gather(open_together(runs))
+    ann, bob, cy, di = report.ordered
+    # The shifts of Study 2 are shown in their own runs, but not after the correction over all four.
+    for experiment, p in ((ann, 0.001), (bob, 0.001), (cy, 0.04), (di, 0.04)):
+        experiment.main[["p", "p_holm"]] = p
+    ann.without[FAILED] = (1, ann.main.assign(p_holm=1.0))
+    cy.without[FAILED] = (1, cy.main)
+    finding = section(report).blocks[0]
+    assert finding.subject.startswith("In every model of Study 1, when the other players are called")
+    assert "No shift is shown for Cy (Study 2, pilot) and Di (Study 2, pilot)." in finding.text
+    assert "For Ann (Study 1, pilot) this rests on games that the checks flag." in finding.text

@@ -1,4 +1,4 @@
-"""The sections on several runs: side by side, never pooled, and each tested against a baseline."""
+"""The sections on several runs: side by side, never merged, and each tested against a baseline."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -24,6 +24,7 @@ from pgg_local.reporting.gather import Experiment, Report
 
 _MOST_PATTERNS = 4
 _FAMILY = "over all of these runs"
+_LINE = ["experiment", "model"]
 
 
 @blocks.for_the_report("Side by side")
@@ -36,7 +37,7 @@ def section(report: Report) -> Iterator[Content]:
     table = pd.DataFrame(map(_settings, report.ordered))
     same = [key for key in ("game", *SETTINGS) if table[key].nunique(dropna=False) == 1]
     shared = ", ".join(f"{key} {value}" for key, value in table.loc[0, same].dropna().items())
-    caption = f"Nothing is pooled across rows. All have {shared}." if shared else "Nothing is pooled across rows."
+    caption = f"The rows share no games. All have {shared}." if shared else "The rows share no games."
     yield Folded("Table: what was played", [Table(table.drop(columns=same).rename(columns=words.capital), caption)])
 
 
@@ -69,13 +70,13 @@ def _overview(report: Report) -> Iterator[Content]:
     is_alike = rows["pairing"].map(short_pairing).str.len() == 1
     if is_alike.any():
         rows = rows[is_alike].assign(title="all " + rows["letter"].map(disposition_name))
-    by_model = rows.assign(p_holm=_as_one_family(rows)).groupby(["experiment", "model"], sort=False)
-    lines = [_line(report, line) for _, line in by_model]
-    rows = pd.concat(lines)
+    rows = pd.concat([_line(report, line) for _, line in rows.groupby(_LINE, sort=False)])
+    # This comes after `_line`, which compares with effects that have only their own run's correction.
+    rows["p_holm"] = _as_one_family(rows)
     start = words.opener(condition, baseline)
     if (condition, baseline) == (NAME, BASELINE):
         start = "when the other players are called by the model's own name"
-    subject, sentences = _patterns(lines, start, _one_model(report.experiments))
+    subject, sentences = _patterns(rows, start, _one_model(report.experiments))
     if is_alike.any() and not is_alike.all():
         sentences.append("This counts the games in which all players have one disposition.")
     yield Finding(words.capital(subject), " ".join(sentences), priority=Priority.SIDE_BY_SIDE)
@@ -105,9 +106,10 @@ def _line(report: Report, rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(name=name, line=lines, flagged=flagged, imported=not experiment.run.played)
 
 
-def _patterns(lines: Sequence[pd.DataFrame], start: str, model: str) -> tuple[str, list[str]]:
+def _patterns(rows: pd.DataFrame, start: str, model: str) -> tuple[str, list[str]]:
     """The commonest pattern, and sentences on the others, each with the models that show it."""
-    rows, terms = pd.concat(lines), words.terms(lines[0])
+    lines = [line for _, line in rows.groupby(_LINE, sort=False)]
+    terms = words.terms(rows)
     names: dict[str, list[str]] = {}
     for line in lines:
         names.setdefault(findings.pattern(line), []).append(line["name"].iloc[0])
