@@ -231,6 +231,24 @@ def test_a_stop_changes_no_stored_text():
     assert stopped == config(*keys).templates
 
 
+@pytest.mark.parametrize(
+    ("condition", "is_stated"),
+    [
+        ("round > 2", True),
+        ("round > rounds", False),
+        ("pool > 3 and endowment > 0", True),
+        ("pool > 3 and endowment > 99", False),
+        ("endowment > 99 and pool > 3", False),
+        ("endowment > 99 or pool > 3", True),
+    ],
+)
+def test_the_feedback_rule_is_stated_unless_the_parameters_rule_it_out(condition, is_stated):
+    write("peek.yaml", "{defaults: [public_goods], stages: {contribute: {reveal: {contribution: " + condition + "}}}}")
+    stopped = config("game=peek.yaml", "game.stop_after=2").templates
+    assert bool(stopped["pool"].feedback) == is_stated
+    assert stopped == config("game=peek.yaml").templates
+
+
 def test_a_seat_that_was_not_shown_the_round_still_knows_it():
     edit_gift("outcomes:", "  rest: {who: role == 1, show: [round], result: 'Round {{ round }} ends.'}\noutcomes:")
     assert "Round 2 ends." in sent("game=gift.yaml")

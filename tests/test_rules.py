@@ -93,7 +93,15 @@ def test_an_outcome_that_some_legal_answer_leaves_undefined_has_no_value_by_answ
 
 
 @pytest.mark.parametrize(
-    ("who", "seats"), [("role > 0 and sum(all.x) > 3", {1, 2}), ("role > 0 or sum(all.x) > 3", {0, 1, 2})]
+    ("who", "seats"),
+    [
+        ("role > 0 and sum(all.x) > 3", {1, 2}),
+        ("sum(all.x) > 3 and role > 0", {1, 2}),
+        ("role > 0 or sum(all.x) > 3", {0, 1, 2}),
+        ("x > 0 and x < 3", {0, 1, 2}),
+        ("not (x > 0 and role > 0)", {0, 1, 2}),
+        ("x > 0 and 1 / role > 0", {0, 1, 2}),
+    ],
 )
 def test_a_seat_may_be_asked_unless_the_parameters_rule_that_out(who, seats):
     checked = rules("{round: [pick, b], stages: {pick: {ask: {x: {to: 4}}}, b: {who: " + who + ", ask: {y: {to: 1}}}}}")

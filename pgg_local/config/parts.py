@@ -100,13 +100,10 @@ def _needed(game: GameSettings, name: str, wording: Wording) -> set[str]:
 
 
 def _reveals_contributions(rules: Rules) -> bool:
-    """Whether the players must be told that contributions are shown. They must if that depends on what is played."""
+    """Whether the players must be told that contributions are shown. They must unless the parameters rule that out."""
     stage = rules.stages.get("contribute")
     condition = stage.reveal.get("contribution") if stage else None
-    if not condition:
-        return False
-    depends_on_play = not condition.names <= rules.constant_names
-    return depends_on_play or bool(rules.seats_where("stages.contribute.reveal.contribution", condition))
+    return condition is not None and rules.may_hold("stages.contribute.reveal.contribution", condition)
 
 
 def _complete(config: Config, name: str, wording: Wording) -> Wording:

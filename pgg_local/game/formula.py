@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -129,7 +130,7 @@ class Formula:
             raise FormulaError("each side of `and` and `or` needs a test of its own, as in `role == 0 or role == 1`")
         left, right = self._compile(node.left), self._compile(node.right)
         if isinstance(node, nodes.And):
-            return lambda scope: truth(left(scope)) and right(scope)
+            return partial(_both, left, right)
         return lambda scope: truth(left(scope)) or right(scope)
 
     def _note_compared(self, sides: Sequence[nodes.Node]) -> None:
@@ -147,6 +148,18 @@ def _dotted(node: nodes.Node) -> str:
     if isinstance(node, nodes.Getattr):
         return f"{_dotted(node.node)}.{node.attr}"
     raise FormulaError("a dot may follow only a name, as in all.contribution")
+
+
+def _both(left: Callable[[Scope], Any], right: Callable[[Scope], Any], scope: Scope) -> Any:
+    """`left and right`. Before play, a false `right` settles it even where `left` has no value yet."""
+    try:
+        first = truth(left(scope))
+    except KeyError:
+        with suppress(KeyError, ZeroDivisionError, FormulaError):
+            if scope.before_play and not truth(right(scope)):
+                return False
+        raise
+    return first and right(scope)
 
 
 def _read_group(group: str, name: str, scope: Scope) -> Any:

@@ -129,6 +129,10 @@ class Rules:
         """The seats for which a condition may hold in some round that is played."""
         return {scope.seat for scope in self._where(key, condition, self.rounds)}
 
+    def may_hold(self, key: str, condition: Formula) -> bool:
+        """Whether a condition may hold in the game as the players know it, even if play stops before then."""
+        return bool(self._where(key, condition, self.definition.rounds))
+
     def outcome_by_answer(
         self, name: str, round: int, seat: int, field: str, legal: Sequence[Any]
     ) -> list[Number] | None:
@@ -193,7 +197,7 @@ class Rules:
     def _where(self, key: str, condition: Formula, rounds: int) -> list[Scope]:
         """Each seat in each of the first `rounds`, unless the parameters show that a condition fails for it."""
 
-        def may_hold(scope: Scope) -> bool:
+        def is_possible(scope: Scope) -> bool:
             try:
                 return bool(truth(condition(scope)))
             except MissingValueError:  # It depends on what is played.
@@ -201,7 +205,7 @@ class Rules:
             except FormulaError as error:
                 raise self.error(key, scope, error) from None
 
-        return [scope for group in self._before_play[:rounds] for scope in group if may_hold(scope)]
+        return [scope for group in self._before_play[:rounds] for scope in group if is_possible(scope)]
 
     def _describe(self, name: str, rule: OutcomeRule) -> Outcome:
         """An outcome over all the seats and rounds that it covers, where its bounds may differ."""
