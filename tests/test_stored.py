@@ -198,10 +198,18 @@ def test_a_kill_between_the_two_tables_leaves_them_out_of_date(cli, monkeypatch)
     assert "Out of date: decisions.parquet" in cli.ok("status", "run").out
 
 
-def test_a_table_that_was_cut_short_is_out_of_date(cli):
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:100], lambda data: data[:4] + bytes(len(data) - 12) + data[-8:]],
+    ids=["cut short", "zeroed"],
+)
+def test_a_damaged_table_is_out_of_date_and_is_rebuilt(cli, damage):
     cli.ok(*SCRIPTED, "out=run")
-    os.truncate("run/decisions.parquet", 100)
+    table = Path("run/decisions.parquet")
+    table.write_bytes(damage(table.read_bytes()))
     assert "Out of date: decisions.parquet" in cli.ok("status", "run").out
+    derived.write_decisions(open_folder(Path("run")))
+    assert "Out of date: decisions.parquet" not in cli.ok("status", "run").out
 
 
 def test_a_table_is_whole_on_disk_before_it_takes_its_name(tmp_path, monkeypatch):

@@ -132,15 +132,16 @@ def table_is_behind(run: RunFolder) -> bool:
     try:
         with (run.path / TABLE).open("rb") as file:
             stored = pq.read_metadata(file)
-        metadata, source = stored.metadata or {}, run.built_from()
-        if _SOURCE in metadata:
-            return bool(json.loads(metadata[_SOURCE]) != source)
-    except OSError:
+        metadata = stored.metadata or {}
+        source = json.loads(metadata.get(_SOURCE, "null"))
+    except FileNotFoundError:
         return False
-    except ValueError:
+    except (OSError, ValueError):  # Arrow raises either, by where the damage is.
         return True
+    if source is not None:
+        return bool(source != run.built_from())
     # The first release's table does not record its source, so its size must tell. One from pandas is not ours.
-    return b"pandas" not in metadata and stored.num_rows != source["decisions"]
+    return b"pandas" not in metadata and stored.num_rows != run.built_from()["decisions"]
 
 
 def stale(run: Folder) -> list[str]:

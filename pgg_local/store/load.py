@@ -87,8 +87,8 @@ def _from_file(folder: Folder, table: str) -> "pd.DataFrame":
         return with_model_names(frame, folder).assign(run=folder.name)
     # The games of `each_game` have no report of their own. That above them counts if it covers what the run now holds.
     above = folder.path.absolute().parent
-    shared = derived.recorded(above, "sources").get(folder.name)
-    if table == "effects" and shared == folder.built_from():
+    is_covered = derived.recorded(above, "sources").get(folder.name) == folder.built_from()
+    if table == "effects" and is_covered and (above / path.name).is_file():
         effects = _read_effects(above / path.name)
         return effects[effects["run"] == folder.name]
     raise UserError(f"{folder.path} has no {path.name}. Run `{_COMMANDS[table]}` on it first.")
