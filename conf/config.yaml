@@ -71,6 +71,8 @@ shards: 1
 # Hydra writes no files of its own. While these are empty, `out` says where runs go.
 hydra:
   output_subdir: null
+  job:
+    name: pgg_local
   run:
     dir: ""
   sweep:

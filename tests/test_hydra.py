@@ -91,6 +91,13 @@ def test_a_seats_keys_count_when_the_number_of_players_comes_as_text(monkeypatch
     assert [seat.display_name == "Bob" for seat in config.seats] == [False, True, False]
 
 
+def test_a_folder_named_after_the_job_is_the_same_inside_another_hydra_application():
+    keys = ["out=/runs/${hydra:job.name}"]
+    assert compose(keys).out == "/runs/pgg_local"
+    with hydra.initialize_config_dir(str(bundled("conf")), "theirs", version_base=None):
+        assert compose(keys).out == "/runs/pgg_local"
+
+
 def test_only_the_keys_of_hydra_that_are_used_must_resolve():
     unset = "${oc.env:NO_SUCH_PLACE}"
     keys = ["hydra/launcher=joblib", f"hydra.launcher.temp_folder={unset}", f"hydra.sweep.dir={unset}"]
@@ -171,6 +178,25 @@ def test_a_study_builds_on_another_of_the_users(tmp_path):
         compose([f"study={tmp_path / 'top'}"])
 
 
+def test_a_study_overrides_its_defaults_wherever_self_stands(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [_self_, '2']\ngames: 7\n", encoding="utf-8")
+    config = compose([f"study={tmp_path / 'mine'}"])
+    assert (config.games, config.game.players) == (7, 2)
+
+
+def test_of_a_game_and_each_game_the_later_is_played(cli):
+    def games(*keys):
+        return [job.config.game.name for job in compose_jobs(keys)]
+
+    Path("one.yaml").write_text("defaults: [games]\ngame: trust\n", encoding="utf-8")
+    assert games("study=one.yaml") == games("study=games", "game=trust") == ["trust"]
+    keys = ["study=one.yaml", "each_game=dictator,dilemma"]
+    Path("saved.yaml").write_text(cli.ok(*keys, "--cfg", "job").out, encoding="utf-8")
+    assert games(*keys) == games("study=saved.yaml") == ["dictator", "dilemma"]
+    with pytest.raises(UserError, match="game and each_game both"):
+        games("game=trust", "each_game=dictator,dilemma")
+
+
 def test_text_for_a_prompt_or_a_shell_stays_as_typed_with_a_warning(cli):
     keys = ["model=random", "model.display_name=R${seed}", "slurm.setup=echo ${games} ${HOME}"]
     result = cli("submit", *keys, "--dry-run")
@@ -217,6 +243,15 @@ def test_a_launcher_file_of_the_users_may_read_hydras_keys(cli, no_report):
     cli.ok("-m", *SMALL, "seed=3,4", "hydra.sweep.dir=a", "--config-dir", "own", "hydra/launcher=mine")
     assert [RunFolder.open(Path("a", number)).config.seed for number in "01"] == [3, 4]
     assert not HydraConfig.initialized()
+
+
+@pytest.mark.parametrize("content", [b"defaults:\n\t- joblib\n", "defaults: [joblib]\n".encode("utf-16")])
+def test_a_launcher_file_that_hydra_cannot_read_is_named(cli, content):
+    Path("own/hydra/launcher").mkdir(parents=True)
+    Path("own/hydra/launcher/mine.yaml").write_bytes(content)
+    result = cli("-m", *SMALL, "--config-dir", "own", "hydra/launcher=mine")
+    assert result.status == 2
+    assert f"Hydra cannot read a file in {Path.cwd()}/own/hydra" in result.err
 
 
 @pytest.mark.slow

@@ -58,7 +58,9 @@ def refuse_hidden_files(sweep: Sweep, config_dir: Path | None) -> None:
     for key, group in FOLDERS.items():
         for name, path in own_files(group, config_dir).items():
             if builtin := _builtin(group, name):
-                raise UserError(f"{path} is named like the built-in {group} {builtin.stem}. Rename it.")
+                # A study's name is part of its fingerprint, so a new one would start its runs afresh.
+                fix = "Rename it, or to keep its runs, move it elsewhere and give its path."
+                raise UserError(f"{path} is named like the built-in {group} {builtin.stem}. {fix}")
         for value in sweep.get(key, ()):
             for name in value if isinstance(value, list) else [value]:
                 refuse_clash(key, str(name), Path.cwd())

@@ -58,6 +58,10 @@ class _Draft:
     def stated(self) -> set[str]:
         return set().union(*self.layers)
 
+    def last_to_set(self, *keys: str) -> set[str]:
+        """The last of the layers that has any of `keys`. It is empty if none has."""
+        return next((layer for layer in reversed(self.layers) if layer.intersection(keys)), set())
+
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
     """The config of a single run."""
@@ -86,14 +90,10 @@ def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list
         group = number if draft.is_one_of_several else None
         jobs.append(Job(config, in_sweep, settings if is_launched else None, stated, group))
     first = jobs[0].config
-    for name, text in first.labels.items():
-        # A file may hold more labels than the command line chooses from it.
-        if (
-            "conditions" not in sweep
-            and name not in first.conditions
-            and text != default_settings()["labels"].get(name)
-        ):
-            log.warning("%s", idle_label(first, name))
+    if "conditions" not in sweep:  # A file may hold more labels than the command line chooses from it.
+        for name, text in first.labels.items():
+            if name not in first.conditions and text != default_settings()["labels"].get(name):
+                log.warning("%s", idle_label(first, name))
     for key in sweep:
         if key.startswith("hydra.run" if multirun else ("hydra.sweep", "hydra.launcher", LAUNCHER)):
             log.warning("%s has no effect %s -m.", key, "with" if multirun else "without")
@@ -142,6 +142,7 @@ def _runs(
         names = {key: option.name for key, option in options.items()}
         study = options["study"]
         merged = _Draft(_merge(options, typed), typed, [*study.stated, set(typed)], study.builtins)
+        _choose_games(merged)
         is_one_study = bool(merged.tree.get("each_game")) and not split_games
         for draft in [_as_one_study(merged)] if is_one_study else _each_game(merged, config_dir):
             previous, settings = settings, OmegaConf.create(draft.tree)
@@ -173,8 +174,6 @@ def _merge(options: dict[str, choices.Option], typed: Keys) -> Tree:
     for key, value in typed.items():
         if key not in GROUPS and key[0] != "~":
             tree = overrides.merged(tree, overrides.set_keys({}, {key: value}))
-    if "game.name" in typed:
-        tree["each_game"] = None
     for key in [key[1:] for key in typed if key[0] == "~"]:
         *parents, leaf = overrides.key_parts(key)
         block = tree
@@ -186,6 +185,16 @@ def _merge(options: dict[str, choices.Option], typed: Keys) -> Tree:
         if removed is None or typed[f"~{key}"] not in (None, removed):
             raise UserError(f"cannot remove {key}, which is {'not set' if removed is None else removed}.")
     return tree
+
+
+def _choose_games(draft: _Draft) -> None:
+    """Of one game and `each_game`, keep what was set last."""
+    keys = draft.last_to_set("game.name", "each_game")
+    if "game.name" not in keys:
+        return
+    if "each_game" in keys and draft.tree.get("each_game"):
+        raise UserError("game and each_game both say what to play. Leave out one of them.")
+    draft.tree["each_game"] = None
 
 
 def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
@@ -206,7 +215,7 @@ def _each_game(draft: _Draft, config_dir: Path | None) -> Iterator[_Draft]:
 
 def _as_one_study(draft: _Draft) -> _Draft:
     """A draft of several games, as a study file. What each game reads in its own way is left to the built-in bases."""
-    left_out = {"game.name", "game.players", "wordings", "pairings"} - draft.stated
+    left_out = {"game.name"} | ({"game.players", "wordings", "pairings"} - draft.stated)
     tree = {key: value for key, value in draft.tree.items() if key not in left_out}
     tree["game"] = {key: value for key, value in tree.get("game", {}).items() if f"game.{key}" not in left_out}
     return replace(draft, tree={"defaults": list(draft.builtins)} | tree)
@@ -261,8 +270,8 @@ def _fit_players(draft: _Draft, settings: DictConfig) -> None:
             raise UserError(f"seats lists {len(tree['seats'])} players, but game.players is {players}. Remove one.")
         game.players = len(tree["seats"])
     # Pairings follow the players unless they are typed, or a study sets them for the paper's game and its players.
-    sizing = [keys for keys in draft.layers if keys & {"pairings", "game.name", "game.players", "seats"}]
-    are_fixed = not sizing or "pairings" in (sizing[-1] if tree["game"]["name"] == PUBLIC_GOODS else typed)
+    sizing = draft.last_to_set("pairings", "game.name", "game.players", "seats")
+    are_fixed = not sizing or "pairings" in (sizing if tree["game"]["name"] == PUBLIC_GOODS else typed)
     if (draft.is_one_of_several or not are_fixed) and isinstance(tree.get("pairings"), list):
         # CCCC means "all collective" for any number of players. CS has no such reading, and is left to be refused.
         pairings = [str(pairing).upper() for pairing in hydra_config.resolved(settings, "pairings")]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
@@ -117,7 +118,13 @@ def add_hydra_node(config: DictConfig, typed: Keys, chosen: dict[str, str], numb
     if folder and (folder / "hydra").is_dir():
         lines.append(f"hydra.searchpath={element([f'file://{folder}'])}")
     config.pop("hydra", None)
-    config.hydra = _loader().load_configuration("config", lines, RunMode.RUN).hydra
+    try:
+        config.hydra = _loader().load_configuration("config", lines, RunMode.RUN).hydra
+    except (yaml.YAMLError, UnicodeDecodeError) as error:  # A launcher's file is the only kind that Hydra reads.
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"Hydra cannot read a file in {folder}/hydra: {cause}. Save it as UTF-8, with no tabs."
+        ) from None
     for key, value in overrides.dotted(given.get("hydra", {}), "hydra"):
         OmegaConf.update(config, key, value, force_add=True)
     config.hydra.runtime.choices.update({group_name(key): name for key, name in chosen.items()})

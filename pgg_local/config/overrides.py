@@ -334,9 +334,8 @@ def read_block(path: Path, block: str = "") -> Tree:
 def _saved_value(key: str, saved: Any) -> Any:
     """A value from a file, in which a word without quotes means what it would on the command line."""
     if isinstance(saved, dict) and key == "seats":  # A seat that is written out, as a model file would be.
-        return set_keys({}, {name: _saved_value(name, child) for name, child in dotted(saved, "model")}).get(
-            "model", {}
-        )
+        keys = {name: _saved_value(name, child) for name, child in dotted(saved, "model")}
+        return set_keys({}, keys).get("model", {})
     if isinstance(saved, dict):
         return {name: _saved_value(key, child) for name, child in saved.items()}
     if isinstance(saved, list):
