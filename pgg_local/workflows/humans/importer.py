@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +41,8 @@ _STRANGER_COLUMNS = (*_DECISION_COLUMNS, "role", "group", "belief")
 _OF_PEOPLE: Record = {"wording": "lab", "decoding": HUMAN, "model": PEOPLE, "estimator": "plain"}
 _OF_PEOPLE |= dict.fromkeys(("scripted", "truncated", "failed", "forced_close"), False)
 _TURN = ["study", "game", "round", "seat"]
+# The stages that a lab's game may have. In one that it lacks, no seat has an answer.
+_STAGES = ("believe", "contribute", "pay_belief", "punish")
 # The data of the published experiments settle neither of these.
 _OPEN_RULES = ("punish.capped", "feedback")
 # Stata's floats, and files that keep six significant digits, are off by less than this.
@@ -55,26 +59,35 @@ class LabGame(NamedTuple):
     def matching(self, round: int) -> list[list[int]]:
         return self.groups[round - 1]
 
+    def add_round(self, moves: Sequence[Record]) -> None:
+        """Add each seat's row of decisions, which also has the `points` that it put on each target."""
+        members = defaultdict(list)
+        for seat, move in enumerate(moves):
+            members[move.get("group") or 0].append(seat)
+        groups = [members[number] for number in sorted(members)]
+        played = {stage: [NOT_ASKED] * len(moves) for stage in _STAGES}
+        for group in groups:
+            for seat in group:
+                move, points = moves[seat], moves[seat]["points"]
+                aimed = [(place, other) for place, other in enumerate(places(group, seat)) if other in points]
+                played["punish"][seat] = Decision(tuple(Choice(points[other], target=place) for place, other in aimed))
+                played["contribute"][seat] = Decision((Choice(move["contribution"]),))
+                if move.get("belief") is not None:
+                    played["believe"][seat] = Decision((Choice(move["belief"]),))
+        self.rounds.append(played)
+        self.groups.append(groups)
 
-def lab_games(moves: list[Any], points: list[Any]) -> dict[tuple[str, int], LabGame]:
+
+def lab_games(moves: list[Any], punishments: list[Any]) -> dict[tuple[str, int], LabGame]:
     """By study and number, the games in the rows of a table of decisions and of one of punishments."""
-    value = {tuple(row[name] for name in (*_TURN, "target")): row["value"] for row in points}
-    rounds = defaultdict(list)
-    for move in sorted(moves, key=lambda move: (move["round"], move["seat"])):
-        rounds[move["study"], move["game"], move["round"]].append(move)
-    games = {(study, game): LabGame([], []) for study, game, _ in rounds}
-    for (study, game, round), seats in rounds.items():
-        numbers = [move.get("group") or 0 for move in seats]
-        groups = [[seat for seat, own in enumerate(numbers) if own == number] for number in range(max(numbers) + 1)]
-        played: dict[str, list[Decision]] = defaultdict(list, pay_belief=[NOT_ASKED] * len(seats))
-        for seat, move in enumerate(seats):
-            aimed = [value.get((study, game, round, seat, other)) for other in places(groups[numbers[seat]], seat)]
-            choices = [Choice(given, target=place) for place, given in enumerate(aimed) if given is not None]
-            played["punish"].append(Decision(tuple(choices)))
-            played["contribute"].append(Decision((Choice(move["contribution"]),)))
-            played["believe"].append(NOT_ASKED if move.get("belief") is None else Decision((Choice(move["belief"]),)))
-        games[study, game].rounds.append(played)
-        games[study, game].groups.append(groups)
+    turn_of = itemgetter(*_TURN)
+    points: dict[object, dict[int, int]] = defaultdict(dict)
+    for row in punishments:
+        points[turn_of(row)][row["target"]] = row["value"]
+    games: dict[tuple[str, int], LabGame] = {}
+    for (study, number, _), seats in groupby(sorted(moves, key=turn_of), itemgetter("study", "game", "round")):
+        game = games.setdefault((study, number), LabGame([], []))
+        game.add_round([move | {"points": points[turn_of(move)]} for move in seats])
     return games
 
 
@@ -117,21 +130,35 @@ def import_humans(
         studies = rules.studies(rows)
         decisions, actions = _settle(studies, rows, points)
         rules_used = [rules.describe(name, study["game"]) for name, study in studies.items()]
-        notes = [*_columns_used(sheet), *sheet.notes, *rules_used, _check_payoffs(sheet, rows, decisions, rules_used)]
-    people = rows.drop_duplicates(["title", "seat"]).sort_values(["strangers", "punishes", "game", "seat"])
-    people = people.assign(group=people["name"], city=people["city"].astype(object).where(people["city"] != "", None))
-    people = people[["study", "game", "seat", "group", "player", "city"]]
-    digest = hashlib.sha256(json.dumps([studies, people.values.tolist(), decisions, actions], sort_keys=True).encode())
-    source = {"kind": HUMANS, **_description(path, sheet, studies), "sha256": digest.hexdigest(), "studies": studies}
-    source |= {"games": rows["title"].nunique(), "decisions": len(decisions), "notes": notes}
+        payoffs_checked = _check_payoffs(sheet, rows, decisions, rules_used)
+    people = _participants(rows)
+    content = json.dumps([studies, people.values.tolist(), decisions, actions], sort_keys=True)
+    source = {
+        "kind": HUMANS,
+        **_description(path, sheet, studies),
+        "sha256": hashlib.sha256(content.encode()).hexdigest(),
+        "studies": studies,
+        "games": rows["title"].nunique(),
+        "decisions": len(decisions),
+        "notes": [*_columns_used(sheet), *sheet.notes, *rules_used, payoffs_checked],
+    }
     other = next(out.glob("[!.]*"), None)
     if other and not manifest.exists(out):
         raise UserError(f"{out} holds {other.name} but is not a run folder. Choose a new or empty --out.")
     folder = ImportedFolder(out, source)
-    parquet = {tables.IMPORTED_DECISIONS: pa.Table.from_pylist(decisions, folder.decision_schema)}
-    parquet[tables.IMPORTED_ACTIONS] = pa.Table.from_pylist(actions, tables.ACTIONS)
+    parquet = {
+        tables.IMPORTED_DECISIONS: pa.Table.from_pylist(decisions, folder.decision_schema),
+        tables.IMPORTED_ACTIONS: pa.Table.from_pylist(actions, folder.action_schema),
+    }
     folder.write(parquet, {"participants.csv": csv(people)})
     return source
+
+
+def _participants(rows: pd.DataFrame) -> pd.DataFrame:
+    """The file's own ids for each game and seat."""
+    people = rows.drop_duplicates(["title", "seat"]).sort_values(["strangers", "punishes", "game", "seat"])
+    city = people["city"].astype(object).where(people["city"] != "", None)
+    return people.assign(group=people["name"], city=city)[["study", "game", "seat", "group", "player", "city"]]
 
 
 def _columns_used(sheet: Sheet) -> Iterator[str]:
@@ -177,27 +204,29 @@ def _description(path: Path, sheet: Sheet, studies: Mapping[str, Record]) -> Rec
         credit, title = published().credit, "The human games of Herrmann, Thöni and Gächter"
     elif sheet.is_fischbacher:
         credit, title = published().strangers.credit, "The human games of Fischbacher and Gächter"
-    sentences = [f"We reanalysed games that people played, from {credit}."]
-    for name, study in studies.items():
-        game, games, sizes = study["game"], study["games"], sorted(set(study.get("populations", ())))
-        who = f"{name.replace('_', ' ').capitalize()}, {counted(games, 'fixed group')} of {game['players']}"
-        if sizes:
-            who = f"In groups of {game['players']} that changed between rounds, {counted(games, 'population')}"
-            who += f" of {listed(map(str, sizes), 'or')}"
-        sentences.append(f"{who} played {game['rounds']} rounds of {game['endowment']} points")
-        sentences.append(f"with a multiplier of {game['multiplier']:g}.")
-        if sizes:
-            sentences.append("A whole population counts as one game.")
-        if "believe" in game["stages"]:
-            sentences.append("Each player also guessed the others' mean contribution. Any pay for that is left out.")
-        if "punish" in game["stages"]:
-            cap = ", and we took it that a target lost at most that round's gain" if game["punish.capped"] else ""
-            sentences.append(
-                f"A player could put up to {game['punish.most']} points on each other player. A point cost its sender "
-                f"{game['punish.cost']:g} and its target {game['punish.impact']:g}{cap}."
-            )
-    methods = " ".join([*sentences, "We computed the gains from the moves."])
+    played = " ".join(sentence for name, study in studies.items() for sentence in _how_played(name, study))
+    methods = f"We reanalysed games that people played, from {credit}. {played} We computed the gains from the moves."
     return {"title": title, "credit": credit, "methods": methods, "public": sheet.is_dryad or sheet.is_fischbacher}
+
+
+def _how_played(name: str, study: Record) -> Iterator[str]:
+    """The sentences of the methods on one study."""
+    game, games = study["game"], study["games"]
+    rules = f"{game['rounds']} rounds of {game['endowment']} points with a multiplier of {game['multiplier']:g}"
+    if "populations" in study:
+        sizes = listed(map(str, sorted(set(study["populations"]))), "or")
+        who = f"{counted(games, 'population')} of {sizes}"
+        yield f"In groups of {game['players']} that changed between rounds, {who} played {rules}."
+        yield "A whole population counts as one game."
+    else:
+        who = f"{counted(games, 'fixed group')} of {game['players']}"
+        yield f"{name.replace('_', ' ').capitalize()}, {who} played {rules}."
+    if "believe" in game["stages"]:
+        yield "Each player also guessed the others' mean contribution. Any pay for that is left out."
+    if "punish" in game["stages"]:
+        cap = ", and we took it that a target lost at most that round's gain" if game["punish.capped"] else ""
+        yield f"A player could put up to {game['punish.most']} points on each other player."
+        yield f"A point cost its sender {game['punish.cost']:g} and its target {game['punish.impact']:g}{cap}."
 
 
 class _LabRules:
@@ -284,7 +313,7 @@ def _check_payoffs(sheet: Sheet, rows: pd.DataFrame, decisions: list[Record], ru
     ours, tolerance = rows.join(settled, on=_TURN).loc[payoffs.index, ["gain", "total"]], _tolerance(payoffs)
     is_wrong = ours.sub(payoffs, axis=0).abs() > tolerance + 1e-9
     wrong = ours["gain"][is_wrong["gain"]]
-    if is_wrong.any().all():
+    if len(wrong) and is_wrong["total"].any():
         raise UserError(
             f"{sheet.quote('payoff', wrong.index[0])}, where these rules give {wrong.iloc[0]:g}, and {len(wrong):,} of "
             f"{len(ours):,} rows differ. {' '.join(rules)} Give the lab's rules as options (see --help). If "

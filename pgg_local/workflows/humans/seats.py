@@ -47,8 +47,10 @@ class _PersonTurn(NamedTuple):
     def key(self, model: str) -> str:
         """The same for all turns that put the same thing to `model`, so that they are asked once."""
         # Stored answers are found by this text, so it keeps the form that it has always had.
-        *first, last = [f"Number(name={f.key!r}, values={f.values}, target={f.target})" for f in self.turn.fields]
-        before = ", ".join(f"({field}, {value})" for field, value in zip(first, self.answers.values(), strict=False))
+        *earlier, last = [
+            f"Number(name={field.key!r}, values={field.values}, target={field.target})" for field in self.turn.fields
+        ]
+        before = ", ".join(f"({field}, {value})" for field, value in zip(earlier, self.answers.values(), strict=False))
         seed = self.seed if self.config.seats[0].thinks else None
         return key_of(model, self.turn.digest, f"[{before}]", last, self.config.temperature, seed)
 
@@ -98,10 +100,16 @@ def probe_humans(folder: ImportedFolder, keys: Sequence[str], most: int | None) 
             for turn, answer in zip(turns, _answers(study, plan, turns, engines, results), strict=True):
                 rows += [{"study": study, "model": plan.seats[0].name} | row for row in turn.rows(answer)]
     model, config = plan.seats[0], plan.config
-    settings: dict[str, Any] = {"display_name": model.display_name, "revision": model.revision}
-    settings |= {"scripted": model.scripted, "wording": config.wordings[0]}
-    settings |= {"temperature": config.temperature, "thinks": model.thinks}
-    write_predictions(folder, key_of([treatment(plan.config) for plan in plans.values()])[:12], rows, settings)
+    predictor = key_of([treatment(plan.config) for plan in plans.values()])[:12]
+    settings = {
+        "display_name": model.display_name,
+        "revision": model.revision,
+        "scripted": model.scripted,
+        "wording": config.wordings[0],
+        "temperature": config.temperature,
+        "thinks": model.thinks,
+    }
+    write_predictions(folder, predictor, rows, settings)
 
 
 def _turns(prompts: Prompts, number: int, played: LabGame) -> Iterator[_PersonTurn]:
@@ -131,7 +139,8 @@ def _answers(
     counts = f"{len(pending):,} of {len(set(keys)):,}"
     log.info("Games %s: %s distinct turns are left to ask.", study.replace("_", " "), counts)
     if pending:
-        (model,), first = engines.models([plan.specs[0]], plan.config.engine, plan.config.sampler), turns[0].turn
+        (model,) = engines.models([plan.specs[0]], plan.config.engine, plan.config.sampler)
+        first = turns[0].turn
         caveats = caveats_of(model, Prompt(first.messages, replies.opening(None)), first.fields[0].values)
         ask(model, pending, _answer, results, "turns", [*plan.caveats, *caveats])
     return [results.answers[key] for key in keys]
@@ -140,7 +149,8 @@ def _answers(
 async def _answer(model: LanguageModel, person: _PersonTurn) -> Answer:
     """The distribution of each field, after the person's own answers to those before it."""
     config, turn, answers = person
-    thought, scoring = await think(model, config.seats[0], Prompt(turn.messages), person.seed), []
+    thought = await think(model, config.seats[0], Prompt(turn.messages), person.seed)
+    scoring = []
     for place, field in enumerate(turn.fields):
         opening = replies.opening(None, field.key, dict(itertools.islice(answers.items(), place)))
         prompt = Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ",", thought.text or "")
