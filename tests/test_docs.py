@@ -48,5 +48,8 @@ def test_the_docs_name_every_key_column_and_command():
     pages = ("reference.md", "stages.md", "models.md", "cluster.md")
     text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in pages)
     named = set(re.findall(r"`([\w.-]+)", text))
+    assert "](../conf/slurm/default.yaml)" in text
+    slurm_file = (ROOT / "conf/slurm/default.yaml").read_text(encoding="utf-8")
+    named |= {f"slurm.{key}" for key in re.findall(r"^(\w+):", slurm_file, re.MULTILINE)}
     keys = {key for key in KEYS if not key.startswith("opponent.") and not any(k.startswith(f"{key}.") for k in KEYS)}
     assert {*keys, *DECISIONS.names, *COMMANDS} - named == set()

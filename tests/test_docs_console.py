@@ -51,6 +51,18 @@ EARLIER_COMMANDS = {
     "docs/humans.md": "import-humans lab.csv --out runs/lab --endowment 10",
     "docs/judge.md": "+study=1 model=smollm2 reasoning_tokens=4 out=runs/study1",
 }
+#: Each script that the pages name in their text, with the arguments that make it quick.
+SCRIPTS = {
+    "calibrate": "--simulations=2",
+    "calibrate_adjusted": "--simulations=2",
+    "calibrate_games": "dictator --simulations=2",
+    "calibrate_sentences": "--runs=1",
+    "calibrate_strangers": "--runs=1",
+    "calibrate_trends": "--runs=1",
+    "calibrate_verdicts": "--runs=1",
+    "overhead": "model=small.yaml game.rounds=1 --games 1",
+    "simulated_gpu": "model=small.yaml games=1 game.rounds=1 pairings=NN",
+}
 
 
 def commands(page):
@@ -136,6 +148,25 @@ def test_no_other_command_goes_untested():
     for test in RUN_ELSEWHERE.values():
         file, name = test.split("::")
         assert f"def {name}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")
+
+
+def test_each_script_of_the_measurements_is_run():
+    text = PAGES["docs/measurements.md"].read_text(encoding="utf-8")
+    named = {path.stem for path in (ROOT / "scripts").glob("*.py") if re.search(rf"[`/.]{path.stem}[`. ]", text)}
+    # test_faults.py runs the first, and `test_the_benchmark` the second.
+    assert named == {"faults", "benchmark", *SCRIPTS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_scripts_run(in_small, monkeypatch, script):
+    """They need only print their figures. With so few simulations, a calibration may well miss its bounds."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    command = [sys.executable, "-m", f"scripts.{script}", *SCRIPTS[script].split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode in ((0, 1) if script.startswith("calibrate") else (0,)), done.stderr
+    assert "Traceback" not in done.stderr
+    assert re.search(r"\d", done.stdout)
 
 
 def write_script(path, body):

@@ -3,7 +3,15 @@
 A round's surprise is what happened minus what its distributions expected, so it has mean 0 given the past. Subtracting
 any multiple of it leaves the estimate unbiased, as long as the multiple comes from other games. The paper's game has a
 form of its own, which knows of the pool and has its own floor. The general form, at the end, serves every other game.
-docs/statistics.md has the formulas.
+
+In the paper's game, let E be the endowment, T the rounds, and x a contribution over E. A round's features f are the
+means of x and x(1 - x), for the row's seats and for the others, and max(0, 1 - |4s - j|) for j = 1, 2, 3, where s is
+the pool over its largest value. With m their expectation and w from `_weights`, cross-fitted in five folds, an
+outcome Y becomes Y - (E / T) sum over t of w_t . (f_t - m_t). If a kind of rare event should cause a variance V in n
+pairs that hold k of them, its floor is sqrt(V / (1 + 4k)) / n, and the largest such floor counts.
+
+In the general form, x is an answer's place in its range, and the surprises are those of x and 2x(1 - x). Each pair is
+adjusted by a regression on `Surprises.controls` in the other pairs. Lots and a seat's other answers count as noise.
 """
 
 from dataclasses import dataclass

@@ -250,7 +250,7 @@ def comparisons(
         asked = stored if stored and stored.is_asked(run.keys["run"]) else None
         taken = set(run.seats["wording"].unique()) & ({ALL, MEAN} if asked else {ALL})
         if taken and run.seats["wording"].nunique() > 1:
-            raise UserError(f"A wording is called {min(taken)!r}, which is the name of the pooled rows. Rename it.")
+            raise UserError(f"A wording is called {min(taken)!r}, which is the name of the wordings' mean. Rename it.")
         has_means = means in run.seats and run.seats[means].notna().any()
         units = run.units([name, means] if has_means else [name])
         if name in SANCTIONS and not run.of_game_file:

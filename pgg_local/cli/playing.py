@@ -160,7 +160,7 @@ def submit(args: Args) -> None:
     """Play on a SLURM cluster: an array with a task for each shard, and a report job after it.
 
     The runs of a sweep that load the same models share one array, and one load.
-    Submit again to play only what is missing. docs/cluster.md has the slurm.* keys.
+    Submit again to play only what is missing. conf/slurm/default.yaml explains the slurm.* keys.
 
     examples:
       pgg-local submit +study=3 model=qwen3-8b shards=8 slurm.partition=gpu slurm.account=lab

@@ -279,7 +279,7 @@ def import_humans(args: Args) -> None:
     FILE is HerrmannThoeniGaechterDATA.csv from doi:10.5061/dryad.87301, figae_beliefs&contributions.dta from
     doi:10.1257/aer.100.1.541, oTree's per-app export, or a table of your own with the columns group, round, player and
     contribution. Its groups may change between rounds. It may also have session, city, belief, target, punishment,
-    position, endowment, multiplier, mpcr and payoff. The options give the rules that the file does not.
+    id_in_group, endowment, multiplier, mpcr and payoff. The options give the rules that the file does not.
     """
     from pgg_local.workflows.humans.importer import import_humans
     from pgg_local.workflows.report import refresh_report

@@ -85,7 +85,7 @@ def _read_wordings(tree: Tree, of_game: dict[str, Wording] | None, config_dir: P
             if is_file_game or wording != parts.builtin_wording(name):
                 files[name] = wording
         if name in ("all", "all_played"):
-            raise UserError(f"`{name}` is what the tables call the wordings pooled. Rename the wording {entry}.")
+            raise UserError(f"`{name}` is what the tables call the mean over wordings. Rename the wording {entry}.")
         tree["wordings"].append(name)
         tree["templates"][name] = wording
     tree["wording_files"] = {name: files[name] for name in files if is_file_game or name in tree["wordings"]}

@@ -1,5 +1,6 @@
 """Append-only logs of JSON lines. Each line ends with a hash of its own bytes, so that any change to it shows.
 
+That `hash` is the first 16 hex digits of the SHA-256 of the line's text up to `,"hash"`.
 A log is a folder. Every process that writes to it has a file of its own, so writers need no lock.
 """
 

@@ -44,7 +44,9 @@ _PROBES_OF_GAME_FILES = pa.unify_schemas(
         schema(stage="text", field="text", target="int", options="texts", measure="text", width="float"),
     ]
 )
-# The columns that a table has only if some of its probes do.
+# The columns that a table has only if some of its probes do. A question's name is in `item`, and its variables are JSON
+# in `given`. `lowest` is its measure's least value, `exact` says that nothing was sampled before it, and `role` is set
+# where seats are asked apart.
 _OF_SOME_PROBES = pa.unify_schemas(
     [
         schema(target="int", options="texts", measure="text", width="float", lowest="float"),
