@@ -54,12 +54,10 @@ EARLIER_COMMANDS = {
 #: Each script that the pages name in their text, with the arguments that make it quick.
 SCRIPTS = {
     "calibrate": "--simulations=2",
-    "calibrate_adjusted": "--simulations=2",
+    "calibrate_adjusted": "run",
     "calibrate_games": "dictator --simulations=2",
-    "calibrate_sentences": "--runs=1",
     "calibrate_strangers": "--runs=1",
     "calibrate_trends": "--runs=1",
-    "calibrate_verdicts": "--runs=1",
     "overhead": "model=small.yaml game.rounds=1 --games 1",
     "simulated_gpu": "model=small.yaml games=1 game.rounds=1 pairings=NN",
 }
@@ -153,14 +151,16 @@ def test_no_other_command_goes_untested():
 def test_each_script_of_the_measurements_is_run():
     text = PAGES["docs/measurements.md"].read_text(encoding="utf-8")
     named = {path.stem for path in (ROOT / "scripts").glob("*.py") if re.search(rf"[`/.]{path.stem}[`. ]", text)}
-    # test_faults.py runs the first, and `test_the_benchmark` the second.
-    assert named == {"faults", "benchmark", *SCRIPTS}
+    # test_sentences.py and test_names.py run each case of the first two, and the others have tests named after them.
+    assert named == {"calibrate_sentences", "calibrate_verdicts", "faults", "benchmark", *SCRIPTS}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_the_scripts_run(in_small, monkeypatch, script):
+def test_the_scripts_run(cli, in_small, no_report, monkeypatch, script):
     """They need only print their figures. With so few simulations, a calibration may well miss its bounds."""
+    if SCRIPTS[script] == "run":
+        cli.ok(*in_small("+study=3 model=smollm2 out=run"), "games=10")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     command = [sys.executable, "-m", f"scripts.{script}", *SCRIPTS[script].split()]
     done = subprocess.run(command, capture_output=True, text=True)
