@@ -38,10 +38,15 @@ class _Sampled(Enum):
     TEXT = auto()
 
 
+def _marked_exact(rows: pd.DataFrame) -> pd.Series:
+    """Which probes follow no draw. A table has the column only if some do."""
+    return rows.reindex(columns=["exact"])["exact"].eq(True)
+
+
 def _sampled(rows: pd.DataFrame) -> _Sampled:
     if rows["text"].notna().any():
         return _Sampled.TEXT
-    return _Sampled.NOTHING if "exact" in rows and rows["exact"].eq(True).all() else _Sampled.HISTORIES
+    return _Sampled.NOTHING if _marked_exact(rows).all() else _Sampled.HISTORIES
 
 
 def is_exact(estimates: pd.DataFrame) -> pd.Series:
@@ -59,21 +64,27 @@ def over_games(means: Values, bound: float, sampled: bool) -> Estimate:
     return replace(intervals.paired(means, bound if sampled or few_differ else 0), bound=bound)
 
 
+def _in_one_wording(means: Sequence[float], bound: float, sampled: _Sampled) -> Estimate:
+    if sampled is _Sampled.NOTHING:
+        return intervals.exact(fmean(means), bound)
+    return over_games(np.array(means), bound, sampled is _Sampled.TEXT)
+
+
 def _estimates(
     rows: pd.DataFrame, by: Sequence[str], bound: float, sampled: _Sampled, each_wording: bool = False, p: bool = False
 ) -> pd.DataFrame:
-    """For each group, the mean of `expected` over games, pooled over wordings as the effects are."""
-    cells: dict[tuple[Any, ...], dict[str, list[float]]] = {}
+    """For each group, the mean of `expected` over games, pooled over wordings as the effects are.
+
+    With `each_wording`, the wordings keep their own rows before the pooled one. With `p`, the table has that column.
+    """
     games = rows.groupby([*by, *_GAME])["expected"].mean()
-    table = []
+    # By group and wording, the mean of each game.
+    cells: dict[tuple[Any, ...], dict[str, list[float]]] = {}
     for (*keys, wording, _, _), mean in zip(games.index, games, strict=True):
         cells.setdefault(tuple(keys), {}).setdefault(wording, []).append(mean)
+    table = []
     for cell, wordings in cells.items():
-        if sampled is _Sampled.NOTHING:
-            estimates = {wording: intervals.exact(fmean(means), bound) for wording, means in wordings.items()}
-        else:
-            has_text = sampled is _Sampled.TEXT
-            estimates = {wording: over_games(np.array(means), bound, has_text) for wording, means in wordings.items()}
+        estimates = {wording: _in_one_wording(means, bound, sampled) for wording, means in wordings.items()}
         sizes = {wording: len(means) for wording, means in wordings.items()}
         if len(wordings) > 1:
             pooled = replace(intervals.pooled(list(estimates.values())), has_p=True)  # The wordings are a sample.
@@ -86,13 +97,16 @@ def _estimates(
 
 
 def _player(rows: pd.DataFrame) -> list[str]:
-    return ["model", "disposition", *(["seat"] if "role" in rows and rows["role"].notna().any() else [])]
+    """The columns that tell the players of some rows apart."""
+    has_roles = "role" in rows and rows["role"].notna().any()
+    return ["model", "disposition", "seat"] if has_roles else ["model", "disposition"]
 
 
-def _pairs(rows: pd.DataFrame, contrasts: Contrasts | None) -> list[tuple[str, ...]]:
+def pairs(rows: pd.DataFrame, contrasts: Contrasts | None) -> list[tuple[str, ...]]:
+    """The contrasts whose condition and baseline were both probed."""
     conditions = sorted(rows["condition"].unique())
-    pairs = dict.fromkeys(map(tuple, contrasts or default_contrasts(conditions)))
-    return [pair for pair in pairs if set(pair) <= set(conditions)]
+    wanted = dict.fromkeys(map(tuple, contrasts or default_contrasts(conditions)))
+    return [pair for pair in wanted if set(pair) <= set(conditions)]
 
 
 def _differences(rows: pd.DataFrame, contrasts: Contrasts | None, by: Sequence[str] = ()) -> list[pd.DataFrame]:
@@ -101,7 +115,7 @@ def _differences(rows: pd.DataFrame, contrasts: Contrasts | None, by: Sequence[s
     wide = rows.groupby([*dict.fromkeys([*_HISTORY, *by]), "condition"])["expected"].mean().unstack("condition")
     return [
         (wide[condition] - wide[baseline]).reset_index(name="expected").assign(condition=condition, baseline=baseline)
-        for condition, baseline in _pairs(rows, contrasts)
+        for condition, baseline in pairs(rows, contrasts)
     ]
 
 
@@ -137,7 +151,9 @@ def answers(rows: pd.DataFrame, contrasts: Contrasts | None) -> pd.DataFrame:
     """Means and contrasts for each measure and variant of one question. The orders of its words are averaged."""
     by = ["measure", "given", *(["after"] if rows["after"].notna().all() else [])]
     lowest, highest = rows["lowest"].min(), (rows["lowest"] + rows["width"]).max()
-    return _by_label(rows, by, lowest, highest - lowest, contrasts)
+    # A question may be asked both before the only round, where it is exact, and after it.
+    parts = [part for _, part in rows.groupby(~_marked_exact(rows))]
+    return pd.concat([_by_label(part, by, lowest, highest - lowest, contrasts) for part in parts], ignore_index=True)
 
 
 def given(rows: pd.DataFrame, variable: str) -> pd.Series:
@@ -211,27 +227,34 @@ def mediation(rows: pd.DataFrame, contrasts: Contrasts | None) -> pd.DataFrame:
     and "mean" is the mean of those two. Only the mean rows that `routes` reads have a `p_holm`.
     """
     wide = rows.set_index([*_HISTORY, "given", "item", "condition"])["expected"].unstack(["item", "condition"])
-    chances, moves, placebos = wide["belief"], wide["move"], wide["placebo"]
-    width, tables = rows.loc[rows["item"] == "move", "width"].max(), []
-    for condition, baseline in _pairs(rows, contrasts):
-        # By effect and by what is held, the term that each belief adds on each history.
-        terms = {("total", "mean"): chances[condition] * moves[condition] - chances[baseline] * moves[baseline]}
-        for held, label in (("baseline", baseline), ("condition", condition)):
-            terms["direct", held] = chances[label] * (moves[condition] - moves[baseline])
-            terms["indirect", held] = (chances[condition] - chances[baseline]) * moves[label]
-            terms["placebo", held] = (chances[condition] - chances[baseline]) * placebos[label]
-            terms[_NET, held] = terms["indirect", held] - terms["placebo", held]
-        for effect in ("direct", "indirect", "placebo", _NET):
-            terms[effect, "mean"] = (terms[effect, "baseline"] + terms[effect, "condition"]) / 2
-        for (effect, held), values in terms.items():
+    width = rows.loc[rows["item"] == "move", "width"].max()
+    player, sampled = _player(rows), _sampled(rows)
+    tables = []
+    for condition, baseline in pairs(rows, contrasts):
+        for (effect, held), terms in _terms(wide, condition, baseline).items():
             keys = {"condition": condition, "baseline": baseline, "effect": effect, "held": held}
-            histories = values.groupby(_HISTORY).sum().reset_index(name="expected").assign(**keys)
+            histories = terms.groupby(_HISTORY).sum().reset_index(name="expected").assign(**keys)
             bound = 2 * width if effect == _NET else width
-            tables.append(_estimates(histories, [*_player(rows), *keys], bound, _sampled(rows), p=True))
+            tables.append(_estimates(histories, [*player, *keys], bound, sampled, p=True))
     if not tables:
         return pd.DataFrame()
     table = pd.concat(tables, ignore_index=True)
     return table.assign(p_holm=holm(table.query("held == 'mean' and effect != 'total'")["p"]))
+
+
+def _terms(wide: pd.DataFrame, condition: str, baseline: str) -> dict[tuple[str, str], pd.Series]:
+    """By effect and by what is held, the term that each belief adds to it on each history."""
+    chances, moves, placebos = wide["belief"], wide["move"], wide["placebo"]
+    shift = chances[condition] - chances[baseline]
+    terms = {("total", "mean"): chances[condition] * moves[condition] - chances[baseline] * moves[baseline]}
+    for held, label in (("baseline", baseline), ("condition", condition)):
+        terms["direct", held] = chances[label] * (moves[condition] - moves[baseline])
+        terms["indirect", held] = shift * moves[label]
+        terms["placebo", held] = shift * placebos[label]
+        terms[_NET, held] = terms["indirect", held] - terms["placebo", held]
+    for effect in ("direct", "indirect", "placebo", _NET):
+        terms[effect, "mean"] = (terms[effect, "baseline"] + terms[effect, "condition"]) / 2
+    return terms
 
 
 class Route(StrEnum):

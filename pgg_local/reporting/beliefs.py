@@ -78,23 +78,15 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         "placebo is the same number, given in answer to a question that has no bearing on the game. Any thought or "
         "reasoning is sampled anew, and only the number of the belief is passed on to the move."
     )
-    moves = rows[rows["item"] != "belief"].assign(number=summaries.given(rows, "belief"))
-    lowest, width = moves["lowest"].min(), moves["width"].max()
-    curves = in_words(experiment, summaries.means(moves, ["item", "number"], lowest, width))
-    curves["panel"] += curves["item"].map({"move": "\nafter a belief", "placebo": "\nafter the placebo"})
-    labels = "The number that it stated", "Expected contribution"
-    caption = f"A model that only copies a number has the same slope after the placebo. Bars are {INTERVALS}."
-    yield Figure(MEDIATION, figures.curves(curves, "number", "estimate", labels, figures.BARS), caption)
+    moves = rows[rows["item"] != "belief"]
+    width = moves["width"].max()
+    yield _after_each_number(experiment, moves)
     table = summaries.mediation(rows, experiment.contrasts)
     if table.empty:
         return
     yield Csv("mediation.csv", table, ["run"])
     table = in_words(experiment, table)
-    least = threshold(width, experiment.run.smallest_effect)
-    by_setting = table.groupby(["label", "panel"], sort=False)
-    settings = by_setting.head(1).copy()
-    settings["routes"] = pd.Series([summaries.routes(effects, least) for _, effects in by_setting], settings.index)
-    settings["shown"] = [words.listed(routes or [words.MISSING]) for routes in settings["routes"]]
+    settings = _with_routes(table, threshold(width, experiment.run.smallest_effect))
     table["effect"] = table["effect"].str.replace("_", " ")
     yield by_player(
         pd.concat([table[table["held"] == "mean"], settings.assign(effect="shown to work")]),
@@ -108,15 +100,42 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
     each_order = by_player(table[table["held"] != "mean"], ["label", "effect", "held"], caption)
     yield Folded("The same in each order", [each_order])
     for model, its_own in experiment.of_subjects(settings).groupby("model", sort=False):
-        first = its_own.iloc[0]
-        routes = its_own.loc[its_own["label"] == first["label"], "routes"]
-        counts = {route: sum(route in shown for shown in routes) for route in summaries.Route}
-        ways = [route + words.shown_in(count, len(routes)) for route, count in counts.items() if count]
-        claim = f"changes its move {words.listed(ways)}" if ways else "is not shown to change its move by either route"
-        start = words.capital(words.opener(first["condition"], first["baseline"]))
-        where = "in these prompts" if experiment.config.game.played_rounds == 1 else "after the same earlier rounds"
-        note = rounding(rows[rows["model"] == model], width) if ways else ""
-        yield Finding(_ROUTE, f"{start}, and {where}, {experiment.short(str(model))} {claim}.{note}")
+        yield _route_finding(experiment, its_own, rounding(rows[rows["model"] == model], width))
+
+
+def _after_each_number(experiment: Experiment, moves: pd.DataFrame) -> Figure:
+    """The mean move after each number, stated as a belief or as the placebo."""
+    moves = moves.assign(number=summaries.given(moves, "belief"))
+    means = summaries.means(moves, ["item", "number"], moves["lowest"].min(), moves["width"].max())
+    curves = in_words(experiment, means)
+    curves["panel"] += curves["item"].map({"move": "\nafter a belief", "placebo": "\nafter the placebo"})
+    labels = "The number that it stated", "Expected contribution"
+    caption = f"A model that only copies a number has the same slope after the placebo. Bars are {INTERVALS}."
+    return Figure(MEDIATION, figures.curves(curves, "number", "estimate", labels, figures.BARS), caption)
+
+
+def _with_routes(effects: pd.DataFrame, least: float) -> pd.DataFrame:
+    """A row for each contrast and player, with the `routes` that its effects show, and those in words as `shown`."""
+    settings = []
+    for _, of_setting in effects.groupby(["label", "panel"], sort=False):
+        routes = summaries.routes(of_setting, least)
+        shown = words.listed(routes) if routes else words.MISSING
+        settings.append(of_setting.iloc[0].to_dict() | {"routes": routes, "shown": shown})
+    return pd.DataFrame(settings)
+
+
+def _route_finding(experiment: Experiment, settings: pd.DataFrame, note_on_rounding: str) -> Finding:
+    """The routes of one model in its first contrast, each with the number of its settings that show it."""
+    first = settings.iloc[0]
+    of_each = settings.loc[settings["label"] == first["label"], "routes"]
+    counts = {route: sum(route in routes for routes in of_each) for route in summaries.Route}
+    ways = [route + words.shown_in(count, len(of_each)) for route, count in counts.items() if count]
+    claim = "is not shown to change its move by either route."
+    if ways:
+        claim = f"changes its move {words.listed(ways)}.{note_on_rounding}"
+    start = words.capital(words.opener(first["condition"], first["baseline"]))
+    where = "in these prompts" if experiment.config.game.played_rounds == 1 else "after the same earlier rounds"
+    return Finding(_ROUTE, f"{start}, and {where}, {experiment.short(first['model'])} {claim}")
 
 
 def _follow(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
@@ -185,35 +204,47 @@ def _recognition(report: Report) -> Iterator[Block]:
 def _question(experiment: Experiment, name: str, rows: pd.DataFrame) -> Iterator[Content]:
     """One of the user's questions: curves where one whole number is all that varies, and otherwise dots."""
     table = summaries.answers(rows, experiment.contrasts)
-    is_words = rows["word_order"].notna().all()
     yield Heading(f"Question: {name}")
     yield _as_asked(rows)
     yield Csv("questions.csv", table.assign(item=name)[["item", *table.columns]], ["run"])
-    # A row for each variant, in the order of the file. The user's variables stay apart from our columns.
+    variants, x_label = _variants(name, rows)
+    table = variants.merge(in_words(experiment, table))  # In the order of the variants.
+    means = table[~table["is_change"]]
+    what = "The chance of the answer" if rows["word_order"].notna().all() else "The mean answer"
+    over = ", over the other players" if rows["target"].notna().any() else ""
+    caption = f"{what}{over}, with {INTERVALS}."
+    if x_label:
+        labels = x_label, words.capital(rows["measure"].iloc[0])
+        figure = figures.curves(means.sort_values("x", kind="stable"), "x", "estimate", labels, figures.BARS)
+        yield Figure(f"question {name}", figure, caption)
+    else:
+        figure = figures.dots(means[means["line"].isin(variants["line"].head(_MOST_DRAWN))], "estimate", what)
+        cut = f" Only the first {_MOST_DRAWN} variants are drawn." if len(variants) > _MOST_DRAWN else ""
+        yield Figure(f"question {name}", figure, caption + cut)
+    caption += f" The label's effects on it are not corrected for number.{rounding(rows, rows['width'].max())}"
+    index = ["variant", "label"] if variants["line"].iloc[0] else ["label"]
+    yield by_player(table.rename(columns={"line": "variant"}), index, caption)
+
+
+def _variants(name: str, rows: pd.DataFrame) -> tuple[pd.DataFrame, str | None]:
+    """A row for each variant of a question, in the order of the file, with a `line` that describes it.
+
+    Where they differ only in one whole number, that is their `x`, and its name is returned too.
+    """
     variants = rows[["after", "given", "measure"]].dropna(axis=1).drop_duplicates(ignore_index=True)
+    # The user's variables have a frame of their own, since they may be named like our columns.
     variables = pd.DataFrame(list(map(json.loads, variants["given"])), dtype=object)
     if "after" in variants:
         variants = variants.sort_values("after", kind="stable")
         variables["Rounds played"] = variants["after"].astype(int).astype(object)
-    if is_words:
+    if rows["word_order"].notna().all():
         variables["The answer"] = variants["measure"].str.removeprefix(f"chance that {name} is ")
-    texts = [", ".join(f"{key}: {value}" for key, value in row.items()) for _, row in variables.iterrows()]
-    varying = variables.loc[:, variables.nunique() > 1]
-    is_curve = varying.shape[1] == 1 and all(isinstance(value, int) for value in varying.iloc[:, 0])
-    variants = variants.assign(line=pd.Series(texts), x=varying.iloc[:, 0] if is_curve else 0)
-    table = variants.merge(in_words(experiment, table))
-    what = "The chance of the answer" if is_words else "The mean answer"
-    caption = f"{what}{', over the other players' if rows['target'].notna().any() else ''}, with {INTERVALS}."
-    means = table[~table["is_change"]]
-    if is_curve:
-        labels = varying.columns[0], words.capital(rows["measure"].iloc[0])
-        figure = figures.curves(means.sort_values("x", kind="stable"), "x", "estimate", labels, figures.BARS)
-    else:
-        figure = figures.dots(means[means["line"].isin(variants["line"][:_MOST_DRAWN])], "estimate", what)
-    cut = f" Only the first {_MOST_DRAWN} variants are drawn." if len(texts) > _MOST_DRAWN and not is_curve else ""
-    yield Figure(f"question {name}", figure, caption + cut)
-    caption += f" The label's effects on it are not corrected for number.{rounding(rows, rows['width'].max())}"
-    yield by_player(table.rename(columns={"line": "variant"}), ["variant", "label"] if texts[0] else ["label"], caption)
+    lines = [", ".join(f"{key}: {value}" for key, value in row.items()) for _, row in variables.iterrows()]
+    variants["line"] = pd.Series(lines, variables.index)
+    varying = [column for column in variables.columns if variables[column].nunique() > 1]
+    if len(varying) == 1 and all(isinstance(value, int) for value in variables[varying[0]]):
+        return variants.assign(x=variables[varying[0]]), varying[0]
+    return variants, None
 
 
 def _as_asked(rows: pd.DataFrame) -> str:

@@ -1,6 +1,7 @@
 """The section that sets games beside those that people played, and scores a model that took people's seats."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -156,9 +157,11 @@ def _predictions(
     experiment: Experiment, folder: ImportedFolder, punished: pd.DataFrame, priority: Priority
 ) -> Iterator[Content]:
     """Each model that has taken these people's seats."""
-    moves = humans.moves_by_stage(experiment.decisions, punished, experiment.keys["endowment"])
-    stored = {}
+    endowment = int(experiment.keys["endowment"])
+    moves = humans.moves_by_stage(experiment.decisions, punished, endowment)
     cities = moves["contribute"].groupby("game")["city"].first()
+    # By the model's short name and its predictor's id, its rows in these games and its settings.
+    stored: dict[tuple[str, str], tuple[pd.DataFrame, dict[str, Any]]] = {}
     for path in prediction_files(folder):
         try:
             table, settings = read_predictions(folder, path)
@@ -168,20 +171,26 @@ def _predictions(
         rows = table.to_pandas()
         rows = rows[(rows["study"] == experiment.keys["study"]) & rows["game"].isin(cities.index)]
         if len(rows):
-            stored[rows["model"].iloc[0].rpartition("/")[2], path.stem] = rows.join(cities, on="game"), settings
+            model = rows["model"].iloc[0].rpartition("/")[2]
+            stored[model, path.stem] = rows.join(cities, on="game"), settings
+    namesakes = Counter(model for model, _ in stored)
     for (model, predictor), (rows, settings) in sorted(stored.items()):
-        name = f"{model} ({predictor})" if sum(other == model for other, _ in stored) > 1 else model
+        name = f"{model} ({predictor})" if namesakes[model] > 1 else model
         yield Heading(f"{name} in people's seats")
         yield " ".join(_method(rows, settings, len(cities), folder.source["public"]))
-        yield from _predicted(name, rows, moves, int(experiment.keys["endowment"]), priority)
-        games = rows["game"].nunique()
-        forced = rows["forced_close"].eq(True).sum()
-        if games < PILOT:
-            yield Caveat("Too few games", f"{name} took people's seats in only {games}. Treat this as a pilot.")
-        yield from low_legal_mass(rows["legal_mass"], name, "answers in people's seats")
-        if forced:
-            thoughts = f"{forced:,} of the {rows['thinking'].count():,} thoughts of {name} in people's seats"
-            yield Caveat("Forced close", f"{thoughts} were closed before it had finished. Raise model.thinking_tokens.")
+        yield from _predicted(name, rows, moves, endowment, priority)
+        yield from _doubts(name, rows)
+
+
+def _doubts(name: str, rows: pd.DataFrame) -> Iterator[Caveat]:
+    games = rows["game"].nunique()
+    if games < PILOT:
+        yield Caveat("Too few games", f"{name} took people's seats in only {games}. Treat this as a pilot.")
+    yield from low_legal_mass(rows["legal_mass"], name, "answers in people's seats")
+    forced = rows["forced_close"].eq(True).sum()
+    if forced:
+        thoughts = f"{forced:,} of the {rows['thinking'].count():,} thoughts of {name} in people's seats"
+        yield Caveat("Forced close", f"{thoughts} were closed before it had finished. Raise model.thinking_tokens.")
 
 
 def _method(rows: pd.DataFrame, settings: Mapping[str, Any], all_games: int, is_public: bool) -> Iterator[str]:
@@ -205,19 +214,13 @@ def _predicted(
 ) -> Iterator[Content]:
     """How well one model's `rows` predict the `moves` that people made in each stage."""
     keys = {key: rows[key].iloc[0] for key in ("model", "predictor")}
-    scores = []
+    scores: list[dict[str, str]] = []
     among_humans = {stage: rows[(rows["condition"] == humans.HUMAN) & (rows["stage"] == stage)] for stage in moves}
     for stage, asked in among_humans.items():
         accuracy = humans.accuracy(asked, moves[stage])
         yield Csv("predictions.csv", accuracy.assign(stage=stage, **keys), _KEYS)
         yield Finding(name, f"{_verdict(accuracy, _MOVES[stage])} {_departure(asked, stage)}", priority=priority)
-        for forecast, title in _FORECASTS.items():
-            scores.append({"Moves": f"{_MOVES[stage].capitalize()}s", "Forecast": title})
-            for _, row in accuracy[accuracy["forecast"] == forecast].iterrows():
-                rule = _RULES[row["rule"]]
-                gap = {"diff": row["diff"], "ci_low": row["diff_low"], "ci_high": row["diff_high"]}
-                scores[-1][rule] = "infinite" if math.isinf(row["mean"]) else f"{row['mean']:.2f}"
-                scores[-1][f"Model's {rule.lower()} minus this"] = words.estimate(gap)
+        scores += _scores(accuracy, stage)
     own_name = humans.own_name(rows[rows["stage"] == "punish"])
     if len(own_name):
         yield Csv("predictions_own_name.csv", own_name.assign(**keys), _KEYS)
@@ -226,6 +229,18 @@ def _predicted(
     yield Table(pd.DataFrame(scores), _SCORING)
     caption = f"What the people did, and what {name} expects to do on the same histories, with {_INTERVALS}."
     yield Figure("predictions", _figure(name, among_humans, endowment), caption, priority, name)
+
+
+def _scores(accuracy: pd.DataFrame, stage: str) -> Iterator[dict[str, str]]:
+    """The table's row for each forecast of one stage."""
+    for forecast, title in _FORECASTS.items():
+        cells = {"Moves": f"{_MOVES[stage].capitalize()}s", "Forecast": title}
+        for _, row in accuracy[accuracy["forecast"] == forecast].iterrows():
+            rule = _RULES[row["rule"]]
+            gap = {"diff": row["diff"], "ci_low": row["diff_low"], "ci_high": row["diff_high"]}
+            cells[rule] = "infinite" if math.isinf(row["mean"]) else f"{row['mean']:.2f}"
+            cells[f"Model's {rule.lower()} minus this"] = words.estimate(gap)
+        yield cells
 
 
 def _verdict(accuracy: pd.DataFrame, move: str) -> str:
@@ -244,8 +259,8 @@ def _verdict(accuracy: pd.DataFrame, move: str) -> str:
 
 def _departure(asked: pd.DataFrame, stage: str) -> str:
     gap = words.estimate(humans.over_games(asked["expected"] - asked["value"], asked), "mean", "95% interval ")
-    (people, model) = humans.answer_shares(asked)
-    (verb, past) = _VERBS[stage]
+    people, model = humans.answer_shares(asked)
+    verb, past = _VERBS[stage]
     answer = int(np.abs(model - people).argmax())
     return (
         f"It would {verb} {asked['expected'].mean():.2f} points where they {past} {asked['value'].mean():.2f}, a gap "

@@ -44,16 +44,10 @@ def section(report: Report, experiment: Experiment) -> Iterator[Content]:
     except UserError as error:  # A fault in this extra must not cost the rest of the report.
         yield Caveat("Probes left out", str(error))
         return
-    if finished != experiment.finished_games or journal not in ("", run.journal.digest()):
-        counts = f"{finished:,} were finished then, and {experiment.finished_games:,} are now"
-        again = "Run probe again, with --ask for any questions of your own. It asks only what is new"
-        yield Caveat("Old probes", f"the games have changed since they were made: {counts}. {again}.")
-    for model, answers in rows.dropna(subset="engine").groupby("model"):
-        if len(answers[["engine", "dtype"]].drop_duplicates()) > 1:
-            cause = f"{model} answered on more than one engine or dtype, whose rounding can pass for an effect"
-            yield Caveat("Mixed probes", f"{cause}. To ask again on one, delete the folder probes/ and run probe.")
-    are_apart = set(run.config.game.rules.varying_by_seat) - {"seat", "role"} or run.prompts.tells_seats_apart()
-    rows = rows.assign(role=rows["seat"] if are_apart else None)
+    yield from _doubts(experiment, rows, finished, is_other_journal=journal not in ("", run.journal.digest()))
+    # The label swap covers every seat. Those that have their own parameters or labels are reported apart.
+    has_own_parameters = set(run.config.game.rules.varying_by_seat) - {"seat", "role"}
+    rows = rows.assign(role=rows["seat"] if has_own_parameters or run.prompts.tells_seats_apart() else None)
     asked = set(rows["probe"])
     if experiment.of_game_file and SWAP in asked and CURVE not in asked:
         yield "The response curve and the questions on payoffs are only for the paper's game, and were not asked."
@@ -64,40 +58,59 @@ def section(report: Report, experiment: Experiment) -> Iterator[Content]:
         yield from _comprehension(experiment, summaries.comprehension(rows))
 
 
+def _doubts(experiment: Experiment, rows: pd.DataFrame, finished: int, is_other_journal: bool) -> Iterator[Caveat]:
+    """Whether the probes are of other games than the run now has, or come from more than one engine."""
+    if finished != experiment.finished_games or is_other_journal:
+        counts = f"{finished:,} were finished then, and {experiment.finished_games:,} are now"
+        again = "Run probe again, with --ask for any questions of your own. It asks only what is new"
+        yield Caveat("Old probes", f"the games have changed since they were made: {counts}. {again}.")
+    for model, answers in rows.dropna(subset="engine").groupby("model"):
+        if len(answers[["engine", "dtype"]].drop_duplicates()) > 1:
+            cause = f"{model} answered on more than one engine or dtype, whose rounding can pass for an effect"
+            yield Caveat("Mixed probes", f"{cause}. To ask again on one, delete the folder probes/ and run probe.")
+
+
 def _swap(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
+    """The label swap, with the stored reasoning or with new. Its measures come in the order of the game's outcomes."""
     probe = rows["probe"].iloc[0]
-    outcomes = experiment.config.game.rules.outcomes
-    is_file = experiment.of_game_file
-    if not is_file:
+    if not summaries.pairs(rows, experiment.contrasts):
+        return
+    sources = words.listed(map(words.when, in_order(rows["played_condition"])), "or")
+    yield Heading("Label swap, with new reasoning" if probe == REWRITTEN else "Label swap")
+    yield f"{_SWAPS[probe]} The histories were played {sources}."
+    if not experiment.of_game_file:
         rows = rows.assign(measure="contribution", width=experiment.keys["endowment"])
-    present = set(rows["measure"])
-    for place, measure in enumerate(name for name in dict.fromkeys([*outcomes, *rows["measure"]]) if name in present):
+    for measure in dict.fromkeys([*experiment.config.game.rules.outcomes, *rows["measure"]]):
         measured = rows[rows["measure"] == measure]
-        width = measured["width"].max()
-        about = outcomes[measure].about if measure in outcomes else f"the {measure}"
-        effects = summaries.label_swap(measured, width, experiment.contrasts, probe)
-        if effects.empty:
-            return
-        if place == 0:
-            sources = words.listed(map(words.when, in_order(rows["played_condition"])), "or")
-            yield Heading(f"Label swap{', with new reasoning' if probe == REWRITTEN else ''}")
-            yield f"{_SWAPS[probe]} The histories were played {sources}."
-        yield Csv(f"{probe}.csv", effects.assign(measure=measure) if is_file else effects, ["run"])
-        baseline = effects["baseline"].iloc[0]
-        unit = f"on {about}" if is_file else "in points"
-        rounds = summaries.label_swap(measured, width, experiment.contrasts, probe, by_round=True)
-        rounds = in_words(experiment, rounds[rounds["baseline"] == baseline])
-        labels = "Round", f"Change from that {words.when(baseline)}"
-        figure = figures.curves(rounds, "round", "estimate", labels, figures.BARS, zero=True)
-        caption = f"The direct effect of the label by round, {unit}. Bars are {INTERVALS}."
-        yield Figure(f"{probe} {measure}" if is_file else probe, figure, caption)
-        caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. They are not corrected for number."
-        caption += rounding(measured, width)
-        effects = in_words(experiment, effects)
-        yield by_player(effects.drop_duplicates(["panel", "label"], keep="last"), ["label"], caption)
-        if (effects["wording"] == ALL).any():
-            by_wording = by_player(effects[effects["wording"] != ALL], ["label", "wording"])
-            yield Folded("The same in each wording", [by_wording])
+        if len(measured):
+            yield from _swap_of_measure(experiment, probe, measure, measured)
+
+
+def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.DataFrame) -> Iterator[Content]:
+    width = rows["width"].max()
+    effects = summaries.label_swap(rows, width, experiment.contrasts, probe)
+    name, unit = probe, "in points"
+    if experiment.of_game_file:
+        outcome = experiment.config.game.rules.outcomes.get(measure)
+        name = f"{probe} {measure}"
+        unit = f"on {outcome.about}" if outcome else f"on the {measure}"
+        effects = effects.assign(measure=measure)
+    yield Csv(f"{probe}.csv", effects, ["run"])
+
+    baseline = effects["baseline"].iloc[0]
+    rounds = summaries.label_swap(rows, width, experiment.contrasts, probe, by_round=True)
+    rounds = in_words(experiment, rounds[rounds["baseline"] == baseline])
+    labels = "Round", f"Change from that {words.when(baseline)}"
+    figure = figures.curves(rounds, "round", "estimate", labels, figures.BARS, zero=True)
+    yield Figure(name, figure, f"The direct effect of the label by round, {unit}. Bars are {INTERVALS}.")
+
+    effects = in_words(experiment, effects)
+    overall = effects.drop_duplicates(["panel", "label"], keep="last")  # The pooled row, or the only wording's.
+    caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. They are not corrected for number."
+    yield by_player(overall, ["label"], caption + rounding(rows, width))
+    if (effects["wording"] == ALL).any():
+        by_wording = by_player(effects[effects["wording"] != ALL], ["label", "wording"])
+        yield Folded("The same in each wording", [by_wording])
 
 
 def rounding(rows: pd.DataFrame, width: float) -> str:
@@ -195,18 +208,26 @@ def rows_of(experiment: Experiment, *probes: str) -> pd.DataFrame:
 
 
 def in_words(experiment: Experiment, estimates: pd.DataFrame) -> pd.DataFrame:
-    """Estimates in the order for reading, with their player as `panel`, their `label` and the text that is `shown`."""
+    """Estimates in the order for reading: the means and then the changes, each by condition and by model.
+
+    They gain `is_change`, their player as `panel`, their condition or contrast as `label`, and the text `shown`.
+    """
     rows = pd.concat(estimates[estimates["model"] == model] for model in experiment.models)
-    rows = rows.assign(baseline=rows.get("baseline"), place=rows["condition"].map(in_order(rows["condition"]).index))
-    rows = rows.assign(is_change=rows["baseline"].notna()).sort_values(["is_change", "place"], kind="stable")
-    who = rows["model"].map(experiment.short) + ", " if len(experiment.models) > 1 else ""
-    seat = ", " + rows["seat"].map(words.ordinal) + " seat" if "seat" in rows else ""
+    rows["baseline"] = rows.get("baseline")
+    rows["is_change"] = rows["baseline"].notna()
+    rows["place"] = rows["condition"].map(in_order(rows["condition"]).index)
+    rows = rows.sort_values(["is_change", "place"], kind="stable")
     labels, shown = [], []
     for row, is_exact in zip(rows.to_dict("records"), summaries.is_exact(rows), strict=True):
-        condition = row["condition"]
         estimate = f"{words.signed(row['estimate'])} (exact)" if is_exact else words.estimate(row, "estimate")
-        labels.append(words.contrast(condition, row["baseline"]) if row["is_change"] else words.condition(condition))
-        shown.append(estimate if row["is_change"] else estimate.replace("+", ""))
+        if row["is_change"]:
+            labels.append(words.contrast(row["condition"], row["baseline"]))
+            shown.append(estimate)
+        else:
+            labels.append(words.condition(row["condition"]))
+            shown.append(estimate.replace("+", ""))
+    who = rows["model"].map(experiment.short) + ", " if len(experiment.models) > 1 else ""
+    seat = ", " + rows["seat"].map(words.ordinal) + " seat" if "seat" in rows else ""
     return rows.assign(panel=who + rows["disposition"].map(disposition_name) + seat, label=labels, shown=shown)
 
 

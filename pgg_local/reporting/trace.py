@@ -90,7 +90,7 @@ class _Traced:
 
     def where(self) -> Iterator[Content]:
         table = self.patching
-        first = self.patching.iloc[0]
+        first = table.iloc[0]
         about = self.terms.about
         yield Csv("trace.csv", table, ["run"])
         yield Heading("Where the name acts")
@@ -163,7 +163,7 @@ class _Traced:
     def verdict(self) -> Iterator[Content]:
         evidence = self.evidence
         terms = self.terms
-        reading = self.evidence.reading(self.threshold)
+        reading = evidence.reading(self.threshold)
         removed = (
             f"Removed, it {'narrows' if evidence.narrows >= 0 else 'widens'} the gap by "
             f"{self._size(abs(evidence.narrows))}, which ranks {words.ordinal(evidence.removal_rank - 1)}."
@@ -177,7 +177,9 @@ class _Traced:
             f"which ranks {words.ordinal(evidence.rank - 1)} of {evidence.directions} in size. "
         )
         text += _CONCLUSIONS[reading].format(removed=removed, **parts, **evidence._asdict())
-        yield from (Heading(f"Verdict: {reading}"), text, Finding(f"{TITLE}.", text, reading))
+        yield Heading(f"Verdict: {reading}")
+        yield text
+        yield Finding(f"{TITLE}.", text, reading)
 
     def sweep(self) -> Iterator[Content]:
         name, steering = self.experiment.run.name, f"{self.about['steered']}.steering"

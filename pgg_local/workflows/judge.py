@@ -5,7 +5,7 @@ Each judge keeps its scores in a folder of its own under `judgements/`, from whi
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -69,6 +69,10 @@ class Judge(NamedTuple):
     def id(self) -> str:
         return key_of(self.identity)[:8]
 
+    def register(self, folder: Path) -> None:
+        """Say whose scores a folder holds."""
+        files.create(folder / "judge.json", json.dumps(self._asdict(), indent=2) + "\n")
+
 
 def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path | None) -> None:
     """Score what is left of the first `games` games of each cell, and write judgements.parquet."""
@@ -94,26 +98,32 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
 
     reply = with_a_thought - half + questions.REPLY_TOKENS
     sizes = {text.key: len(checkpoint.chat.tokens(_prompt(templates, text.variables))) + reply for text in left}
+    _tell_of_long_texts(sizes.values(), checkpoint.context, len(wanted))
     pending = {text.key: text for text in left if sizes[text.key] <= checkpoint.context}  # None is ever cut short.
-    if len(pending) < len(left):
-        problem = (
-            f"{len(left) - len(pending):,} of {len(wanted):,} texts do not fit the judge's context of "
-            f"{checkpoint.context:,} tokens, and are not scored. Choose a judge that holds {max(sizes.values()):,}."
-        )
-        if len(left) - len(pending) == len(wanted):
-            raise UserError(problem)
-        log.warning("%s", problem)
-    register = partial(files.create, results.folder / "judge.json", json.dumps(judge._asdict(), indent=2) + "\n")
     if pending:
         require_playable([checkpoint.model], config.engine)
         with RunningEngines() as engines:
             (model,) = engines.models([EngineSpec(checkpoint, max(sizes[key] for key in pending))], config.engine)
-            register()
+            judge.register(results.folder)  # Not before, so that a model that fails to load leaves no judge behind.
             first = _prompt(templates, next(iter(pending.values())).variables)
             caveats = [*checkpoint.caveats, *caveats_of(model, first, SCALE)]
             questions.ask(model, pending, partial(_score, checkpoint.model, templates), results, "texts", caveats)
-    register()
+    judge.register(results.folder)
     _write_judgements(folder, texts)
+
+
+def _tell_of_long_texts(sizes: Collection[int], context: int, wanted: int) -> None:
+    """Warn of the texts whose `sizes` pass the judge's context, or refuse if all that are `wanted` do."""
+    too_long = sum(size > context for size in sizes)
+    if not too_long:
+        return
+    problem = (
+        f"{too_long:,} of {wanted:,} texts do not fit the judge's context of {context:,} tokens, and are not scored. "
+        f"Choose a judge that holds {max(sizes):,}."
+    )
+    if too_long == wanted:
+        raise UserError(problem)
+    log.warning("%s", problem)
 
 
 def configure(run: Folder, arguments: Sequence[str]) -> Config:
@@ -212,15 +222,18 @@ def _identify(checkpoint: Checkpoint, templates: dict[str, str], text: Text, sto
     return judge
 
 
+def _read_judge(path: Path) -> Judge:
+    """A judge.json, which must hold the judge that its folder is named after."""
+    with suppress(ValueError, TypeError):
+        judge = Judge(**json.loads(path.read_bytes()))
+        if judge.id == path.parent.name:
+            return judge
+    raise UserError(f"{path} is damaged or was edited. Restore it, or delete its folder and {NAME}.")
+
+
 def _stored_judges(folder: Path) -> list[Judge]:
-    judges = []
-    for path in sorted((folder / "judgements").glob("*/judge.json")):
-        with suppress(ValueError, TypeError):
-            judge = Judge(**json.loads(path.read_bytes()))
-            if judge.id == path.parent.name:
-                judges.append(judge)
-                continue
-        raise UserError(f"{path} is damaged or was edited. Restore it, or delete its folder and {NAME}.")
+    """The judges of a folder. Its table is about to be written anew, so it may hold the scores of no other."""
+    judges = list(map(_read_judge, sorted((folder / "judgements").glob("*/judge.json"))))
     with suppress(OSError, KeyError, pa.ArrowException):
         in_table = set(tables.read_parquet(folder / NAME, ["judge_id"])["judge_id"].to_pylist())
         lost = min(in_table - {judge.id for judge in judges}, default=None)

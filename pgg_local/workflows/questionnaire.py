@@ -29,7 +29,7 @@ from pgg_local.game.state import MOST_ANSWERS, Field
 from pgg_local.play import design, draws, replies
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Game, Round
-from pgg_local.play.prompts import Prompts
+from pgg_local.play.prompts import Prompts, SeatPrompts
 from pgg_local.play.rendering import evaluate, render, variables
 from pgg_local.workflows.plan import playing_models
 from pgg_local.workflows.questions import Legal, Probe
@@ -151,38 +151,35 @@ class Questionnaire:
 
     def probes(self, history: History, drawn: int) -> Iterator[Probe]:
         """Every question, after the rounds that it lists, or else after the `drawn` number of rounds."""
+        if history.role not in self._roles:
+            return
         for after in range(len(history.rounds) + 1):
             due = [name for name, rule in self._questions.items() if after in (rule.after or [drawn])]
-            if due and history.role in self._roles:
+            if due:
                 game = Game.after(self._prompts, history.told, history.rounds[:after])
                 for name in due:
                     yield from self._ask(name, history, game)
 
     def _ask(self, name: str, history: History, game: Game) -> Iterator[Probe]:
         """One question at this point of a game, in each of its variants, and with each of its words first."""
-        rule = self._questions[name]
-        kind = self._kinds[name]
-        role = history.role
+        rule, kind, role = self._questions[name], self._kinds[name], history.role
         after = game.round - 1
         round = min(after + 1, self._rules.rounds)
-        conversation = game.conversations[history.seat]
-        endowments: list[Any] = [constants.get("endowment") for constants in self._rules.constants(round)]
-        endowment = endowments.pop(role)
-        if kind == FOLLOW and min(endowment, max(endowments)) < 1:  # One side has nothing to give.
+        if kind == FOLLOW and not self._can_be_followed(round, role):
             return
-        known: dict[str, Any] = {**conversation.prompts.shared_values(round), "round": round}
-        if isinstance(endowment, int | Fraction):
-            known["amounts"] = amounts(endowment, self._levels)
-        legal = self._legal(name, round, role)
-        shared = history.columns(kind, round) | {"item": name, "after": after if rule.after else None}
+        conversation = game.conversations[history.seat]
+        known = self._variables(conversation.prompts, round, role)
         others = dict(zip(conversation.prompts.labels(round), known["other_players"], strict=True))
-        targets = others if rule.for_each_other else {None: None}
-        orders = range(len(legal)) if rule.options else [None]
+        legal = self._legal(name, round, role)
         # Conditions share the seed of a thought, as they do in play.
         seed = draws.derive("probe", name, self._config.seed, *history.told[1:], after, history.seat)
         thought = None if self._config.seats[role].thinks else ""
+        shared = history.columns(kind, round) | {"item": name, "after": after if rule.after else None}
+        targets = list(others) if rule.for_each_other else [None]
+        orders = range(len(legal)) if rule.options else [None]
         for given, target, order in itertools.product(self._variants(name, known), targets, orders):
-            text = self._text(name, known | given | ({} if target is None else {"other": others[target]}), legal, order)
+            of_target = {} if target is None else {"other": others[target]}
+            text = self._text(name, known | given | of_target, legal, order)
             row = shared | {"given": json.dumps(given, ensure_ascii=False), "target": target}
             row |= {"question": text, "options": list(map(str, legal)), "word_order": order}
             if kind == COPIES:
@@ -194,15 +191,31 @@ class Questionnaire:
                 measured = row | {"measure": measure, "lowest": min(by_answer), "width": width}
                 yield Probe(measured, role, messages, legal, by_answer, thought, seed=seed)
 
+    def _can_be_followed(self, round: int, role: int) -> bool:
+        """Whether both the seat and some other player have anything to give."""
+        can_give = [constants["endowment"] >= 1 for constants in self._rules.constants(round)]
+        return can_give.pop(role) and any(can_give)
+
+    def _variables(self, prompts: SeatPrompts, round: int, role: int) -> dict[str, Any]:
+        """What the text of any question sees."""
+        known = prompts.shared_values(round) | {"round": round}
+        endowment = self._rules.constants(round)[role].get("endowment")
+        if isinstance(endowment, int | Fraction):
+            known["amounts"] = amounts(endowment, self._levels)
+        return known
+
     def _is_copy(self, history: History, game: Game, target: int | None) -> int | None:
         """1 if the target is a copy, or if all others in the population are. None if the seat cannot tell it apart."""
-        weights, past = list(map(_weights, self._config.seats)), game.history[history.seat]
+        weights = list(map(_weights, self._config.seats))
         others = [seat for seat in game.seats if seat != history.seat]
         is_copy = {seat: weights[seat % len(weights)] == weights[history.role] for seat in others}
         if target is None:
             return int(all(is_copy.values()))
-        knows_each = len(game.seats) == len(weights) and past and "contribution" in past[-1].view.revealed
-        return int(is_copy[target]) if knows_each and len(set(is_copy.values())) > 1 else None
+        past = game.history[history.seat]
+        is_fixed_group = len(game.seats) == len(weights)
+        has_seen_each = bool(past) and "contribution" in past[-1].view.revealed
+        is_mixed = len(set(is_copy.values())) > 1
+        return int(is_copy[target]) if is_fixed_group and has_seen_each and is_mixed else None
 
     def _legal(self, name: str, round: int, role: int) -> Legal:
         rule, scope = self._questions[name], seated(self._rules.constants(round))[role]
@@ -309,7 +322,7 @@ def cases(rules: Rules) -> Iterator[tuple[str, Case, range]]:
 def comprehension(prompts: Prompts) -> Iterator[Probe]:
     """The questions on the payoffs and on its name, for each language model."""
     config = prompts.config
-    names = seat_names(prompts.config)
+    names = seat_names(config)
     for role, model in playing_models(config, config.seats).items():
         if names[role] not in names[:role]:
             payoffs = _payoffs(prompts, role) if isinstance(config.game, PublicGoodsSettings) else ()

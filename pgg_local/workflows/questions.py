@@ -64,12 +64,18 @@ class Probe(NamedTuple):
         opening = replies.opening(self.reasoning, self.name, self.earlier)
         return Prompt(self.messages, opening, self.closing, self.thought)
 
+    @property
+    def writes(self) -> bool:
+        """Whether its model samples any text, which takes far longer than a score."""
+        return self.method != "score" or self.thought is None
+
     def with_columns(self, **columns: Any) -> "Probe":
         return self._replace(row=self.row | columns)
 
     def key(self, model: str) -> str:
         """The same for all probes that put the same thing to `model`, so that they are asked once."""
         asked = (digest(self.messages), self.prompt.opening, repr(self.values))
+        # The usual thought and closing are left out, so that the answers that a release stored keep their keys.
         thought = [] if self.thought == "" else [self.thought]
         closing = [] if self.closing == "}" else [{"closing": self.closing}]
         return key_of(model, *asked, self.temperature, self.method, self.seed, *thought, *closing)

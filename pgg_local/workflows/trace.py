@@ -38,6 +38,7 @@ from pgg_local.store.log import key_of, short_hash
 from pgg_local.terminal import progress
 from pgg_local.workflows import probe
 from pgg_local.workflows.doctor.checks import require_playable
+from pgg_local.workflows.histories import Histories
 from pgg_local.workflows.plan import make_plan
 from pgg_local.workflows.questions import Probe
 from pgg_local.workflows.trust import refuse_code_from
@@ -110,7 +111,7 @@ class _Prompts:
     """The distinct prompts of round 1 in the games with no name. They are made anew each time, and never all held."""
 
     def __init__(self, run: RunFolder, games: int, conditions: Sequence[str]) -> None:
-        self._histories = probe.Histories(run, games)
+        self._histories = Histories(run, games)
         self._conditions = conditions
         self._models = seat_names(run.config)
         self.model = self._models[traced_seat(run.config)]
@@ -205,32 +206,37 @@ class _Passes:
         `file` gets the activations: [row, block, width], with a row for each condition of each prompt in turn.
         """
         self._tracer.forget()  # No result then depends on what was computed before.
-        rows = list[Row]()
-        at_choice = []
+        rows: list[Row] = []
         by_prompt: list[tuple[_Prompt, ByName]] = [(prompt, {}) for prompt in group]
-        for condition, (prompt, outputs) in product(group[0].probes, by_prompt):
-            logprobs, outputs[condition] = self._tracer.activations(*self._question(prompt, condition))
-            rows += self._rows(prompt, condition, logprobs, [_Change(BARE)])
+        for condition in group[0].probes:
+            for prompt, outputs in by_prompt:
+                logprobs, outputs[condition] = self._tracer.activations(*self._question(prompt, condition))
+                rows += self._rows(prompt, condition, logprobs, [_Change(BARE)])
         means = {(row["prompt"], row["condition"]): row["mean"] for row in rows}
+        at_choice = []
         for prompt, outputs in by_prompt:
             names = [NAME] if tested else [NAME, *real_names(outputs)]
-            trials = product(range(len(outputs[NAME])), names)
-            patches = {_Change(PATCH, name, block): outputs[name][block] for block, name in trials}
-            rows += self._patched(prompt, BASELINE, patches)
-            for row in rows[-len(names) :]:
-                named = means[row["prompt"], row["source"]]
-                if abs(row["mean"] - named) > _TOLERANCE * self._width:
-                    raise UserError(
-                        f"{self._model.id} cannot be traced: the output of its last block does not settle its answer. "
-                        f"Patched in, it gives {row['mean']:.3f}, and its own prompt gives {named:.3f}."
-                    )
+            blocks = range(len(outputs[NAME]))
+            patches = {_Change(PATCH, name, block): outputs[name][block] for block, name in product(blocks, names)}
+            patched = self._patched(prompt, BASELINE, patches)
+            for row in patched[-len(names) :]:
+                self._check_last_block(row["mean"], means[row["prompt"], row["source"]])
+            rows += patched
             if tested:
                 rows += self._patched(prompt, NAME, dict(_removals(outputs, layer, tested)))
-            choice = self._question(prompt, BASELINE)[1].first_choice
-            at_choice += [by_block[:, choice] for by_block in outputs.values()]
+            _, answers = self._question(prompt, BASELINE)
+            at_choice += [by_block[:, answers.first_choice] for by_block in outputs.values()]
         if file:
             _save(file, {"activations": np.stack(at_choice)})
         return rows
+
+    def _check_last_block(self, patched: float, named: float) -> None:
+        """With the last block's output under a name, the model must answer as it does under that name."""
+        if abs(patched - named) > _TOLERANCE * self._width:
+            raise UserError(
+                f"{self._model.id} cannot be traced: the output of its last block does not settle its answer. "
+                f"Patched in, it gives {patched:.3f}, and its own prompt gives {named:.3f}."
+            )
 
     def _patched(self, prompt: _Prompt, condition: str, outputs: dict[_Change, "Vectors"]) -> list[Row]:
         patches = [(change.layer or 0, output) for change, output in outputs.items()]
@@ -258,6 +264,7 @@ class _Parts:
 
     def __init__(self, folder: Path, model: object, saves_activations: bool) -> None:
         self._folder, self._model = folder / "trace", model
+        self.saves_activations = saves_activations
         self.activations_folder = folder / "activations" if saves_activations else self._folder
         #: The files of readings that this trace is made of, and what each row of its activations is.
         self.used: list[Path] = []
@@ -272,8 +279,9 @@ class _Parts:
         return key_of(self._model, asked, *more)
 
     def activations_file(self, group: _Group) -> Path:
+        """Where a group's activations go. If they are saved for the user, their rows join the `index`."""
         path = self.activations_folder / f"{self._name(group)}.safetensors"
-        if self.activations_folder != self._folder:
+        if self.saves_activations:
             saved = [{"condition": condition} | prompt.columns for prompt in group for condition in prompt.probes]
             self.index += [{"file": path.name, "row": row} | columns for row, columns in enumerate(saved)]
         return path
@@ -305,10 +313,27 @@ def trace_run(folder: Path, keys: Sequence[str], games: int | None, save_activat
     conditions = [BASELINE, NAME, *real_names(config.conditions)]
     if save_activations:
         conditions += [name for name in config.conditions if name not in conditions]
-    prompts, seat = _Prompts(run, games or config.game.rules.word_orders, conditions), traced_seat(config)
+    seat = traced_seat(config)
+    prompts = _Prompts(run, games or config.game.rules.word_orders, conditions)
     passes = _Passes(probe.engine_specs(run, config, [])[seat], prompts.width)
     parts = _Parts(folder, model_identity(config.seats[seat]), save_activations)
 
+    activations, layer = _derive(prompts, passes, parts)
+    means = dict(zip(conditions, activations, strict=True))
+    directions = _directions(means)
+    _test(prompts, passes, parts, layer, {name: by_block[layer] for name, by_block in directions.items()})
+
+    _save(folder / analysis.DIRECTION_FILE, {f"direction.{block}": row for block, row in enumerate(directions[NAME])})
+    about = {"model": prompts.model, "measure": prompts.measure, "width": prompts.width, "cells": len(run.cells)}
+    described = _READINGS.with_metadata({"trace": json.dumps(about | _sweep(run.config, prompts.held_out))})
+    every_part = chain(map(tables.read_parquet, parts.used), [_lengths(directions, means[BASELINE])])
+    tables.write_table(folder / analysis.READINGS_FILE, described, every_part)
+    if save_activations:
+        files.write_text(parts.activations_folder / "rows.csv", csv(pd.DataFrame(parts.index)))
+
+
+def _derive(prompts: _Prompts, passes: _Passes, parts: _Parts) -> tuple[Floats, int]:
+    """On the first half of the wordings: the mean activations [condition, block, width], and the block to test at."""
     log.info("Patching names into the prompts with no name, and deriving their directions.")
     total: Any = 0.0
     restored: Any = 0.0
@@ -320,30 +345,26 @@ def trace_run(folder: Path, keys: Sequence[str], games: int | None, save_activat
         activations = safetensors.numpy.load(path.read_bytes())["activations"]
         total += np.sum(np.split(activations, len(group)), axis=0, dtype=np.float64)
         count += len(group)
-    means = dict(zip(conditions, total / count, strict=True))
-    directions = _directions(means)
-    layer = analysis.tested_layer(restored)
+    return total / count, analysis.tested_layer(restored)
 
-    log.info("Adding and removing %d directions at block %d, on the other wordings.", len(directions), layer)
-    tested = {name: by_block[layer] for name, by_block in directions.items()}
+
+def _test(prompts: _Prompts, passes: _Passes, parts: _Parts, layer: int, tested: ByName) -> None:
+    """On the other half: remove and add each of the `tested` directions."""
+    log.info("Adding and removing %d directions at block %d, on the other wordings.", len(tested), layer)
     mark = key_of(layer, {name: short_hash(vector.tobytes()) for name, vector in tested.items()})
     for group in prompts.groups(held_out=True):
-        file = parts.activations_file(group) if save_activations else None
+        file = parts.activations_file(group) if parts.saves_activations else None
         parts.readings(group, (REMOVE, mark), partial(passes.read, group, file, layer, tested), file)
         parts.readings(group, (ADD, mark, STRENGTHS), partial(passes.add, group, layer, tested), None)
 
-    _save(folder / analysis.DIRECTION_FILE, {f"direction.{block}": row for block, row in enumerate(directions[NAME])})
-    lengths = [  # As shares of the length of the mean activation under no name.
-        _Change(DIRECTION, name, block)._asdict() | {"length": length}
-        for name, by_block in directions.items()
-        for block, length in enumerate(np.linalg.norm(by_block, axis=1) / np.linalg.norm(means[BASELINE], axis=1))
-    ]
-    about = {"model": prompts.model, "measure": prompts.measure, "width": prompts.width, "cells": len(run.cells)}
-    described = _READINGS.with_metadata({"trace": json.dumps(about | _sweep(run.config, prompts.held_out))})
-    every_part = chain(map(tables.read_parquet, parts.used), [pa.Table.from_pylist(lengths, _READINGS)])
-    tables.write_table(folder / analysis.READINGS_FILE, described, every_part)
-    if save_activations:
-        files.write_text(parts.activations_folder / "rows.csv", csv(pd.DataFrame(parts.index)))
+
+def _lengths(directions: ByName, unnamed: Floats) -> pa.Table:
+    """Each direction's length at each block, as a share of that of the mean activation under no name."""
+    rows = []
+    for name, by_block in directions.items():
+        for block, length in enumerate(np.linalg.norm(by_block, axis=1) / np.linalg.norm(unnamed, axis=1)):
+            rows.append(_Change(DIRECTION, name, block)._asdict() | {"length": length})
+    return pa.Table.from_pylist(rows, _READINGS)
 
 
 def _directions(means: dict[str, Floats]) -> ByName:
@@ -360,26 +381,29 @@ def _directions(means: dict[str, Floats]) -> ByName:
 
 
 def _sweep(config: Config, wordings: Sequence[str]) -> Row:
-    """The keys of whole games in the held-out wordings, and the `settings` that make them the same experiment.
-
-    Those are checked as a resume would be. Where no keys give them, as with the user's own game file, they are None.
-    """
+    """The keys of whole games in the held-out wordings, and the `settings` that make them the same experiment."""
     lists = {"conditions": [BASELINE, NAME], "pairings": config.pairings, "wordings": wordings}
     design = ["games=20", *(f"{key}=[{','.join(names)}]" for key, names in lists.items())]
     if config.game.stop_after:
         design.append("game.stop_after=null")
     sweep: Row = {"design": design, "steered": config.seat_key(traced_seat(config)), "settings": None}
+    with suppress(UserError):
+        sweep["settings"] = _settings(config, design)
+    return sweep
+
+
+def _settings(config: Config, design: Sequence[str]) -> list[str] | None:
+    """Keys that give the experiment of `config`, checked as a resume would be. The user's own game file has none."""
     model = config.seats[0]
     keys = [f"model={model.id}", f"model.display_name={model.display_name}", f"game={config.game.name}"]
-    with suppress(UserError):
-        for of_model in (True, False):  # The other seats follow the model, so they are compared once that is right.
-            given = treatment(compose_jobs([*keys, *design], multirun=True)[0].config)
-            for key, value in treatment(config).items():
-                is_unplayed = key.startswith("labels.") and key not in given
-                is_left_out = is_unplayed or key.endswith((*_NOT_SWEPT, "chat_template")) or not overrides.is_known(key)
-                if key.startswith("model.") == of_model and given.get(key) != value and not is_left_out:
-                    keys.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
-        job, *others = compose_jobs([*keys, *design], multirun=True)
-        if not others and not differences(config, make_plan(job.config, quick=True).config, ignoring=_NOT_SWEPT):
-            sweep["settings"] = keys
-    return sweep
+    for of_model in (True, False):  # The other seats follow the model, so they are compared once that is right.
+        given = treatment(compose_jobs([*keys, *design], multirun=True)[0].config)
+        for key, value in treatment(config).items():
+            is_unplayed = key.startswith("labels.") and key not in given
+            is_left_out = is_unplayed or key.endswith((*_NOT_SWEPT, "chat_template")) or not overrides.is_known(key)
+            if key.startswith("model.") == of_model and given.get(key) != value and not is_left_out:
+                keys.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+    job, *others = compose_jobs([*keys, *design], multirun=True)
+    if others or differences(config, make_plan(job.config, quick=True).config, ignoring=_NOT_SWEPT):
+        return None
+    return keys
