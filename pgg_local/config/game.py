@@ -134,7 +134,9 @@ class PublicGoodsSettings(_Size):
                 raise ValueError(f"game.{name} has no effect, since {name} is not in game.stages. Add it there")
         start = [*(name for name in self.stages if name in ("talk", "believe")), "contribute"]
         if self.stages[: len(start)] != start or len(set(self.stages)) < len(self.stages):
-            raise ValueError("stages must hold contribute, after any talk or believe, and before punish or reward")
+            raise ValueError(
+                "stages must hold contribute, with any talk or believe before it, and punish or reward after it"
+            )
         return self
 
 
