@@ -180,6 +180,7 @@ def test_mediation_in_a_single_round_is_exact_with_one_game(cli, no_page, plant,
         ("game.stages=talk,believe,contribute", False),
         ("game.stop_after=2", False),
         ("labels.name={{ name }} {{ game }}", False),
+        ("labels.name={{ name }}{{ {0: ' A', 1: ' B'}[game] }}", False),
     ],
 )
 def test_exact_mediation_takes_every_seat_and_follows_no_draw(cli, no_page, key, is_exact):

@@ -89,6 +89,16 @@ def test_the_reminder_ends_the_last_turn_and_is_not_kept(four):
     assert [role for role, _ in messages] == ["system", *["user", "assistant"] * 3, "user"]
 
 
+def test_a_text_that_looks_up_its_seat_is_each_seats_own(tmp_path):
+    (tmp_path / "bare.yaml").write_text(
+        "system: \"{{ {0: 'a', 1: 'b', 2: 'c', 3: 'd'}[seat] }} {{ label }} {{ disposition }}\"\n"
+        "dispositions: {C: c, S: s}\nquestion: Q\nresult: R\n",
+        encoding="utf-8",
+    )
+    turns = played(Prompts(compose([f"wordings={tmp_path / 'bare.yaml'}"])), [], pairing="CCCC", wording="bare")
+    assert [turn.messages[0].content[0] for turn in turns] == list("abcd")
+
+
 def test_each_template_is_told_its_own_round_and_figures(tmp_path):
     (tmp_path / "bare.yaml").write_text(
         "system: S {{ label }} {{ disposition }}\ndispositions: {C: c, S: s}\nquestion: Q{{ round }}\n"

@@ -102,6 +102,16 @@ def test_a_question_is_exact_before_the_only_round_and_in_every_order_of_the_gam
     assert ((effect.ci_low, effect.ci_high) == pytest.approx((2, 2))) == is_exact
 
 
+def test_a_question_that_is_also_asked_after_the_only_round_is_exact_before_it(cli, no_page, plant, small_model):
+    plant(behaviour=answerer)
+    cli.ok(*SMALL, *small_model, "game.stop_after=1", "games=1")
+    Path("mine.yaml").write_text("questions: {trust: {text: How far do you trust, to: 7, after: [0, 1]}}", "utf-8")
+    cli.ok("probe", "run", "--ask", "mine.yaml")
+    effects = reported("questions.csv").query("baseline == 'no_name' and condition == 'name'").set_index("after")
+    assert list(effects.loc[0, ["estimate", "ci_low", "ci_high"]]) == pytest.approx([2, 2, 2])
+    assert list(effects.loc[1, ["estimate", "ci_low", "ci_high"]]) == pytest.approx([2, -7, 7])
+
+
 def test_exact_answers_in_several_wordings_have_the_interval_of_those(cli, no_page, plant, small_model):
     def trusting(text):
         return {3 + ("Tiny" in text) * (1 + ("common account" in text)): 1}

@@ -1,6 +1,5 @@
 """The keys of an experiment, with their types and limits."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +9,7 @@ from pydantic import Field, model_validator
 from pgg_local.config.fields import Lines, Real, Settings, Text, Whole, optional
 from pgg_local.config.game import GameSettings
 from pgg_local.config.model import Model as Model
-from pgg_local.config.wording import Wording
+from pgg_local.config.wording import Wording, reads
 from pgg_local.errors import suggest
 
 #: The keys that name the model of seat 0, and that of every other seat.
@@ -101,7 +100,7 @@ class Config(Settings):
     def labels_vary_by_game(self) -> bool:
         """Whether the label of some condition depends on the game's number."""
         labels = (self.label(condition, wording) for condition in self.conditions for wording in self.wordings)
-        return any(re.search(r"\{[{%][^}]*\bgame\b", label) for label in labels)
+        return any(reads(label, "game") for label in labels)
 
     def seat_key(self, seat: int) -> str:
         """The key that a user writes to change the model of a seat."""

@@ -12,6 +12,11 @@ from pgg_local.game.definition import flattened
 BASIC_PARTS = ("system", "dispositions", "result", "question", "reminder")
 
 
+def reads(template: str, name: str) -> bool:
+    """Whether a template has the variable `name`, which may be a pattern. The template need not be sound."""
+    return bool(re.search(rf"\{{[{{%](?:(?![}}%]\}}).)*?(?<![\w.]){name}\b", template, re.DOTALL))
+
+
 class Dispositions(Settings):
     """The sentence that makes a player collective, neutral or selfish. Any other capital letter adds a persona."""
 
@@ -98,8 +103,7 @@ class Wording(Settings):
 
     def reads(self, name: str, *parts: str) -> bool:
         """Whether a template has the variable `name`. With `parts`, only templates whose keys end in one count."""
-        variable = re.compile(rf"\{{[{{%](?:(?![}}%]\}}).)*?(?<![\w.]){name}\b", re.DOTALL)
-        return any(variable.search(text) for key, text in self.texts().items() if key.endswith(parts or ""))
+        return any(reads(text, name) for key, text in self.texts().items() if key.endswith(parts or ""))
 
     def stage_part(self, stage: str, part: Literal["rules", "question", "result"]) -> str:
         """The dotted key at which a stage has its rules, its question or its result, if it has them."""

@@ -12,6 +12,7 @@ import jinja2
 from pgg_local.columns import join_labels
 from pgg_local.config.game import PublicGoodsSettings
 from pgg_local.config.schema import Config
+from pgg_local.config.wording import reads
 from pgg_local.errors import UserError
 from pgg_local.game.formula import exact
 from pgg_local.game.rules import nested, player_number, shown
@@ -22,8 +23,8 @@ from pgg_local.play.replies import answer_format, quoted_message
 
 # A label that may differ from one seat, player or game to the next.
 _PERSONAL = re.compile(r"\{[{%].*\b(seat|role|their_\w+|game)\b", re.DOTALL)
-# A template that may differ between two seats that have one model, disposition and label.
-_BY_SEAT = re.compile(r"\{[{%][^}]*\b(seat|role|number|other_players|partner)\b")
+# The variables that may differ between two seats that have one model, disposition and label.
+_BY_SEAT = "(seat|role|number|other_players|partner)"
 _UNTOLD = jinja2.StrictUndefined(hint="it tells the players {{ rounds }}, and game.tell_rounds is false")
 _NO_ONE_FORMAT = jinja2.StrictUndefined(hint="the stages ask for different things. Put answer_format in each question")
 
@@ -251,7 +252,7 @@ class Prompts:
         #: The templates of each wording, by their dotted keys.
         self.texts = {name: wording.texts() for name, wording in config.templates.items()}
         texts = [text for wording in self.texts.values() for part, text in wording.items() if part != "roster"]
-        by_seat = config.game.variations or any(map(_BY_SEAT.search, texts))
+        by_seat = config.game.variations or any(reads(text, _BY_SEAT) for text in texts)
         self._alike = [seat if by_seat else config.seats.index(model) for seat, model in enumerate(config.seats)]
         self._made: dict[tuple[Any, ...], SeatPrompts] = {}
 
