@@ -405,3 +405,12 @@ def test_slurm_is_asked_for_its_nodes(cli, monkeypatch, tmp_path, answer, line):
     monkeypatch.setattr(slurm, "installed", lambda: True)
     result = cli.ok("doctor", "model=matcher", "slurm.gpus=8")
     assert line in result.out
+
+
+def test_a_broken_config_is_reported_once(cli, tmp_path):
+    folder = write_model(tmp_path / "broken")
+    (folder / "config.json").write_text("{", encoding="utf-8")
+    result = cli("doctor", f"model={folder}", "model.display_name=Tiny", "engine=transformers")
+    assert result.status == 2
+    assert (result.out + result.err).count("config.json is not valid JSON") == 1
+    assert "Mend: files." in result.out

@@ -42,7 +42,10 @@ _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
     config = job.config
-    yield from checks.examine(config.seats, config.engine)
+    findings = checks.with_skips(checks.examine(config.seats, config.engine))
+    yield from findings
+    if any(finding.check == "files" and finding.status == "failed" for finding in findings):
+        return  # The plan would only meet the same fault.
     missing = list(missing_weights([model for model in config.seats if model.gguf], download))
     if missing:  # The other checks would fetch the whole model.
         yield from missing
