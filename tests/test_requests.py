@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from pgg_local.engines.base import SamplingRequest
+from pgg_local.engines.base import BARE, SamplingRequest
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.template import ChatTemplate
-from pgg_local.engines.vllm.requests import Reply, RequestEngine
+from pgg_local.engines.vllm.requests import MOST_IDS, Reply, RequestEngine
 from pgg_local.errors import RunError
 from tests.fakes import CHATML, small_tokenizer
 
@@ -27,7 +27,8 @@ class Echo(RequestEngine):
         replies = []
         for prompt, sampling, *_ in requests:
             tokens = [sampling.get("allowed_token_ids", [9])[0]] * sampling["max_tokens"]
-            rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in IDS} for at in range(len(tokens))]
+            ids = sampling.get("logprob_token_ids", [])
+            rows = [{each: -sum([*prompt, *tokens[:at], each]) for each in ids} for at in range(len(tokens))]
             replies.append(Reply(tokens, rows, "length", None)._replace(**self.fault))
         return replies
 
@@ -39,6 +40,15 @@ def test_each_prefix_is_read_at_its_own_position_with_two_to_a_request():
         [[205, 206], [210, 211], [211, 212]],
     ]
     assert len(engine.requests) == 4
+
+
+def test_more_ids_than_a_request_takes_are_read_in_parts_and_each_keeps_its_place():
+    engine = Echo()
+    wanted = {(): list(range(300)), (5,): [7, 400], (6,): list(range(200, 200 + MOST_IDS)), (6, 8): [1]}
+    readings = asyncio.run(engine.read_async([[1000], [2000]], wanted, BARE))
+    for prefix, ids in wanted.items():
+        assert (-readings[prefix]).tolist() == [[start + sum(prefix) + each for each in ids] for start in (1000, 2000)]
+    assert [len(request.sampling["logprob_token_ids"]) for request in engine.requests] == [128, 128, 45, 128, 1] * 2
 
 
 @pytest.mark.parametrize(

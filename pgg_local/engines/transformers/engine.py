@@ -136,14 +136,16 @@ class TransformersEngine(Engine):
             else:
                 chains.append([prefix])
         sequences = [(prompt + list(chain[-1]), len(chain)) for prompt in prompts for chain in chains]
-        wanted_by_row = itertools.cycle(wanted[prefix] for prefix in prefixes)
+        # Each prompt has a row of logits for each prefix. A forward pass can end between any two chains.
+        ids_by_row = itertools.cycle(np.array(wanted[prefix]) for prefix in prefixes)
         logprobs = []
         with self._guard():
             for logits in self._prefill(sequences):
-                ids = list(itertools.islice(wanted_by_row, len(logits)))
-                rows = [row for row, tokens in enumerate(ids) for _ in tokens]
-                logprobs.append((logits[rows, list(itertools.chain(*ids))] - logits.logsumexp(-1)[rows]).cpu())
-        parts = torch.cat(logprobs).double().view(len(prompts), -1).split([len(wanted[at]) for at in prefixes], 1)
+                ids = [next(ids_by_row) for _ in range(len(logits))]
+                rows = np.repeat(np.arange(len(ids)), list(map(len, ids)))
+                logprobs.append((logits[rows, np.concatenate(ids)] - logits.logsumexp(-1)[rows]).cpu())
+        by_prompt = torch.cat(logprobs).double().view(len(prompts), -1)
+        parts = by_prompt.split([len(wanted[prefix]) for prefix in prefixes], 1)
         return {prefix: part.numpy() for prefix, part in zip(prefixes, parts, strict=True)}
 
     def _decode(

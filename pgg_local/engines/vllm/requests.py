@@ -1,6 +1,7 @@
 """Our requests in vLLM's terms. Its engine and `vllm serve` take the same sampling parameters."""
 
 import asyncio
+import itertools
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -109,16 +110,19 @@ class RequestEngine(Engine):
         requests = [
             Request([*prompt, *visit[0]], sampling, variant) for prompt, variant in prompts for visit, sampling in plan
         ]
+        asked = itertools.product(range(len(prompts)), plan)
         rows: dict[Prefix, list[dict[int, float]]] = {prefix: [{} for _ in prompts] for prefix in wanted}
-        for number, reply in enumerate(await self.complete(requests)):
-            visit, _ = plan[number % len(plan)]
+        for (number, (visit, _)), reply in zip(asked, await self.complete(requests), strict=True):
             forced = list(visit[-1][len(visit[0]) :])
             if reply.finish != "length" or len(reply.tokens) != len(visit) or reply.tokens[:-1] != forced:
                 raise RunError("the engine cut a request short, or ignored the token that it was told to emit")
             for prefix, logprobs in zip(visit, reply.logprobs, strict=False):
-                rows[prefix][number // len(plan)] |= logprobs
+                rows[prefix][number] |= logprobs  # Many ids come in several replies.
         try:
-            return {prefix: np.array([[row[id] for id in wanted[prefix]] for row in rows[prefix]]) for prefix in wanted}
+            return {
+                prefix: np.array([[row[token] for token in tokens] for row in rows[prefix]])
+                for prefix, tokens in wanted.items()
+            }
         except KeyError:
             problem = "the engine left out log-probabilities that exact scoring needs"
             raise RunError(f"{problem}. Use vLLM 0.32 or later, or decoding=sample") from None
