@@ -142,14 +142,16 @@ class Config(Settings):
             first["later_seats"] = later
         return first | settings
 
-    @pydantic.field_validator("seats", "pairings")
+    @pydantic.field_validator("seats")
     @classmethod
-    def _for_each_player(cls, values: list[Any], info: pydantic.ValidationInfo) -> list[Any]:
-        """The second of two models takes the later seats, and a pairing of one letter is for every seat."""
-        players = info.data["game"].players if "game" in info.data else 2
-        if info.field_name == "seats":
-            return _filled(values, players)
-        return [pairing.upper() * (players if len(pairing) == 1 else 1) for pairing in values]
+    def _a_model_for_each_seat(cls, seats: list[Model], info: pydantic.ValidationInfo) -> list[Model]:
+        return _filled(seats, info.data["game"].players) if "game" in info.data else seats
+
+    @pydantic.field_validator("pairings")
+    @classmethod
+    def _a_letter_for_each_seat(cls, pairings: list[str], info: pydantic.ValidationInfo) -> list[str]:
+        players = info.data["game"].players if "game" in info.data else 1
+        return [pairing.upper() * (players if len(pairing) == 1 else 1) for pairing in pairings]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -14,7 +14,7 @@ from pgg_local.engines.model_checks import batch_noise, opening_caveats
 from pgg_local.engines.template_checks import template_caveats
 from pgg_local.play import design, replies
 from pgg_local.play.design import Cell, GameKey
-from pgg_local.play.game import game_length
+from pgg_local.play.game import Turn, game_length
 from pgg_local.play.trials import Trial
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows.plan import Plan
@@ -136,20 +136,23 @@ def _warn(caveats: Iterable[Caveat]) -> None:
 
 def _first_choices(run: RunFolder, cell: Cell, seats: Sequence[int]) -> list[tuple[Prompt, _Legal]]:
     """In the first stage where any of `seats` has a choice, the prompt and the legal answers of each one's first."""
-    trial, choices = Trial(0.5, 0.5, text="", reasoning="" if run.config.reasoning else None), []
+    trial = Trial(0.5, 0.5, text="", reasoning="" if run.config.reasoning else None)
     for game in trial.stages(run.prompts, GameKey(*cell, 0)):
-        for turn in [turn for turn in game.turns() if turn.seat in seats]:
-            answered: dict[str, object] = {}
-            for field in turn.fields:
-                if len(field.values) > 1:
-                    opening = replies.opening(trial.reasoning, field.key, answered)
-                    closing = "}" if field is turn.fields[-1] else ","
-                    choices.append((Prompt(turn.messages, opening, closing), field.values))
-                    break
-                answered[field.key] = trial.answer(turn.round, turn.seat, field)
-        if choices:
-            break
-    return choices
+        choices = [_first_choice(turn, trial) for turn in game.turns() if turn.seat in seats]
+        if any(choices):
+            return list(filter(None, choices))
+    return []
+
+
+def _first_choice(turn: Turn, trial: Trial) -> tuple[Prompt, _Legal] | None:
+    """The first field of a turn that has several legal answers, after the trial's answers to those before it."""
+    answered: dict[str, object] = {}
+    for field in turn.fields:
+        if len(field.values) > 1:
+            opening = replies.opening(trial.reasoning, field.key, answered)
+            return Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ","), field.values
+        answered[field.key] = trial.answer(turn.round, turn.seat, field)
+    return None
 
 
 def first_move_noise(run: RunFolder, models: Mapping[int, LanguageModel], decisions: int) -> dict[LanguageModel, float]:

@@ -72,8 +72,10 @@ def _sample_prompts(plan: Plan, rendered: bool) -> Iterator[str]:
     cell, prompts, reasoning = next(iter(plan.cells)), Prompts(config), "..." if config.reasoning else None
     key, trial = GameKey(*cell, 0), Trial(0.5, 0.5, reasoning=reasoning)
     turns = _turn_of_each_stage(prompts, key, trial)
-    if isinstance(config.game, PublicGoodsSettings):  # Its contribution in round 2 shows all its texts.
-        turns = list({turn.seat: turn for turn in turns if turn.round == 1 or turn.stage == "contribute"}.values())
+    if isinstance(config.game, PublicGoodsSettings):
+        # One turn shows all its texts: the contribution in round 2, or if there is no such round, the last of round 1.
+        stage = "contribute" if config.game.played_rounds > 1 else turns[-1].stage
+        turns = [turn for turn in turns if turn.stage == stage]
     # The first turn of each kind. Seats are of one kind if they have the same parameters, or with `rendered`, model.
     samples: dict[tuple[str, str], Turn] = {}
     for turn in turns:
