@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -210,6 +211,15 @@ def test_a_damaged_table_is_out_of_date_and_is_rebuilt(cli, damage):
     assert "Out of date: decisions.parquet" in cli.ok("status", "run").out
     derived.write_decisions(open_folder(Path("run")))
     assert "Out of date: decisions.parquet" not in cli.ok("status", "run").out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_table_is_read_from_a_path_that_is_not_utf8(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9") / "table.parquet"
+    with pytest.raises(FileNotFoundError):
+        tables.read_parquet(path)
+    tables.write_table(path, tables.ACTIONS, [])
+    assert tables.read_parquet(path).schema == tables.ACTIONS
 
 
 def test_a_table_is_whole_on_disk_before_it_takes_its_name(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from pgg_local.reporting.blocks import Content, Csv, Folded, Table, for_each_exp
 from pgg_local.reporting.checks import LOW_MASS
 from pgg_local.reporting.gather import Experiment, Report
 from pgg_local.store.load import with_model_names
+from pgg_local.store.tables import read_parquet
 
 _KEYS = ["run", "study", "lineup"]
 _HEADINGS = {"rho_round_means": "Spearman, round means", "rho_decisions": "Spearman, decisions"}
@@ -48,7 +49,8 @@ def _judged(experiment: Experiment) -> Iterator[Content]:
     path = folder.path / "judgements.parquet"
     try:
         if path.exists():
-            scores = correlations(decisions, with_model_names(pd.read_parquet(path), folder), experiment.outcome.name)
+            judged = with_model_names(read_parquet(path).to_pandas(), folder)
+            scores = correlations(decisions, judged, experiment.outcome.name)
     except (OSError, pa.ArrowException, KeyError, UserError) as error:  # It must not cost the rest of the report.
         unreadable = f"{path.name} of {experiment.run.name} cannot be read. Delete it and run judge again."
         yield Caveat("Judge's scores left out", str(error) if isinstance(error, UserError) else unreadable)

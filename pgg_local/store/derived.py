@@ -130,7 +130,7 @@ def forget_option(folder: Path, name: str) -> None:
 def table_is_behind(run: RunFolder) -> bool:
     """Whether the table is damaged, or was built from something other than what the run now holds."""
     try:
-        with (run.path / TABLE).open("rb") as file:
+        with tables.open_native(run.path / TABLE) as file:
             stored = pq.read_metadata(file)
         metadata = stored.metadata or {}
         source = json.loads(metadata.get(_SOURCE, "null"))

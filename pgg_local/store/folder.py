@@ -126,12 +126,14 @@ class ImportedFolder(_Folder):
         shared = {} if self.of_humans else {column: _OF_THE_PAPER.get(column) for column in tables.NEW_IN_FORMAT_2}
         shared["run"] = self.name
         try:
-            with (self.path / name).open("rb") as file:
+            with tables.open_native(self.path / name) as file:
                 for batch in pq.ParquetFile(file).iter_batches():
                     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
                     columns |= {column: pa.repeat(value, len(batch)) for column, value in shared.items()}
                     yield pa.table(columns, schema=schema)
-        except (FileNotFoundError, KeyError, ValueError):
+        except PermissionError:
+            raise
+        except (OSError, KeyError, ValueError):
             command = "import-humans" if self.of_humans else "import-paper"
             raise UserError(f"{self.path / name} is missing or damaged. Run {command} again.") from None
 

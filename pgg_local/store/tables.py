@@ -7,6 +7,7 @@ or the points that a seat puts on one target, and in any other game every answer
 import itertools
 import json
 import math
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -353,9 +354,16 @@ def in_batches(games: Iterable[Iterable[Record]], schema: pa.Schema, shared: Map
     yield table(rows)
 
 
+def open_native(path: Path) -> pa.OSFile:
+    """A file for Arrow to read. Its threads can let go of a Python file while Python exits, which aborts the process.
+
+    The path is given as bytes, since it may not be UTF-8.
+    """
+    return pa.OSFile(os.fsencode(path))
+
+
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
-    """A Parquet file. It is opened here because Arrow cannot open a path that is not UTF-8."""
-    with path.open("rb") as file:
+    with open_native(path) as file:
         return pq.ParquetFile(file).read(columns)
 
 

@@ -13,7 +13,7 @@ from pgg_local.errors import UserError
 from pgg_local.store import derived, manifest
 from pgg_local.store.folder import Folder, RunFolder, open_folder, run_name
 from pgg_local.store.load import open_together
-from pgg_local.store.tables import decision_schema
+from pgg_local.store.tables import decision_schema, open_native
 from pgg_local.workflows.precision import with_due_games
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def mean_outcomes(path: Path) -> tuple[str, list[list[str]]]:
     outcome = next(iter(config.game.rules.outcomes.values()))
     columns = [*GAME, "model", "seat", "label", "round", "finished", "probabilities", outcome.name]
     columns += {expected_column(outcome.name)}.intersection(decision_schema(config).names)
-    with (path / derived.TABLE).open("rb") as file:
+    with open_native(path / derived.TABLE) as file:
         frame = pd.read_parquet(file, columns=columns, dtype_backend="pyarrow").query("finished")
     cell = ["wording", "pairing", "model"]
     if told_apart(frame[frame["round"] == 1]).any():
