@@ -1,5 +1,7 @@
 """What people type and save gives the same config as the clean form."""
 
+from pathlib import Path
+
 import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
@@ -232,6 +234,12 @@ def test_a_config_dir_cannot_shadow_a_default(tmp_path):
     (tmp_path / "slurm" / "default.yaml").write_text("partition: gpu\n", encoding="utf-8")
     with pytest.raises(UserError, match="named like the built-in slurm default"):
         compose([], tmp_path)
+
+
+def test_a_file_that_hides_a_later_built_in_is_named_and_may_build_on_it(cli):
+    Path("screen.yaml").write_text("defaults: [screen]\nmodel: random\nwordings: pool\n", encoding="utf-8")
+    assert "screen is your file" in cli.ok("plan", "+study=screen").err
+    assert compose(["+study=screen"]).game.stop_after == 1
 
 
 def test_the_command_line_beats_a_study_file(tmp_path):

@@ -109,6 +109,38 @@ def test_every_spelling_gives_the_same_folder_config_and_prompt(cli, releases):
 @pytest.mark.parametrize(
     "line",
     [
+        "study=screen",
+        "study=lab/child",
+        "study=named",
+        "--config-dir later study=games model=olmo2-1b",
+        "model=olmo2-1b model.display_name=Mine",
+        "model=allenai/OLMo-2-0425-1B-Instruct",
+    ],
+)
+def test_names_that_were_built_in_later_keep_their_meaning(cli, releases, line):
+    write_model(Path("olmo2-1b"))
+    files = {
+        "screen.yaml": "model: matcher\ngames: 3\n",
+        "lab/child.yaml": "defaults: [first]\n",
+        "lab/first.yaml": "model: matcher\ngames: 4\n",
+        "named.yaml": "study: motives\nmodel: matcher\n",
+        "later/study/games.yaml": "games: 5\n",
+        "later/model/olmo2-1b.yaml": "id: ../../olmo2-1b\ndisplay_name: Ours\n",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    now, then = (
+        re.findall(r'folder: .*|condition calls ".*"', command.ok("plan", *line.split()).out)
+        for command in (cli, releases(FORMATS[2]))
+    )
+    assert now
+    assert now == then
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
         "study=mine,blocks seed=1,2 slurm.requeues=2 ~labels.human",
         "model=ours,random opponent=matcher conditions=[name,β] labels.β=Bob model.display_name=Zoë",
         "--config-dir own study=theirs,placed slurm=lab",

@@ -1,5 +1,6 @@
 """What `study=`, `game=`, `model=` and other such keys name: a built-in file, the user's own, or a Hub id."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import reduce
@@ -12,10 +13,18 @@ from pgg_local.config.overrides import FOLDERS, GROUPS, LAUNCHER, Keys, Sweep, T
 from pgg_local.config.schema import ANALYSIS_KEYS, SEAT_KEYS, Slurm
 from pgg_local.errors import UserError, suggest
 
+log = logging.getLogger(__name__)
+
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 HUB_GGUF = re.compile(rf"({HUB_ID.pattern}):([\w-]+)", re.ASCII)
 _YAML = (".yaml", ".yml")
 _WEIGHT_FILES = (".ggml", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".llamafile")
+#: Built-in names that an earlier release left free. A command of that time keeps its meaning: a user's file or folder
+#: of such a name comes first, and a model's id does not choose such a preset. Any other clash of names is refused.
+_NOT_RESERVED = {
+    "study": ("beliefs", "first", "games", "motives", "screen", "similarity", "strangers"),
+    "model": ("olmo2-1b",),
+}
 
 
 def match(name: str, known: Sequence[str]) -> str | None:
@@ -30,14 +39,31 @@ def _builtin(group: str, name: str) -> Path | None:
     return bundled("conf") / group / f"{stem}.yaml" if stem else None
 
 
+def _reserved(group: str, name: str) -> Path | None:
+    builtin = _builtin(group, name)
+    return builtin if builtin and builtin.stem not in _NOT_RESERVED.get(group, ()) else None
+
+
 def is_builtin(path: Path) -> bool:
     return path.parent.parent == bundled("conf")
 
 
 def find(group: str, name: str, config_dir: Path | None) -> Path | None:
     """The YAML file that `name` stands for, if it stands for one."""
+    builtin = _builtin(group, name)
+    if _reserved(group, name):
+        return builtin
+    own = _own_file(group, name, config_dir)
+    if own and builtin:
+        if _group_of(own) != group:
+            return builtin
+        log.warning("%s is your file %s. Rename it to use the built-in %s of that name.", name, own, group)
+    return own or builtin
+
+
+def _own_file(group: str, name: str, config_dir: Path | None) -> Path | None:
     files = own_files(group, config_dir)
-    named = _builtin(group, name) or files.get(match(name, list(files)) or "")
+    named = files.get(match(name, list(files)) or "")
     if named or name.lower().endswith(_YAML):
         return named or user_path(name)
     return next(filter(Path.is_file, (user_path(name + suffix) for suffix in ("", *_YAML))), None)
@@ -57,7 +83,8 @@ def refuse_hidden_files(sweep: Sweep, config_dir: Path | None) -> None:
         raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
     for key, group in FOLDERS.items():
         for name, path in own_files(group, config_dir).items():
-            if builtin := _builtin(group, name):
+            builtin = _reserved(group, name)
+            if builtin:
                 # A study's name is part of its fingerprint, so a new one would start its runs afresh.
                 fix = "Rename it, or to keep its runs, move it elsewhere and give its path."
                 raise UserError(f"{path} is named like the built-in {group} {builtin.stem}. {fix}")
@@ -69,7 +96,7 @@ def refuse_hidden_files(sweep: Sweep, config_dir: Path | None) -> None:
 def refuse_clash(key: str, name: str, folder: Path, named_in: Path | None = None) -> None:
     """Refuse a built-in's name where `folder` holds a different file of that name and kind, other than `named_in`."""
     group = FOLDERS.get(key, key)
-    builtin = _builtin(group, name)
+    builtin = _reserved(group, name)
     if not builtin:
         return
     for path in [folder / f"{stem}{suffix}" for stem in (name, builtin.stem) for suffix in _YAML]:
@@ -104,14 +131,15 @@ def _relative_to(value: Any, folder: Path, suffixes: tuple[str, ...] = ()) -> An
 def chosen_in(study: Path, key: str, name: Any) -> str:
     """What a study's file means by `key: name`. A file beside it may be named without its suffix."""
     refuse_clash(key, str(name), study.parent, study)
-    if name == "all" or _builtin(FOLDERS.get(key, key), str(name)):
+    if name == "all" or _reserved(FOLDERS.get(key, key), str(name)):
         return str(name)
     are_studies = study.parent.name == "study"  # In a config dir, the files beside a study are other studies.
     return str(_relative_to(name, study.parent, () if are_studies else _YAML))
 
 
 def presets() -> dict[str, Tree]:
-    return {name: overrides.read_block(require("model", name, None), "model") for name in builtin_names("model")}
+    folder = bundled("conf") / "model"
+    return {name: overrides.read_block(folder / f"{name}.yaml", "model") for name in builtin_names("model")}
 
 
 def is_scripted(model: Tree) -> bool:
@@ -140,6 +168,8 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> Path | Tree:
         )
     if path := find("model", name, config_dir):
         if is_builtin(path) and user_path(f"{name}/config.json").is_file():
+            if not _reserved("model", name):
+                return {"id": str(user_path(name))}
             raise UserError(
                 f"{name} is both a preset and a model's folder here. Write {role}=./{name} for the folder, "
                 f"or {role}={read_yaml(path)['id']} for the preset."
@@ -150,7 +180,7 @@ def model_choice(role: str, name: str, config_dir: Path | None) -> Path | Tree:
     name = name.removesuffix("/")
     if HUB_ID.fullmatch(name) or HUB_GGUF.fullmatch(name) or name.startswith("${"):
         preset = next((stem for stem, model in presets().items() if model["id"].lower() == name.lower()), None)
-        return require("model", preset, None) if preset else {"id": name}
+        return _reserved("model", preset or "") or {"id": name}
     if "," in name:
         raise UserError(f"{role}={name} gives several values. Add -m to sweep over them, or use opponent= or seats=.")
     raise UserError(
@@ -228,8 +258,11 @@ def _base(study: Path, name: str, config_dir: Path | None) -> Path:
     """The study that an entry of `defaults` names. Hydra also spells the study 3 as /3, study/3 and /study/3."""
     name = re.sub(r"^/?study/", "", name)
     refuse_clash("study", name, study.parent, study)
-    beside = None if name.lstrip("/") in builtin_names("study") else find("study", str(study.parent / name), None)
-    return beside or find("study", name.lstrip("/"), config_dir) or require("study", name, config_dir)
+    beside = None if _reserved("study", name.lstrip("/")) else find("study", str(study.parent / name), None)
+    base = beside or find("study", name.lstrip("/"), config_dir) or require("study", name, config_dir)
+    # A file screen.yaml may build on the built-in screen.
+    namesake = _builtin("study", name.lstrip("/"))
+    return namesake if namesake and base.resolve() == study.resolve() else base
 
 
 def _as_released(study: Tree, stated: set[str], bases: list[Option], options: dict[str, Option]) -> Tree:
@@ -287,7 +320,7 @@ def _study_settings(path: Path, keys: Keys, config_dir: Path | None) -> Tree:
 def _refuse_borrowed_name(study: Tree, bases: list[str]) -> None:
     """Refuse a file that takes a built-in study's name, as in `study: 2`, without that study's design."""
     name = str(study.get("study"))
-    if name not in builtin_names("study") or name in bases:
+    if name not in builtin_names("study") or not _reserved("study", name) or name in bases:
         return
     missing = read_yaml(require("study", name, None)).keys() - study.keys() - {"defaults"}
     if missing:
