@@ -89,9 +89,10 @@ def test_the_reminder_ends_the_last_turn_and_is_not_kept(four):
     assert [role for role, _ in messages] == ["system", *["user", "assistant"] * 3, "user"]
 
 
-def test_a_text_that_looks_up_its_seat_is_each_seats_own(tmp_path):
+@pytest.mark.parametrize("letters", ["{0: 'a', 1: 'b', 2: 'c', 3: 'd'}", "{0: {0: 'abcd'}}[0][0]", "'abcd}}'"])
+def test_a_text_that_looks_up_its_seat_is_each_seats_own(tmp_path, letters):
     (tmp_path / "bare.yaml").write_text(
-        "system: \"{{ {0: 'a', 1: 'b', 2: 'c', 3: 'd'}[seat] }} {{ label }} {{ disposition }}\"\n"
+        'system: "{{ ' + letters + '[seat] }} {{ label }} {{ disposition }}"\n'
         "dispositions: {C: c, S: s}\nquestion: Q\nresult: R\n",
         encoding="utf-8",
     )

@@ -13,7 +13,7 @@ from pgg_local.config.model import RULE_KEYS
 from pgg_local.config.overrides import Keys, Tree
 from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.config.validation import validate
-from pgg_local.config.wording import Wording
+from pgg_local.config.wording import Wording, code_in
 from pgg_local.errors import UserError, suggest
 from pgg_local.game.definition import names_read
 
@@ -148,7 +148,7 @@ def _refuse_idle_parameters(config: Config, game: FileGameSettings) -> None:
     read.update(name for stage in rules.stages.values() for name in (*stage.show, *stage.tell, *stage.reveal))
     texts = [text for wording in config.templates.values() for text in wording.texts().values()]
     texts += [config.labels[condition] for condition in config.conditions]
-    code = re.findall(r"\{[{%].*?[}%]\}", " ".join(texts), re.DOTALL)
+    code = list(map(code_in, texts))
     code += [model.model_dump_json(include={"rules", *RULE_KEYS.values()}) for model in config.seats if model.scripted]
     read.update(name for name in rules.definition.flat_parameters() if re.search(rf"\b{name}\b", " ".join(code)))
     idle = set(game.changed_parameters) - rules.definition.with_sources(read)

@@ -1,8 +1,11 @@
 """The parts of a wording: the Jinja templates of one way to put the game."""
 
 import re
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal, Self
 
+import jinja2
 from pydantic import ConfigDict, model_validator
 
 from pgg_local.config.fields import Settings, Text, optional
@@ -10,11 +13,23 @@ from pgg_local.game.definition import flattened
 
 #: The parts that every wording has, or may have in the paper's game. A run can gain any other part later.
 BASIC_PARTS = ("system", "dispositions", "result", "question", "reminder")
+_ENVIRONMENT = jinja2.Environment()
+
+
+@lru_cache(maxsize=512)
+def code_in(template: str) -> str:
+    """A template without its plain text and comments. Of an unsound one, which is refused later, it is the start."""
+    tokens = []
+    with suppress(jinja2.TemplateSyntaxError):
+        for _, kind, text in _ENVIRONMENT.lex(template):
+            if kind not in ("data", "comment"):
+                tokens.append(text)
+    return "".join(tokens)
 
 
 def reads(template: str, name: str) -> bool:
-    """Whether a template has the variable `name`, which may be a pattern. The template need not be sound."""
-    return bool(re.search(rf"\{{[{{%](?:(?![}}%]\}}).)*?(?<![\w.]){name}\b", template, re.DOTALL))
+    """Whether a template has the variable `name`, which may be a pattern."""
+    return bool(re.search(rf"(?<![\w.]){name}\b", code_in(template)))
 
 
 class Dispositions(Settings):
