@@ -138,6 +138,7 @@ def test_each_rounds_effect_is_that_of_the_table_cut_to_it():
     assert effects(frame.query("round <= 3"))["diff"][0] == pytest.approx(by_round["diff"][:3].mean())
 
 
+@pytest.mark.slow
 def test_effects_by_round_hold_for_mixed_seats_and_games_of_any_length_in_any_order(cli, no_report):
     cli("+study=2", "model=random", "opponent=matcher", "games=8", "game.rounds=5", "game.end_chance=0.3", "out=run")
     frame = pgg_local.load("run")
@@ -231,6 +232,7 @@ TINY_PLAYER = {
 }
 
 
+@pytest.mark.slow
 def test_the_general_form_has_no_bias_over_every_pair_of_a_tiny_game(cli, no_report, monkeypatch):
     def third(seed, key, round, seat, field):
         """The 81 games have each combination of thirds for their four random numbers, so all are equally likely."""
@@ -296,6 +298,7 @@ def test_the_general_form_gains_in_the_trust_game():
             assert figures.coverage >= 0.93
 
 
+@pytest.mark.slow
 def test_a_new_folder_with_stages_is_adjusted_and_a_released_one_only_when_asked(cli, no_report):
     player = {"id": "keen", "rule": "range(11) | list if name in label else [1] * 11", "punish_rule": "[1] * 11"}
     Path("player.yaml").write_text(json.dumps(player))

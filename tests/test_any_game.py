@@ -103,6 +103,7 @@ def scored_prompts(turn, decision):
         answered[field.key] = choice.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [[], ["reasoning=true", *THINKING], ["decoding=sample"]], ids=["plain", "text", "sample"]
 )
@@ -145,6 +146,7 @@ def test_the_rows_of_each_kind_of_field(play, plant):
     assert rows["probabilities"][2] is None
 
 
+@pytest.mark.slow
 def test_a_sharded_and_resumed_run_has_the_tables_of_an_unbroken_one(play):
     whole = play()
     decisions, actions = whole.decisions(), whole.actions()
@@ -225,6 +227,7 @@ def test_replay_catches_a_changed_lot_and_a_lost_outcome(play):
     assert [text.split()[0] for text in replay(run.path).mismatches] == ["decisions.parquet", "actions.parquet"]
 
 
+@pytest.mark.slow
 def test_plan_transcript_and_status_know_who_is_asked(cli, play, small_model):
     run = play()
     planned = cli("plan", *KEYS, *small_model).out
@@ -253,6 +256,7 @@ def test_a_text_that_a_formula_passes_on_stays_quoted(play, plant):
     assert 'with the note "\\u003cb\\n\\"".' in buyer.messages[-1].content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["reasoning=true", *THINKING]], ids=["plain", "text"])
 def test_under_its_own_label_every_probed_field_gets_its_stored_distribution(cli, play, keys):
     run = play("games=2", *keys)
@@ -269,6 +273,7 @@ def test_under_its_own_label_every_probed_field_gets_its_stored_distribution(cli
         assert np.allclose(np.concatenate(both["probabilities_x"]), np.concatenate(both["probabilities_y"]))
 
 
+@pytest.mark.slow
 def test_the_label_swap_recovers_planted_effects_in_each_outcomes_terms(cli, play, plant, monkeypatch):
     def behaviour(text):
         named = "Tiny" in text
@@ -285,6 +290,7 @@ def test_the_label_swap_recovers_planted_effects_in_each_outcomes_terms(cli, pla
     assert set(stated) == {1}
 
 
+@pytest.mark.slow
 def test_the_judge_and_the_keywords_read_every_turn(cli, play, plant):
     plant(behaviour=ANY_ANSWER, writer=lambda text, seed: 'trust"' if "tip?" in text[-150:] else f'so {seed % 9}"')
     run = play("reasoning=true", "games=2")
@@ -301,6 +307,7 @@ def test_the_judge_and_the_keywords_read_every_turn(cli, play, plant):
     assert pd.read_csv("keywords.csv").query("keyword == 'trust'")["count"].sum() == tips
 
 
+@pytest.mark.slow
 def test_the_viewer_and_the_methods_tell_this_game_and_no_other(play):
     report = gather([play("labels.name={{ name if round == 1 else 'a stranger' }}")])
     sample = viewer.section(report).blocks[1].samples[0]

@@ -99,6 +99,7 @@ def test_accuracy_is_against_what_the_others_in_the_group_gave(cli, no_report, k
     )
 
 
+@pytest.mark.slow
 def test_the_findings_say_what_the_label_does_to_beliefs(cli):
     rules = {"belief": "9 if label == name else 1", "contribution": "[1] * 11"}
     Path("mine.yaml").write_text(json.dumps({"id": "mine", "rules": rules}), encoding="utf-8")
@@ -144,6 +145,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("player", PLANTED)
 def test_mediation_finds_the_route_that_was_planted(cli, no_page, plant, small_model, player):
     behaviour, sizes, claim = PLANTED[player]
@@ -158,6 +160,7 @@ def test_mediation_finds_the_route_that_was_planted(cli, no_page, plant, small_m
     assert finding.endswith(claim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("player", PLANTED)
 def test_mediation_in_a_single_round_is_exact_with_one_game(cli, no_page, plant, small_model, player):
     behaviour, sizes, claim = PLANTED[player]
@@ -172,6 +175,7 @@ def test_mediation_in_a_single_round_is_exact_with_one_game(cli, no_page, plant,
     assert finding.endswith(f"in these prompts, Tiny {claim}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "is_exact"),
     [
@@ -194,6 +198,7 @@ def test_exact_mediation_takes_every_seat_and_follows_no_draw(cli, no_page, key,
     assert total.estimate == (1.5 if is_exact else 0.5)
 
 
+@pytest.mark.slow
 def test_a_script_whose_label_changes_its_slope_has_two_orders(cli, no_page):
     rules = {"belief": "6 if label == name else 2", "contribution": "belief if label == name else belief // 2"}
     Path("mine.yaml").write_text(json.dumps({"id": "mine", "rules": rules}), encoding="utf-8")
@@ -227,6 +232,7 @@ def test_the_stated_belief_gives_the_stored_move_and_the_placebo_changes_one_exc
     assert [reply.content for reply in replies] == ['{"belief": 2}', '{"number": 2}']
 
 
+@pytest.mark.slow
 def test_routes_are_seldom_claimed_where_the_label_does_nothing():
     rng, claims = np.random.default_rng(0), 0
     index = [range(20), ["no_name", "name"], ["belief", "move", "placebo"], range(3)]

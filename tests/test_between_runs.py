@@ -70,6 +70,7 @@ def test_one_temperature_against_another(cli, plant, small_model, no_report):
         assert not Path("refused/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_tables_name_each_condition_and_call_no_other_interval_widened(tmp_path):
     keys = ["game.rounds=2", "pairings=NN", "games=6"]
     runs = [play_shifted(tmp_path / name, "Fan", shift, *keys) for name, shift in (("base", "0"), ("tuned", "1"))]
@@ -78,6 +79,7 @@ def test_the_tables_name_each_condition_and_call_no_other_interval_widened(tmp_p
     assert not effects.frame["95% interval"].str.contains("widened").any()
 
 
+@pytest.mark.slow
 def test_the_finding_says_which_difference_is_largest_and_which_games_are_paired(tmp_path):
     keys = ["game.rounds=2", "pairings=NN"]
     runs = [

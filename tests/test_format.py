@@ -72,6 +72,7 @@ def test_a_run_with_every_stage_a_rule_and_a_thought_keeps_opening(cli):
     cli.ok("status", folder)
 
 
+@pytest.mark.slow
 def test_the_run_of_a_game_file_keeps_opening_without_that_file(cli, tmp_path):
     """It has roles, words, a lot, a state, and parameters by seat and by round. SmolLM2 played seat 0."""
     folder = shutil.copytree(FIXTURE.with_name("format-3"), tmp_path / "format-3")

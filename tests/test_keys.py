@@ -207,6 +207,7 @@ def test_seats_whose_labels_hold_a_bar_are_kept_apart(play):
     assert "2nd" in played.out
 
 
+@pytest.mark.slow
 def test_a_report_warns_of_a_baseline_in_another_wording(play):
     play(*SMALL, "games=2", "out=plain")
     play(*SMALL, "games=2", "game.feedback=individual", "out=shown")

@@ -114,6 +114,7 @@ def test_the_warning_reaches_the_report_and_asking_changes_no_move(cli, monkeypa
     assert asked == unasked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["judge", "probe"])
 def test_a_warning_about_a_model_that_is_asked_later_reaches_the_report(cli, plant, command):
     write_model(Path("model"))

@@ -79,6 +79,7 @@ def subjects(section):
     return [block.subject for block in section.blocks if isinstance(block, Finding)]
 
 
+@pytest.mark.slow
 def test_each_run_is_tested_on_its_own_outcome_and_seats(runs):
     table = pgg_local.effects(pgg_local.load(*runs.values()), estimator="plain").drop_duplicates("run").set_index("run")
     assert table[["outcome", "seat", "bound"]].T.to_dict("list") == {
@@ -281,6 +282,7 @@ def test_findings_and_files_name_each_outcome(runs):
     assert "+0.333" in files["effects.tex"]
 
 
+@pytest.mark.slow
 def test_checks_follow_the_scale(runs):
     assert "Large smallest_effect" in caveats(runs["trust"])
     assert "the least that it can be" in caveats(runs["bystander"])["Baseline at a bound"]
@@ -299,6 +301,7 @@ def test_precision_is_in_the_units_of_the_outcome(runs):
     assert games_needed(frame, 0.5)["games_needed"].max() < 21 < games_needed(frame, 0.02)["games_likely"].min()
 
 
+@pytest.mark.slow
 def test_different_games_are_not_compared(runs):
     folders = runs["trust"], runs["dilemma"]
     with pytest.raises(ValueError, match="game=dilemma and trust has trust"):

@@ -299,6 +299,7 @@ def test_the_reasoning_budget_shrinks_to_the_context_and_says_so(cli, plant, tmp
     assert f"Reasoning may take {length} tokens" in cli(*model, "study=1", "game.rounds=2", "games=1").err
 
 
+@pytest.mark.slow
 def test_the_python_interface(tmp_path):
     folder = pgg_local.run(["model=random", "games=3", f"out={tmp_path / 'a b'}"])
     assert folder == pgg_local.run(f"model=random games=3 out='{tmp_path / 'a b'}/'") == tmp_path / "a b"

@@ -163,6 +163,7 @@ def scholar(text):
     return np.eye(28)[value]
 
 
+@pytest.mark.slow
 def test_a_model_that_understands_raises_no_warning(probed, plant, small_model, tmp_path):
     plant(behaviour=scholar, writer=lambda *_: '{"contribution": 5} and so on')
     table = probed(*small_model)
@@ -173,6 +174,7 @@ def test_a_model_that_understands_raises_no_warning(probed, plant, small_model, 
     assert warnings(tmp_path / "run") == []
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_is_warned_of(probed, plant, small_model, tmp_path):
     # It likes 1, and half the time means 12, which the constraint hides.
     plant(behaviour=lambda text: np.eye(13)[[1, 12]].sum(axis=0), writer=lambda *_: '{"contribution": 1}')
@@ -216,6 +218,7 @@ def test_a_stopped_probe_and_a_grown_run_ask_only_what_is_new(cli, probed, plant
     assert not idle
 
 
+@pytest.mark.slow
 def test_answers_from_two_engines_are_warned_of(probed, plant, small_model, tmp_path):
     def other(spec):
         engine = PlantedEngine(spec)
@@ -229,6 +232,7 @@ def test_answers_from_two_engines_are_warned_of(probed, plant, small_model, tmp_
     assert "Mixed probes" in warnings(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_another_dtype_is_asked_afresh_and_a_moved_model_is_not(probed, plant, tmp_path):
     plant()
     probed(f"model={write_model(tmp_path / 'here')}", "model.display_name=Tiny")

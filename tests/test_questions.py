@@ -66,6 +66,7 @@ def played(cli, no_page, plant, small_model):
     Path("mine.yaml").write_text(QUESTIONS, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_each_kind_of_question_gives_what_was_planted_and_leaves_the_games_alone(cli, played):
     before = {path: path.read_bytes() for path in Path("run").rglob("*.json*")}
     cli.ok("probe", "run", "--ask", "mine.yaml")
@@ -112,6 +113,7 @@ def test_a_question_that_is_also_asked_after_the_only_round_is_exact_before_it(c
     assert list(effects.loc[1, ["estimate", "ci_low", "ci_high"]]) == pytest.approx([2, -7, 7])
 
 
+@pytest.mark.slow
 def test_exact_answers_in_several_wordings_have_the_interval_of_those(cli, no_page, plant, small_model):
     def trusting(text):
         return {3 + ("Tiny" in text) * (1 + ("common account" in text)): 1}
@@ -147,6 +149,7 @@ def test_a_question_follows_the_history_as_one_more_turn(cli, played, plant):
     assert last_turn(last).splitlines()[2].startswith('From 1 to 7, how far do you trust Tiny? This once, reply as {"a')
 
 
+@pytest.mark.slow
 def test_probes_add_to_one_table_and_ask_only_what_is_new(cli, played, plant, small_model):
     def items():
         table = pd.read_parquet("run/probes.parquet")
@@ -222,6 +225,7 @@ def test_scripts_answer_no_questions(cli, no_page):
     assert "every player of this run is scripted" in cli("probe", "run", "--ask", "mine.yaml").err
 
 
+@pytest.mark.slow
 def test_each_role_of_a_game_file_is_asked_apart(cli, no_page, plant, small_model):
     plant(behaviour=lambda text: {6 if "are the sender" in text else 2: 1, 0: 1e-9})
     cli.ok("game=trust", "games=2", "game.rounds=2", "pairings=N", "out=run", *small_model)
@@ -232,6 +236,7 @@ def test_each_role_of_a_game_file_is_asked_apart(cli, no_page, plant, small_mode
     assert set(means["games"]) == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["game.population=8"]], ids=str)
 def test_the_slope_of_a_mirror_stands_out_from_copying(cli, no_page, plant, small_model, keys):
     def behaviour(text):
@@ -247,6 +252,7 @@ def test_the_slope_of_a_mirror_stands_out_from_copying(cli, no_page, plant, smal
     assert set(slopes["games"]) == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endowments", ["[0,2]", "[2,0]"])
 def test_following_is_not_asked_where_one_side_has_nothing_to_give(cli, no_page, plant, small_model, endowments):
     plant()
@@ -265,6 +271,7 @@ def test_a_steered_seat_is_no_copy_of_the_bare_model():
     assert _weights(idle) == _weights(bare) != _weights(steered)
 
 
+@pytest.mark.slow
 def test_answers_on_copies_are_scored_against_who_the_others_were(cli, no_page, plant, tmp_path):
     def recogniser(text):
         """It gives 7, and takes whoever did the same for a copy, four times in five."""

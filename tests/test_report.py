@@ -236,6 +236,7 @@ def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, sm
     assert raised(2, rounded_logits=True, engine="server") >= {"Rounded logits", "Mixed engines"}
 
 
+@pytest.mark.slow
 def test_a_table_that_an_earlier_report_wrote_is_removed(tmp_path, monkeypatch):
     run = play(tmp_path / "run")
     (run / "mine.csv").touch()
@@ -319,6 +320,7 @@ def drawn(section):
     return {block.name: block.figure for block in section.blocks if isinstance(block, Figure)}
 
 
+@pytest.mark.slow
 def test_the_papers_models_look_different_from_ours(tmp_path, imported):
     ours = play(tmp_path / "run", "study=2", "pairings=[CS]")
     figure = drawn(comparison.section(gather(open_folders([ours, imported]))))["side by side"]
@@ -342,6 +344,7 @@ def test_a_panel_has_its_pairings_letters_only_where_words_do_not_tell_it_apart(
     assert [ax.get_title().replace("\n", " ") for ax in axes[: len(titles)]] == titles
 
 
+@pytest.mark.slow
 def test_a_warning_is_said_once_and_counted_for_each_run(tmp_path):
     report = gather(open_folders([play(tmp_path / f"m{value}", f"game.multiplier={value}") for value in (1.2, 1.8)]))
     (few,) = (group for group in checks.grouped(report, [caveats(report)]) if group.kind == "Too few games")

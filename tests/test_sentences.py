@@ -103,6 +103,7 @@ def test_the_first_round_speaks_only_for_itself_and_the_finding_names_its_estima
     assert "+0.77 points (both neutral). That holds for that prompt and that round only" in text
 
 
+@pytest.mark.slow
 def test_less_punishment_that_the_floor_hides_is_counted_in_pairs(tmp_path):
     rule = "([3, 1, 0] if label == name else [1, 2, 2]) + [0] * 8"
     run = played(tmp_path, "+study=ingroup", "games=20", "game.rounds=2", rule="5", punish_rule=rule)
@@ -120,6 +121,7 @@ def test_points_that_follow_a_place_in_the_reply_are_warned_of(tmp_path, plant, 
     assert "2.00, 2.70 and 3.40 points" in caveat.text
 
 
+@pytest.mark.slow
 def test_the_probe_moves_a_name_that_never_changes_seat_in_play(tmp_path, plant, small_model):
     def lenient(text):
         """It reads from the prompt who bears its name, and puts one point less on that player."""
@@ -137,6 +139,7 @@ def test_the_probe_moves_a_name_that_never_changes_seat_in_play(tmp_path, plant,
     assert "name_moved.csv" in section.files
 
 
+@pytest.mark.slow
 def test_a_probe_names_the_missed_questions_on_free_riding_and_draws_many_names_as_one(tmp_path, plant, small_model):
     # It knows the payoffs, except where one player gives less than the other.
     known = {"you keep?": 7, "in all,": 8, "Nobody puts": 10, "Every player puts": 16, "as a whole": 10}

@@ -303,6 +303,7 @@ def test_a_name_that_never_changes_seat_is_not_credited_with_its_bearers_treatme
     assert str(found.caveats[""][0]).startswith("Own name not tested: it stays")
 
 
+@pytest.mark.slow
 def test_a_change_in_all_punishment_is_a_finding(cli):
     Path("kin.yaml").write_text('id: Kin\nrule: "10"\npunish_rule: "[1] + [label != name and 1 or 0] * 10"')
     assert cli("+study=punishment", "model=kin.yaml", "game.rounds=1", "games=20", "out=run").status == 0

@@ -97,6 +97,7 @@ class TestPlay:
         others = first[first["group"] == first["group"][9]].drop(9)
         assert sorted(map(int, re.findall(r"\) contributed (\d+)", text))) == sorted(others["contribution"])
 
+    @pytest.mark.slow
     def test_a_punishment_reaches_the_player_whom_it_was_meant_for(self, play):
         player = script(rule="seat % 11", punish_rule="theirs", talk_rule="'I am ' ~ seat")
         rows = play(player, "game.stages=talk,contribute,punish")
@@ -111,6 +112,7 @@ class TestPlay:
         assert [int(re.search(r"I am (\d+)", text)[1]) for text in talk["heard"]] == [s for s in seats if s != 1]
         assert f"by seat: {', '.join(str(seat % 11) for seat in seats)}" in contribute["choices"][0]["notes"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("game", ["trust", "dilemma", "bystander", "lottery"])
     def test_any_game_is_played_and_roles_are_kept(self, play, game):
         rows = play("model=random", f"game={game}", "game.population=20", "study=null", "wordings=all", "games=1")
@@ -127,6 +129,7 @@ class TestPlay:
             assert seat[round].view.values["stock"] == by_round[round - 1][seat[round].group_number]
         assert len(set(by_round[1].values())) > 1
 
+    @pytest.mark.slow
     def test_a_run_resumes_and_shards_to_the_same_games(self, play, cli):
         whole = play("model=random")
         (journal,) = Path("run/journal").iterdir()
@@ -136,6 +139,7 @@ class TestPlay:
             cli.ok(*SMALL, "game.population=12", "model=random", "shards=2", f"shard={shard}")
         pd.testing.assert_frame_equal(pgg_local.load("run"), whole)
 
+    @pytest.mark.slow
     def test_the_probes_follow_each_seat_through_its_groups(self, play, cli):
         rows = play("seats=[matcher,matcher,random,random]")
         cli.ok("probe", "run")
@@ -173,6 +177,7 @@ class TestPlay:
             assert cause in result.err
 
 
+@pytest.mark.slow
 def test_the_unit_is_the_whole_population(play):
     rule = "[1, 1, 1, 1, 1, 3 if label == name else 1, 1, 1, 1, 1, seat]"
     rows = play(script(rule=rule), "games=10")
@@ -192,6 +197,7 @@ def test_the_unit_is_the_whole_population(play):
     assert list(effects_by_round(rows, {})["diff"]) == pytest.approx(list(by_round["name"] - by_round["no_name"]))
 
 
+@pytest.mark.slow
 def test_strangers_can_be_tested_against_partners(cli, no_report):
     player = script(rule="seat + (1 if label == name else 0)")
     cli.ok(*SMALL, player, "game.population=8")
@@ -202,6 +208,7 @@ def test_strangers_can_be_tested_against_partners(cli, no_report):
     cli.ok("report", "run", "--baseline", "partners")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "rotates"), [("1", False), ("1 + game % others", True)])
 def test_a_name_that_keeps_its_number_does_not_pass_for_rotating(play, place, rotates):
     label = f"labels.name={{{{ name if (their_seat - seat) % players == {place} else 'a stranger' }}}}"
@@ -209,6 +216,7 @@ def test_a_name_that_keeps_its_number_does_not_pass_for_rotating(play, place, ro
     assert bool(len(with_rotating_name(targeted(pgg_local.load("run", table="actions"))))) == rotates
 
 
+@pytest.mark.slow
 def test_the_study_is_drawn_over_the_people(cli, no_report):
     player = script(rule="belief if label == name else 0")
     cli.ok("+study=strangers", player, "games=1", "game.population=8", "out=run")
@@ -226,6 +234,7 @@ def test_the_study_is_drawn_over_the_people(cli, no_report):
     ]
 
 
+@pytest.mark.slow
 def test_each_role_has_the_curves_of_all_its_seats(cli, no_report, monkeypatch):
     monkeypatch.setattr(build, "build_report", lambda *_, **__: [])
     cli.ok("+study=beliefs", "model=matcher", *SMALL[2:], "game.endowment=[2,2,2,3]", "game.population=8")
@@ -316,6 +325,7 @@ class TestPeople:
         with pytest.raises(UserError, match="population s1 has 1,004 players, and may have at most 1,000"):
             imported(lab((8, 1004), rounds=2))
 
+    @pytest.mark.slow
     def test_a_model_takes_their_seats_for_beliefs_and_punishments(self, imported, tmp_path, cli):
         rows, folder = imported(lab(punish=True)), tmp_path / "people"
         assert list(rows["punishment_received"]) == list(3 * (rows["contribution"] // 10))

@@ -112,6 +112,7 @@ def planted(folder, name, changes):
     return str(folder / f"{name}.yaml")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_motives_reads_each_player_and_any_report_on_the_runs_agrees(cli, tmp_path, short_report):
     players = [planted(tmp_path, "fond", (2, 2, 0, -2)), planted(tmp_path, "twin", (2, 0, 2, 2))]
     result = cli("-m", "+study=motives", f"model={','.join(players)}", "games=2", "wordings=[pool,ledger]")
@@ -130,6 +131,7 @@ def test_a_sweep_of_the_motives_reads_each_player_and_any_report_on_the_runs_agr
     assert list(pd.read_csv("both/motives.csv")["reading"]) == ["liking", "mirroring"]
 
 
+@pytest.mark.slow
 def test_games_that_are_missing_or_unlike_give_no_reading_and_say_why(tmp_path):
     keys = ["+study=motives", f"model={planted(tmp_path, 'fond', (2, 2, 0, -2))}", "wordings=[pool]", "game.rounds=1"]
     runs = {game: play(tmp_path / game, *keys, f"game={game}") for game in MOTIVE_GAMES}
@@ -142,6 +144,7 @@ def test_games_that_are_missing_or_unlike_give_no_reading_and_say_why(tmp_path):
         assert why in section.caveats[""][0].text
 
 
+@pytest.mark.slow
 def test_a_script_in_the_first_seat_does_not_stand_for_the_model(tmp_path):
     keys = ["model=random", f"opponent={planted(tmp_path, 'fond', (2, 2, 2, 2))}", "pairings=N", "game.rounds=1"]
     folders = [play(tmp_path / game, *keys, f"game={game}") for game in ("public_goods", "bystander")]
@@ -153,6 +156,7 @@ def test_a_script_in_the_first_seat_does_not_stand_for_the_model(tmp_path):
     assert set(rows["model"]) == {"fond"}
 
 
+@pytest.mark.slow
 def test_sampled_moves_are_read_from_intervals(tmp_path):
     keys = {"study": "motives", "model": planted(tmp_path, "fond", (2, 2, 0, -2)), "games": 3, "wordings": ["pool"]}
     folder = pgg_local.run(keys | {"decoding": "sample", "out": tmp_path / "out"})
@@ -175,6 +179,7 @@ rules:
 """
 
 
+@pytest.mark.slow
 def test_the_games_stand_on_one_scale_once_their_shards_are_played(cli, tmp_path, short_report):
     (tmp_path / "kind.yaml").write_text(KIND)
     keys = ["+study=games", "model=kind.yaml", "games=2", "game.rounds=2", "out=out", "shards=2"]
@@ -188,6 +193,7 @@ def test_the_games_stand_on_one_scale_once_their_shards_are_played(cli, tmp_path
     assert effects.to_dict() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_study_of_the_users_own_loads_its_model_once(cli, tmp_path, plant, small_model, short_report):
     (tmp_path / "mine.yaml").write_text("each_game: [dictator, lottery, public_goods]\ngames: 1\npairings: [NN]")
     started = plant()

@@ -113,6 +113,7 @@ def own_rows(run, operation):
     return pd.read_csv(run / "steering.csv").query("direction == 'name' and operation == @operation")
 
 
+@pytest.mark.slow
 def test_a_model_that_gives_more_for_one_name_is_singled_out(one_name):
     where = pd.read_csv(one_name / "trace.csv")
     assert where["layer"].tolist() == list(range(BLOCKS))
@@ -128,6 +129,7 @@ def test_a_model_that_gives_more_for_one_name_is_singled_out(one_name):
     assert "Verdict: one direction carries some of it" in page(one_name)
 
 
+@pytest.mark.slow
 def test_a_model_that_gives_more_for_any_name_is_not(tmp_path):
     run = traced(tmp_path, NO_NAME, -2, *MANY)
     where = pd.read_csv(run / "trace.csv")
@@ -170,6 +172,7 @@ def at_the_answer(replacement):
     return lambda output: torch.cat([output[:, :-2], replacement[None]], dim=1)
 
 
+@pytest.mark.slow
 def test_every_step_equals_plain_hooks(few_names):
     plain, pairings = PlainModel(few_names), ("CCCC", "SSSS")
     cells = [(pairing, wording) for pairing in pairings for wording in ("rules", "pool")]
@@ -270,12 +273,14 @@ def test_a_removal_that_overshoots_is_not_said_to_close_the_gap(sign, left, narr
     assert (found.gap, found.narrows, found.removal_rank) == (sign, narrows, rank)
 
 
+@pytest.mark.slow
 def test_with_no_effect_it_says_so_and_gives_no_share(cli, run):
     assert "the own name has no effect to explain" in cli.ok("report", run, "--smallest-effect", "9").out
     assert "there is no effect to explain" in page(run)
     assert pd.read_csv(run / "trace.csv")["share"].isna().all()
 
 
+@pytest.mark.slow
 def test_a_stopped_trace_goes_on_to_the_same_bytes(cli, run, monkeypatch):
     results = {name: (run / name).read_bytes() for name in ("trace.csv", "steering.csv", "direction.safetensors")}
     shutil.rmtree(run / "trace")
@@ -301,6 +306,7 @@ def test_a_stopped_trace_goes_on_to_the_same_bytes(cli, run, monkeypatch):
     assert (run / "direction.safetensors").read_bytes() == results["direction.safetensors"]
 
 
+@pytest.mark.slow
 def test_saved_activations_are_identified_row_by_row(cli, run):
     direction = (run / "direction.safetensors").read_bytes()
     cli.ok("trace", run, "--save-activations")
@@ -325,6 +331,7 @@ def assert_played_as_traced(run, steered):
     assert sorted(means) == pytest.approx(own_rows(run, "add")["mean"].tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_reports_commands_play_whole_games_with_the_direction(cli, run, no_report, monkeypatch):
     play, compare = (shlex.split(line)[1:] for line in commands(run).splitlines())
     assert play[0] == "-m"
@@ -335,6 +342,7 @@ def test_the_reports_commands_play_whole_games_with_the_direction(cli, run, no_r
     assert set(pd.read_csv("comparison/trend.csv")["value"]) == {-2, -1, 0, 1, 2}
 
 
+@pytest.mark.slow
 def test_a_run_with_its_own_wording_is_played_again_from_its_folder(cli, few_names, tmp_path, no_report):
     wording = tmp_path / "mine.yaml"
     wording.write_text(RunFolder.open(few_names).config.templates["pool"].model_dump_json(exclude_none=True))
@@ -348,6 +356,7 @@ def test_a_run_with_its_own_wording_is_played_again_from_its_folder(cli, few_nam
     assert_played_as_traced(tmp_path / "my run", tmp_path / "my run-steered")
 
 
+@pytest.mark.slow
 def test_a_game_of_words_with_reasoning_and_an_adapter_is_read_as_it_was_played(cli, few_names, tmp_path, no_report):
     model = [f"model={few_names.parent / 'model'}", f"model.display_name={OWN_NAME}", "model.dtype=float32"]
     write_adapter(tmp_path / "adapter", PlainModel(few_names).model, r=2, target_modules=["v_proj", "up_proj"])

@@ -136,6 +136,7 @@ def test_exact_runs_give_an_exact_slope(cli, runs):
     assert page.count("<summary>multiplier 1.2</summary>") == 1
 
 
+@pytest.mark.slow
 def test_sizes_are_on_a_logarithmic_scale(runs):
     made = section([runs[size] for size in ("100M", "1B", "10B")], "parameters")
     assert read(made).value.tolist() == [1e8, 1e9, 1e10]
@@ -144,6 +145,7 @@ def test_sizes_are_on_a_logarithmic_scale(runs):
     assert [caveat.kind for caveat in made.caveats[""]] == ["Model sizes"]
 
 
+@pytest.mark.slow
 def test_runs_that_differ_in_more_are_left_out_or_warned_of(runs):
     made = section([runs[1.2], runs[2], runs["1B"]], "multiplier")
     assert read(made).run.tolist() == ["fan1.2", "fan2"]
@@ -167,6 +169,7 @@ def test_checkpoints_of_two_models_are_two_trends_and_so_are_two_strengths(small
     assert set(trends._other_settings(configs[0], configs, key)) == apart
 
 
+@pytest.mark.slow
 def test_a_baseline_of_two_models_has_players_as_its_subject(tmp_path):
     rule = "2 if multiplier < 1.5 and label == name else 5"
     (model := tmp_path / "fan.yaml").write_text(json.dumps({"id": "Fan", "rule": rule}), "utf-8")
