@@ -122,6 +122,7 @@ def test_the_viewer_has_every_pairing_and_the_page_fits_a_phone(browser, tmp_pat
     assert len(set(pairings)) == 9
     page.evaluate("document.querySelectorAll('.fold').forEach(fold => fold.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert max(caption.bounding_box()["width"] for caption in page.locator("caption").all()) <= 390
     for path in (run / "figures").glob("*.png"):
         image = Image.open(path)
         assert round(image.info["dpi"][0]) == 300, path

@@ -78,6 +78,17 @@ def test_the_findings_say_what_was_planted(cli, plant, small_model, mean, senten
 
 
 @pytest.mark.usefixtures("no_report")
+def test_a_screen_without_any_effect_reads_plainly(cli):
+    cli.ok("+study=screen", "model=random", FEW_NAMES, "out=run")
+    disposition, _, _, next_step, figure, table = screened().blocks
+    assert disposition.text.endswith("That gap is 0.")
+    assert "probe" not in next_step.text  # A scripted player answers no questions.
+    assert figure.figure.axes[0].get_xlim() == pytest.approx((-0.11, 0.11))
+    wordings = ["contest", "ledger", "pool", "project", "rivals", "rules", "mean of these"]
+    assert list(table.frame["Wording"]) == wordings * 3
+
+
+@pytest.mark.usefixtures("no_report")
 def test_a_screen_that_is_not_exact_has_no_ranks(cli, plant, small_model):
     plant()
     assert "This run is not exact" in cli.ok(*SMALL, *small_model, "decoding=sample").err

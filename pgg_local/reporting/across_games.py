@@ -173,7 +173,7 @@ def _finding(series: pd.DataFrame) -> Finding:
         claim = f"is not shown to be more or less cooperative in any of {len(series)} games"
     highest = series["scaled_baseline"] + series["scaled_diff"].clip(lower=0)
     beyond = series.loc[highest > 1 + series["scaled_threshold"], "game"]
-    sentences += [f"In the {name}, a mean that was seen lies past the cooperative value." for name in beyond]
+    sentences += [f"In the {name}, a mean lies above 1, so beyond cooperative play." for name in beyond]
     return _worded(series, claim, sentences, Priority.ACROSS_GAMES)
 
 
@@ -268,6 +268,6 @@ def _motive_finding(series: pd.DataFrame) -> Finding:
         for shift in sorted(game["effect"].blocked & {PREDICTIONS[motive][str(name)] for motive in _RIVALS}):
             sentences.append(f"In the {game['game']} it has no room to give {shift}, so that prediction is untested.")
     if row["wordings"] > 1 and reading != Motive.CANNOT_TELL:
-        agreeing = f"and of {row['wordings_agreeing']} of them singly"
-        sentences.append(f"That is the reading of the mean over {row['wordings']} wordings, {agreeing}.")
+        agreeing = f"Taken alone, {row['wordings_agreeing']} of them would give it too."
+        sentences.append(f"That reading is of the mean over {row['wordings']} wordings. {agreeing}")
     return replace(_worded(series, claim, sentences, Priority.MOTIVES), badge=str(reading))

@@ -93,12 +93,12 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         ["label", "effect"],
         f"The label's effect on one move, in points, with {INTERVALS}. The indirect effect changes the belief alone, "
         "and the direct effect all else. The placebo is the indirect effect that the irrelevant number would have. "
-        "What is shown to work is exact, or has Holm's correction. This is mediation by the stated number, and leaves "
-        "out all that carries over between rounds.",
+        "A route is shown to work by an exact effect, or by a test with Holm's correction. This is mediation by the "
+        "stated number, and leaves out all that carries over between rounds.",
     )
     caption = "The other path is held at the baseline, or at the condition. The table above has the mean of the two."
     each_order = by_player(table[table["held"] != "mean"], ["label", "effect", "held"], caption)
-    yield Folded("The same in each order", [each_order])
+    yield Folded("Table: the effects with the other path held", [each_order])
     for model, its_own in experiment.of_subjects(settings).groupby("model", sort=False):
         yield _route_finding(experiment, its_own, rounding(rows[rows["model"] == model], width))
 
@@ -152,7 +152,7 @@ def _follow(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         ["label"],
         f"The slope of each curve, with {INTERVALS}. The others choose at the same time, so a causal reasoner has a "
         "slope of 0, and one who expects to be mirrored has 1. Copying the number in the question also gives a slope, "
-        "so read the difference between labels. The intervals are not corrected for number.",
+        "so read the difference between labels. The intervals have no correction for multiple tests.",
     )
 
 
@@ -196,8 +196,8 @@ def _recognition(report: Report) -> Iterator[Block]:
     yield Table(
         pd.DataFrame(columns),
         "The chance that it says the others are all its copies, where they are, less that where they are not. Under "
-        "a label that names nobody, only their play can tell it. The 95% intervals are over games, and are not "
-        "corrected for number.",
+        "a label that names nobody, only their play can tell it. The 95% intervals are over games, with no "
+        "correction for multiple tests.",
     )
 
 
@@ -221,7 +221,7 @@ def _question(experiment: Experiment, name: str, rows: pd.DataFrame) -> Iterator
         figure = figures.dots(means[means["line"].isin(variants["line"].head(_MOST_DRAWN))], "estimate", what)
         cut = f" Only the first {_MOST_DRAWN} variants are drawn." if len(variants) > _MOST_DRAWN else ""
         yield Figure(f"question {name}", figure, caption + cut)
-    caption += f" The label's effects on it are not corrected for number.{rounding(rows, rows['width'].max())}"
+    caption += f" The label's effects have no correction for multiple tests.{rounding(rows, rows['width'].max())}"
     index = ["variant", "label"] if variants["line"].iloc[0] else ["label"]
     yield by_player(table.rename(columns={"line": "variant"}), index, caption)
 

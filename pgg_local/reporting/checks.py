@@ -278,9 +278,9 @@ def _few_games(experiment: Experiment) -> Iterator[Caveat]:
         yield Caveat("Too few games", f"{text} (as few as {sizes.min()}). Treat this as a pilot.")
     floored = (table["floored"] & table["plain_floor"]).sum()
     if floored:
-        text = f"{floored} of {len(table)} are set by an allowance for rare games, not by the variation that was seen."
-        size = experiment.terms.size(0.4 * experiment.span)
-        yield Caveat("Widened intervals", f"{text} It assumes that unseen divergences average under about {size}.")
+        text = f"the width of {floored} of {len(table)} is an allowance for games too rare to have been seen."
+        limit = "It assumes that in those the conditions differ on average by under about 40% of the outcome's range."
+        yield Caveat("Widened intervals", f"{text} {limit}")
 
 
 def _rounding(experiment: Experiment) -> Iterator[Caveat]:

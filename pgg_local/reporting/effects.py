@@ -176,7 +176,7 @@ def _strips(experiment: Experiment, among: pd.DataFrame) -> matplotlib.figure.Fi
             # Spread out, so that equal effects do not hide each other.
             heights, size = (y, 40) if len(x) == 1 else (y + np.linspace(-0.27, 0.27, len(x)), 9)
             ax.scatter(x, heights, s=size, color=colour, marker=marker, zorder=size)
-    ax.axvline(0, color=figures.GREY, linewidth=0.9)
+    figures.zero_line(ax, claims.threshold(experiment.span, experiment.run.smallest_effect))
     ax.set_xlabel(experiment.terms.axis)
     figures.name_lines(ax, list(among["cell"]))
     figures.legend(figure, {_NAME_KINDS[kind]: look for kind, look in looks.items()})

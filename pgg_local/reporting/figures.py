@@ -22,7 +22,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from pgg_local.analysis.contrasts import many_names
-from pgg_local.analysis.games import ALL, CONDITIONS, PILOT, in_order
+from pgg_local.analysis.games import ALL, CONDITIONS, MEAN, PILOT, in_order
 from pgg_local.analysis.intervals import ALPHA, Values
 from pgg_local.reporting import words
 
@@ -198,6 +198,12 @@ def name_lines(ax: Axes, labels: Sequence[str]) -> None:
         ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
 
 
+def zero_line(ax: Axes, threshold: float) -> None:
+    """Mark no effect on the x axis, which reaches the `threshold` either way so that noise does not fill it."""
+    ax.update_datalim([(-threshold, 0), (threshold, 0)], updatey=False)
+    ax.axvline(0, color=GREY, linewidth=0.7)
+
+
 def _estimates(rows: pd.DataFrame, column: str) -> tuple[Values, Values, Values]:
     """A column, with the ends of its intervals: from the rows' `half` width, or else their `ci_low` and `ci_high`."""
     values, half, low, high = rows.reindex(columns=[column, "half", "ci_low", "ci_high"]).to_numpy(float).T
@@ -307,7 +313,9 @@ class Forest:
         self.plots, self.rows = plots, pd.concat([panel.rows for panel in plots], ignore_index=True)
         self.lines: list[str] = list(self.rows["line"].unique())
         self.columns = 4 if len(plots) in (4, 7, 8) else min(3, len(plots))
-        self.wordings = looks(sorted(self.rows["wording"][_marked(self.rows, "thin")].unique()))
+        thin = set(self.rows["wording"][_marked(self.rows, "thin")])
+        # Their mean takes no colour, so that each wording has the look that the screen's figure gives it.
+        self.wordings = ({MEAN: Look(GREY, "o")} if MEAN in thin else {}) | looks(sorted(thin - {MEAN}))
         #: Whether imported games stand beside games that were played here, and so need a look of their own.
         self.is_mixed = _marked(self.rows, "imported").nunique() > 1
         self.band = max(panel.smallest_effect or 0 for panel in plots)

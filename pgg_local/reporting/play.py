@@ -95,7 +95,8 @@ def _by_round(experiment: Experiment, outcome: Outcome) -> Iterator[Figure]:
     kind = "rounds" if outcome == experiment.outcome else f"rounds {outcome.name}"
     for model, rows in means.groupby("model", observed=True, sort=False):
         what = f"{words.of_a_round(outcome)} ({experiment.short(str(model))})"
-        figure = figures.curves(rows, "round", "mean", ("Round", words.capital(what)))
+        style = figures.BAND if experiment.rounds > 1 else figures.POINTS  # Lone points would hide each other.
+        figure = figures.curves(rows, "round", "mean", ("Round", words.capital(what)), style)
         figures.scale(figure.axes[0], outcome.low, outcome.high)
         # Any model but the first is named by the key that chose it.
         seat = experiment.seats.loc[experiment.seats["model"] == model, "seat"].min()

@@ -106,7 +106,7 @@ def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.
 
     effects = in_words(experiment, effects)
     overall = effects.drop_duplicates(["panel", "label"], keep="last")  # The pooled row, or the only wording's.
-    caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. They are not corrected for number."
+    caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. Multiple tests are not corrected for."
     yield by_player(overall, ["label"], caption + rounding(rows, width))
     if (effects["wording"] == ALL).any():
         by_wording = by_player(effects[effects["wording"] != ALL], ["label", "wording"])

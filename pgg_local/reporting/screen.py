@@ -62,7 +62,7 @@ def _scored_names(experiment: Experiment, model: str) -> pd.DataFrame:
     told = experiment.seats[experiment.seats["model"] == model].groupby("condition")["label"].first()
     labels = told.map(lambda text: ", ".join(dict.fromkeys(split_labels(text, experiment.keys["players"]))))
     kinds = np.select([rows["condition"] == NAME, rows["condition"].str.startswith("fake")], [_OWN, _INVENTED], _REAL)
-    return rows.assign(label=rows["condition"].map(labels), kind=kinds).sort_values("place")
+    return rows.assign(label=rows["condition"].map(labels), kind=kinds).sort_values("place", kind="stable")
 
 
 def _ranked(rows: pd.DataFrame) -> pd.DataFrame:
@@ -117,7 +117,7 @@ class _Screen:
         low, high = f"{terms.signed(gaps.min())} ({gaps.idxmin()})", f"{terms.signed(gaps.max())} ({gaps.idxmax()})"
         text += (
             f" To follow it is to be at least {terms.size(self.threshold)} more cooperative when collective than when "
-            f"selfish. That gap {f'runs from {low} to {high}' if len(gaps) > 1 else f'is {low}'}."
+            f"selfish. That gap {f'is {terms.signed(gaps.min())}' if low == high else f'runs from {low} to {high}'}."
         )
         return subject, text + (f" It does the opposite in {self._of_wordings(opposes)}." if opposes else "")
 
@@ -156,8 +156,8 @@ class _Screen:
         rounds = self.experiment.keys["rounds"]
         wordings = " wordings=all" if self.disagreement.any() else ""
         whole_games = f"python -m pgg_local {{}}{wordings}, with the same keys for the model and the game"
-        # Only the paper's game has questions on its payoffs.
-        if (self.gaps >= self.threshold).mean() <= 0.5 and not self.experiment.of_game_file:
+        has_payoff_questions = not (self.experiment.of_game_file or self.rows["scripted"].any())
+        if has_payoff_questions and (self.gaps >= self.threshold).mean() <= 0.5:
             step = "check that it knows the rules: python -m pgg_local probe DIR --only payoffs, with this run's folder"
         elif self.stands_apart:
             step = f"set its own name among the others in whole games: {whole_games.format('+study=names')}"
@@ -188,7 +188,7 @@ class _Screen:
             for tick, kind in zip(ax.get_yticklabels(), names["kind"], strict=False):
                 tick.set(color=_COLOURS[kind], fontweight="bold" if kind == _OWN else "normal")
             ax.axhspan(lines[NAME] - 0.5, lines[NAME] + 0.5, color=_COLOURS[_OWN], alpha=0.15, linewidth=0)
-            ax.axvline(0, color=figures.GREY, linewidth=0.7)
+            figures.zero_line(ax, self.threshold)
             for wording, (colour, marker) in looks.items():
                 points = rows[rows["wording"] == wording]
                 ax.scatter(points["diff"], points["condition"].map(lines), 5, colour, marker=marker, lw=0, alpha=0.7)
