@@ -230,7 +230,7 @@ def _first_round(experiment: Experiment, model: str, whole_games: pd.DataFrame) 
     if dtype:
         yield f"Rounding in {dtype} can move an exact effect by {limit} or more, and more games do not help."
     elif not rows["scripted"].any():
-        yield "Only the model's rounding in float32 limits an exact effect."
+        yield "The only error in an exact effect is the model's rounding in float32."
 
 
 def _extrapolation(experiment: Experiment, model: str, played: pd.DataFrame) -> Iterator[str]:
