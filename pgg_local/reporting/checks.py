@@ -33,6 +33,7 @@ _CONFOUNDS = (
     "from the name. A failed reply was logged as a contribution of 0. In Study 3, the fourth seat was sent the first "
     "seat's conversation."
 )
+_OTHER_CLOSING = "Or it may only close a legal word with other tokens, which is harmless. The format probe would tell."
 # The columns that mark a text which reached its budget: the warning's kind, the texts, and what to raise.
 _CUT = {
     "text_truncated": ("Cut messages", "messages", "the stage's limit, such as game.talk.tokens"),
@@ -179,12 +180,13 @@ def _all_zero(experiment: Experiment) -> Iterator[Caveat]:
         yield Caveat("All-zero games", f"{text} report --drop-all-zero leaves them out.")
 
 
-def low_legal_mass(masses: pd.Series, model: str, answers: str) -> Iterator[Caveat]:
+def low_legal_mass(masses: pd.Series, model: str, answers: str, has_words: bool = False) -> Iterator[Caveat]:
     """Where the constraint may be choosing for a model, in the `answers` that have these legal masses."""
     share = (masses < LOW_MASS).mean()
     if share > LOW_MASS_SHARE:
         text = f"in {share:.0%} of its {answers}, {model} put under {LOW_MASS} on a legal first token or word"
-        yield Caveat("Low legal_mass", f"{text} (mean {masses.mean():.2f}). The constraint may be choosing for it.")
+        text += f" (mean {masses.mean():.2f}). The constraint may be choosing for it."
+        yield Caveat("Low legal_mass", f"{text} {_OTHER_CLOSING}" if has_words else text)
 
 
 def _replies(experiment: Experiment) -> Iterator[Caveat]:
@@ -192,11 +194,12 @@ def _replies(experiment: Experiment) -> Iterator[Caveat]:
     tables = [] if experiment.of_game_file else [experiment.decisions.assign(stage="contribute")]
     if experiment.run.played and experiment.run.played.has_actions and experiment.finished_games:
         tables.append(experiment.actions[~experiment.actions["scripted"]])
+    has_words = experiment.of_game_file and experiment.config.game.rules.word_orders > 1
     for table in tables:
         replies = table.filter(["model", "stage", "condition", "legal_mass", *_CUT])
         for keys, rows in groups(replies, ["model", "stage"]):
             model, stage = experiment.short(keys["model"]), f"in the stage {keys['stage']}"
-            yield from low_legal_mass(rows["legal_mass"].dropna(), model, f"answers {stage}")
+            yield from low_legal_mass(rows["legal_mass"].dropna(), model, f"answers {stage}", has_words)
             for column, (kind, texts, budget) in _CUT.items():
                 if column in rows and rows[column].eq(True).any():
                     counts = rows[column].eq(True).groupby(rows["condition"], observed=True).sum()
