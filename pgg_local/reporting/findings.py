@@ -195,7 +195,8 @@ def _largest(rows: pd.DataFrame, than: str) -> Iterator[str]:
 def _listed(rows: pd.DataFrame) -> str:
     terms, where = words.terms(rows), " in every setting" if len(rows) > 1 else ""
     if (rows["diff"].abs() < claims.thresholds(rows)).all():
-        return f"under {_threshold(rows)} either way{where}" if rows["diff"].any() else f"0{where}"
+        size = where or f" ({terms.signed(rows['diff'].iloc[0])})"
+        return f"under {_threshold(rows)} either way{size}" if rows["diff"].any() else f"0{where}"
     if len(rows) > _MOST_NAMED:
         low, high = terms.signed(rows["diff"].min()), terms.signed(rows["diff"].max())
         return f"from {low} to {high}{terms.points} in {len(rows)} settings"
