@@ -76,7 +76,7 @@ def pooled_coverage(scenario: Scenario, spread: float, wordings: int, simulation
     draw, truth = scenario
     rng = np.random.default_rng(wordings)
     samples = draw(rng, (simulations, wordings, 50)) + rng.normal(0, spread, (simulations, wordings, 1))
-    return covered((intervals.pooled([intervals.paired(one, ENDOWMENT) for one in run]) for run in samples), truth)
+    return covered((intervals.combined([intervals.paired(one, ENDOWMENT) for one in run]) for run in samples), truth)
 
 
 def table(title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
@@ -94,16 +94,16 @@ def show_intervals(simulations: int) -> bool:
         table(title, ["Differences", *PAIRS], ([name, *(f"{x:.1%}" for x in row)] for name, row in rows.items()))
     ratios = {n: width_ratio(n, simulations) for n in WIDEST}
     table("Width on N(0, 1)", ["Pairs", *ratios], [["Over the plain t's", *(f"{x:.3f}" for x in ratios.values())]])
-    pooled = {
+    combined = {
         f"{name}, spread {spread}": [pooled_coverage(SCENARIOS[name], spread, k, simulations) for k in (2, 3, 5, 8)]
         for name, spread in product(("N(0, 1)", "J at 0.05"), (0, 0.2, 1))
     }
     table(
-        "Pooled, by wordings",
+        "Combined, by wordings",
         ["Differences", 2, 3, 5, 8],
-        ([n, *(f"{x:.1%}" for x in row)] for n, row in pooled.items()),
+        ([n, *(f"{x:.1%}" for x in row)] for n, row in combined.items()),
     )
-    worst = min(min(row) for row in (*shares.values(), *pooled.values()))
+    worst = min(min(row) for row in (*shares.values(), *combined.values()))
     return worst >= LEAST_COVERAGE and all(ratios[n] <= WIDEST[n] for n in WIDEST)
 
 

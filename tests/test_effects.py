@@ -105,11 +105,11 @@ def test_each_wording_has_a_row_and_weighs_the_same_in_the_pooled_one():
     table = effects(frame).set_index("wording")
     assert list(table.index) == ["a", "b", "c", "all"]
     assert list(table.n) == [4, 8, 8, 20]
-    pooled = table.loc["all"]
-    assert pooled["diff"] == pytest.approx(table.loc["a", "diff"] / 3)
-    assert pooled["diff"] == pytest.approx(pooled["mean"] - pooled.mean_baseline)
-    assert pooled.ci_low < 0
-    assert pooled.spread > pooled["diff"]
+    combined = table.loc["all"]
+    assert combined["diff"] == pytest.approx(table.loc["a", "diff"] / 3)
+    assert combined["diff"] == pytest.approx(combined["mean"] - combined.mean_baseline)
+    assert combined.ci_low < 0
+    assert combined.spread > combined["diff"]
 
 
 @pytest.mark.parametrize(

@@ -65,14 +65,14 @@ def test_two_constant_samples_do_not_get_an_interval_of_no_width():
 
 def test_wordings_that_disagree_pool_as_a_t_over_wordings_however_many_games():
     diffs = [2.0, 0.0, 0.5, -0.25, 0.0]
-    estimate = intervals.pooled([intervals.paired(np.full(1000, diff), 10) for diff in diffs])
+    estimate = intervals.combined([intervals.paired(np.full(1000, diff), 10) for diff in diffs])
     expected = stats.ttest_1samp(diffs, 0)
     assert estimate.interval() == pytest.approx(tuple(expected.confidence_interval()))
     assert estimate.p == pytest.approx(expected.pvalue)
 
 
 def test_wordings_that_agree_keep_their_own_error():
-    estimate = intervals.pooled([intervals.paired(np.ones(10), 10)] * 4)
+    estimate = intervals.combined([intervals.paired(np.ones(10), 10)] * 4)
     assert estimate.interval() == pytest.approx(stats.t.interval(0.95, 36, 1, 0.25))
 
 

@@ -33,7 +33,7 @@ _BY_ROUND = [*KEYS, "round", *MEANS, "scripted", *_OF_GAME_FILES]
 def effects(
     frame: pd.DataFrame, outcome: str | None = None, contrasts: Contrasts | None = None, estimator: str | None = None
 ) -> pd.DataFrame:
-    """The effects in a table of decisions. Unfinished games are left out and counted, and runs are never pooled."""
+    """The effects in a table of decisions. Unfinished games are left out and counted, and runs are never combined."""
     seats = per_seat(frame)
     table = unit_effects(seats, outcome, chosen(frame, contrasts), Distributions(frame, estimator))
     return published(table, bool((seats["outcomes"] != "").any()))
@@ -83,11 +83,11 @@ def _rows(compared: Iterable[list[Comparison]], stored: Distributions | None = N
             continue
         if stored and stored.is_asked(wordings[0].keys["run"]):
             yield _row(wordings, intervals.averaged(estimates)) | {"wording": MEAN}
-        pooled = intervals.pooled(estimates)
+        combined = intervals.combined(estimates)
         spread, p_spread = intervals.disagreement(estimates)
         if all(comparison.exact for comparison in wordings) and wordings[0].keys["temperature"] != 0:
-            pooled, p_spread = replace(pooled, has_p=True), float(spread == 0)  # The wordings are the only sample.
-        yield _row(wordings, pooled) | {"wording": ALL, "exact": False, "spread": spread, "p_spread": p_spread}
+            combined, p_spread = replace(combined, has_p=True), float(spread == 0)  # The wordings are the only sample.
+        yield _row(wordings, combined) | {"wording": ALL, "exact": False, "spread": spread, "p_spread": p_spread}
 
 
 def _row(wordings: Sequence[Comparison], estimate: intervals.Estimate) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def _row(wordings: Sequence[Comparison], estimate: intervals.Estimate) -> dict[s
 
 
 def _mean(samples: Sequence[intervals.Values]) -> float:
-    """The mean over wordings. Each weighs the same, as in the pooled effect."""
+    """The mean over wordings. Each weighs the same, as in the combined effect."""
     return float(np.mean([sample.mean() for sample in samples])) if all(map(len, samples)) else math.nan
 
 
@@ -156,10 +156,10 @@ def published(table: pd.DataFrame, has_game_files: bool) -> pd.DataFrame:
     return table.drop(columns=hidden, errors="ignore").astype({"endowment": "Int64"} if has_game_files else {})
 
 
-def headline(table: pd.DataFrame, pooled: str = ALL) -> pd.DataFrame:
-    """One row for each contrast, pairing and seat. Of several wordings, that is the row `pooled`, or else `ALL`."""
+def headline(table: pd.DataFrame, combined: str = ALL) -> pd.DataFrame:
+    """One row for each contrast, pairing and seat. Of several wordings, that is the row `combined`, or else `ALL`."""
     cell = [table[key] for key in KEYS if key != "wording"]
-    rank = (table["wording"] == ALL) + 2 * (table["wording"] == pooled)
+    rank = (table["wording"] == ALL) + 2 * (table["wording"] == combined)
     return table[rank == rank.groupby(cell, dropna=False).transform("max")]
 
 

@@ -1,4 +1,4 @@
-"""A difference with its uncertainty: from pairs, from two samples, or pooled over wordings."""
+"""A difference with its uncertainty: from pairs, from two samples, or combined over wordings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -146,7 +146,7 @@ def averaged(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean, se, (error,), bound, floored, has_p=has_p)
 
 
-def pooled(estimates: Sequence[Estimate], spread: float | None = None) -> Estimate:
+def combined(estimates: Sequence[Estimate], spread: float | None = None) -> Estimate:
     """The mean effect over wordings like these.
 
     The interval is the wider of a t over the wordings' effects and that of `averaged`, so neither many games nor a

@@ -45,7 +45,7 @@ def too_wide(table: pd.DataFrame, half_width: float) -> pd.Series:
 
 
 def games_needed(frame: pd.DataFrame, half_width: float) -> pd.DataFrame:
-    """A row for each contrast, pairing, seat and wording, and for the wordings pooled, with its keys and:
+    """A row for each contrast, pairing, seat and wording, and for the wordings combined, with its keys and:
 
     `n`, the games per cell so far; `half_width`, that of the interval so far; `games_likely` per cell if further games
     vary as these did; `games_needed`, which allows for the pilot's own error; and `limited_by`: `variance`, `floor`,
@@ -64,7 +64,7 @@ def games_needed(frame: pd.DataFrame, half_width: float) -> pd.DataFrame:
 
 def _row(wordings: Sequence[Comparison], target: float) -> dict[str, Any]:
     now = [wording.estimate() for wording in wordings]
-    low, high = intervals.pooled(now).interval()
+    low, high = intervals.combined(now).interval()
     n = min(min(len(wording.values), len(wording.baseline)) for wording in wordings)
     row = wordings[0].keys | {"n": n, "half_width": (high - low) / 2, "limited_by": "wordings"}
     if all(wording.exact and wording.run.rounds == 1 for wording in wordings):
@@ -78,7 +78,7 @@ def _row(wordings: Sequence[Comparison], target: float) -> dict[str, Any]:
         # More games shrink only the sampling noise in the wordings' spread.
         noise_now, noise_then = (np.mean([estimate.se**2 for estimate in estimates]) for estimates in (now, then))
         variance = np.var([estimate.diff for estimate in now], ddof=1) if len(now) > 1 else 0
-        return intervals.pooled(then, spread=math.sqrt(max(0.0, float(variance - noise_now)) + noise_then))
+        return intervals.combined(then, spread=math.sqrt(max(0.0, float(variance - noise_now)) + noise_then))
 
     def is_narrow(cautious: bool, size: int) -> bool:
         return max((error.half_width() for error in expected(size, cautious).errors), default=math.nan) <= target

@@ -50,7 +50,7 @@ def _sampled(rows: pd.DataFrame) -> _Sampled:
 
 
 def is_exact(estimates: pd.DataFrame) -> pd.Series:
-    """Which estimates have no error. One that is pooled over wordings has, since those are a sample."""
+    """Which estimates have no error. One that is combined over wordings has, since those are a sample."""
     return (estimates["ci_low"] == estimates["ci_high"]) & (estimates["wording"] != ALL)
 
 
@@ -73,9 +73,9 @@ def _in_one_wording(means: Sequence[float], bound: float, sampled: _Sampled) -> 
 def _estimates(
     rows: pd.DataFrame, by: Sequence[str], bound: float, sampled: _Sampled, each_wording: bool = False, p: bool = False
 ) -> pd.DataFrame:
-    """For each group, the mean of `expected` over games, pooled over wordings as the effects are.
+    """For each group, the mean of `expected` over games, combined over wordings as the effects are.
 
-    With `each_wording`, the wordings keep their own rows before the pooled one. With `p`, the table has that column.
+    With `each_wording`, the wordings keep their own rows before the combined one. With `p`, the table has that column.
     """
     games = rows.groupby([*by, *_GAME])["expected"].mean()
     # By group and wording, the mean of each game.
@@ -87,8 +87,8 @@ def _estimates(
         estimates = {wording: _in_one_wording(means, bound, sampled) for wording, means in wordings.items()}
         sizes = {wording: len(means) for wording, means in wordings.items()}
         if len(wordings) > 1:
-            pooled = replace(intervals.pooled(list(estimates.values())), has_p=True)  # The wordings are a sample.
-            estimates = (estimates if each_wording else {}) | {ALL: pooled}
+            combined = replace(intervals.combined(list(estimates.values())), has_p=True)  # The wordings are a sample.
+            estimates = (estimates if each_wording else {}) | {ALL: combined}
             sizes[ALL] = sum(sizes.values())
         for wording, estimate in estimates.items():
             keys = dict(zip(by, cell, strict=True)) | {"wording": wording, "games": sizes[wording]}
@@ -122,7 +122,7 @@ def _differences(rows: pd.DataFrame, contrasts: Contrasts | None, by: Sequence[s
 def label_swap(
     probes: pd.DataFrame, width: float, contrasts: Contrasts | None = None, probe: str = SWAP, by_round: bool = False
 ) -> pd.DataFrame:
-    """The direct effect of each contrast on one measure, whose range is `width`: by wording and pooled, or by round."""
+    """Each contrast's direct effect on one measure, whose range is `width`: by wording and overall, or by round."""
     rows = probes[probes["probe"] == probe]
     by = [*_player(rows), "condition", "baseline", *(["round"] if by_round else [])]
     sampled = _Sampled.HISTORIES if probe == SWAP else _Sampled.TEXT
@@ -216,7 +216,7 @@ def recognition(rows: pd.DataFrame) -> pd.DataFrame:
             if len(among_copies) and len(among_others):
                 estimates.append(intervals.welch(among_copies.to_numpy(), among_others.to_numpy(), 1))
         if estimates:
-            table.append(keys | replace(intervals.pooled(estimates), clipped=True).columns())
+            table.append(keys | replace(intervals.combined(estimates), clipped=True).columns())
     return pd.DataFrame(table)
 
 

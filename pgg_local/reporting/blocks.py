@@ -201,7 +201,7 @@ def tabulated(
         "model": experiment.short,
         "condition": words.condition,
         "pairing": words.pairing,
-        "wording": lambda name: words.POOLED.get(name, name),
+        "wording": lambda name: words.COMBINED.get(name, name),
         **dict.fromkeys(["p", "p_holm", "p_rank"], words.p_value),
         **dict.fromkeys(signed, terms.signed),
     }

@@ -192,7 +192,7 @@ def rounds_section(report: Report, experiment: Experiment) -> Iterator[Content]:
     if table.empty:
         return
     yield Csv("effects_by_round.csv", published(table, report.has_game_files))
-    rows = experiment.of_subjects(main_rows(table, pooled=ALL))
+    rows = experiment.of_subjects(main_rows(table, combined=ALL))
     if experiment.rounds == 1 or rows.empty:
         return
     baseline, terms = rows["baseline"].iloc[0], words.terms(rows)

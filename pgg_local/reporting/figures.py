@@ -297,7 +297,7 @@ def dots(rows: pd.DataFrame, x: str, label: str) -> Figure:
 class Panel(NamedTuple):
     """Rows of an effects table, each with the label of its `line` in the plot.
 
-    A row may be marked `thin`, as one wording under the pooled effect, or `imported`. A column `filled` says which
+    A row may be marked `thin`, as one wording under the combined effect, or `imported`. A column `filled` says which
     points are, in place of the rule that `Forest.marks` gives.
     """
 
@@ -374,7 +374,7 @@ class Forest:
     def _series(self) -> dict[str, Look]:
         imported = {"imported games": _IMPORTED} if self.is_mixed else {}
         if self.wordings:
-            named = {words.POOLED.get(name, name): look for name, look in self.wordings.items()}
+            named = {words.COMBINED.get(name, name): look for name, look in self.wordings.items()}
             return imported | {"extrapolated": _BLACK} | named
         return imported | {"played here": _BLACK} if imported else {}
 

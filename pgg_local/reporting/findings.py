@@ -271,9 +271,9 @@ def rests_on_flagged_games(experiment: Experiment, model: str, rows: pd.DataFram
     return sentences
 
 
-def main_rows(table: pd.DataFrame, model: str | None = None, pooled: str = MEAN) -> pd.DataFrame:
+def main_rows(table: pd.DataFrame, model: str | None = None, combined: str = MEAN) -> pd.DataFrame:
     """A row for each contrast and cell, with the `cell` in words. Many control names are left to their own section."""
-    rows = words.with_cells(headline(table, pooled).dropna(subset="diff"))
+    rows = words.with_cells(headline(table, combined).dropna(subset="diff"))
     rows = rows[~rows["condition"].isin(many_names(rows["condition"]))]
     return rows[rows["model"] == model] if model else rows
 

@@ -105,7 +105,7 @@ def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.
     yield Figure(name, figure, f"The direct effect of the label by round, {unit}. Bars are {INTERVALS}.")
 
     effects = in_words(experiment, effects)
-    overall = effects.drop_duplicates(["panel", "label"], keep="last")  # The pooled row, or the only wording's.
+    overall = effects.drop_duplicates(["panel", "label"], keep="last")  # The combined row, or the only wording's.
     caption = f"The direct effect over all rounds, {unit}, with {INTERVALS}. Multiple tests are not corrected for."
     yield by_player(overall, ["label"], caption + rounding(rows, width))
     if (effects["wording"] == ALL).any():

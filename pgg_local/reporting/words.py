@@ -24,8 +24,8 @@ _TOLD = {
     "ingroup": "that one bears its name",
 }
 MISSING = "\N{EN DASH}"
-#: What a reader is told of the rows that pool the wordings.
-POOLED = {MEAN: "mean of these", ALL: "all (extrapolated)"}
+#: What a reader is told of the rows that combine the wordings.
+COMBINED = {MEAN: "mean of these", ALL: "all (extrapolated)"}
 _LONGEST_VALUE = 40
 # The outcomes in points that a sentence names by a verb. The belief is called as conf/game/public_goods.yaml calls it.
 _BELIEF = "belief about the others"
