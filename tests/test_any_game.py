@@ -14,7 +14,7 @@ from pgg_local.engines.messages import Prompt
 from pgg_local.errors import UserError
 from pgg_local.play import replies
 from pgg_local.play.game import Choice, Decision, Game
-from pgg_local.reporting import build, methods, viewer
+from pgg_local.reporting import build, checks, methods, viewer
 from pgg_local.reporting.gather import gather
 from pgg_local.store import tables
 from pgg_local.store.folder import RunFolder
@@ -119,6 +119,14 @@ def test_a_model_plays_every_kind_of_field_and_is_asked_only_where_it_has_a_choi
     assert set(tips) == {"3", "4"}
     assert not any("seat 2" in text for text in asked)
     assert replay(run.path).mismatches == []
+
+
+def test_only_a_stage_with_words_may_owe_a_low_legal_mass_to_its_closing(play):
+    (experiment,) = gather([play()]).experiments
+    experiment.actions["legal_mass"] = 0.5
+    texts = [caveat.text for caveat in checks.of_games(experiment) if caveat.kind == "Low legal_mass"]
+    excused = {re.search(r"stage (\w+)", text)[1]: "harmless" in text for text in texts}
+    assert excused == {"offer": True, "answer": True, "tip": False}
 
 
 def test_the_rows_of_each_kind_of_field(play, plant):

@@ -216,8 +216,9 @@ def test_the_lottery_adds_one_line_to_the_public_goods_prompt():
     assert len(lottery) == len(usual) + 1
 
 
-def test_a_built_in_wording_announces_a_label_that_changes():
-    keys = ["conditions=late", "game.rounds=3", "labels.late={{ 'a human' if round < 3 else name }}"]
+@pytest.mark.parametrize("label", ["'a human' if round < 3 else name", "{3: name}.get(round, 'a human')"])
+def test_a_built_in_wording_announces_a_label_that_changes(label):
+    keys = ["conditions=late", "game.rounds=3", "labels.late={{ " + label + " }}"]
     assert sent(*keys).count("From this round on, each other player is Random.") == 1
     assert config().templates["pool"].label_change is None
 

@@ -106,7 +106,7 @@ def unknown_key(key: str) -> str:
     near = [by_last_part[part] for part in difflib.get_close_matches(key.lower().split(".")[-1], by_last_part, 1, 0.7)]
     near += difflib.get_close_matches(key.lower(), KEYS, 1, 0.7)
     if not near:
-        return f"unknown key {key}. --help lists the main keys, and docs/reference.md all of them."
+        return f"unknown key {key}. --help lists the main keys, and docs/reference.md has the rest."
     meant = near[0].replace("model.", "opponent.", 1) if key.startswith("opponent.") else near[0]
     return f"unknown key {key}. Did you mean {meant}?"
 

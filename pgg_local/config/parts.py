@@ -10,7 +10,7 @@ from pgg_local.config.files import builtin_names, bundled, read_yaml
 from pgg_local.config.game import FileGameSettings, GameSettings, PublicGoodsSettings
 from pgg_local.config.overrides import map_text
 from pgg_local.config.schema import Config
-from pgg_local.config.wording import BASIC_PARTS, Wording
+from pgg_local.config.wording import BASIC_PARTS, Wording, code_in
 from pgg_local.errors import UserError
 from pgg_local.game.definition import GameDefinition
 from pgg_local.game.rules import Rules
@@ -68,8 +68,8 @@ def in_use(config: Config, name: str, wording: Wording) -> Wording:
 def _may_change(labels: str, game: GameDefinition) -> bool:
     """Whether labels read the round, or a parameter in a game whose parameters read it."""
     names = ["round", *game.parameters] if "round" in game.with_sources(game.flat_parameters()) else ["round"]
-    without_filters = re.sub(r"\|\s*\w+", "", labels)  # `| round` is one.
-    return bool(re.search(rf"\{{[{{%][^}}]*\b({'|'.join(names)})\b", without_filters))
+    without_filters = re.sub(r"\|\s*\w+", "", code_in(labels))  # `| round` is one.
+    return bool(re.search(rf"\b({'|'.join(names)})\b", without_filters))
 
 
 def _stage_parts(wording: Wording, kept: dict[str, Any], rules: Rules) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _CONFOUNDS = (
     "from the name. A failed reply was logged as a contribution of 0. In Study 3, the fourth seat was sent the first "
     "seat's conversation."
 )
-_OTHER_CLOSING = "Or it may only close a legal word with other tokens, which is harmless. The format probe would tell."
+_OTHER_CLOSING = "Or it may only close a legal word with other tokens, which is harmless. `probe` shows its replies."
 # The columns that mark a text which reached its budget: the warning's kind, the texts, and what to raise.
 _CUT = {
     "text_truncated": ("Cut messages", "messages", "the stage's limit, such as game.talk.tokens"),
@@ -194,11 +194,12 @@ def _replies(experiment: Experiment) -> Iterator[Caveat]:
     tables = [] if experiment.of_game_file else [experiment.decisions.assign(stage="contribute")]
     if experiment.run.played and experiment.run.played.has_actions and experiment.finished_games:
         tables.append(experiment.actions[~experiment.actions["scripted"]])
-    has_words = experiment.of_game_file and experiment.config.game.rules.word_orders > 1
     for table in tables:
         replies = table.filter(["model", "stage", "condition", "legal_mass", *_CUT])
         for keys, rows in groups(replies, ["model", "stage"]):
             model, stage = experiment.short(keys["model"]), f"in the stage {keys['stage']}"
+            asked = experiment.config.game.rules.stages[keys["stage"]].ask if experiment.of_game_file else {}
+            has_words = any(question.options for question in asked.values())
             yield from low_legal_mass(rows["legal_mass"].dropna(), model, f"answers {stage}", has_words)
             for column, (kind, texts, budget) in _CUT.items():
                 if column in rows and rows[column].eq(True).any():

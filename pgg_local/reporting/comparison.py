@@ -37,7 +37,7 @@ def section(report: Report) -> Iterator[Content]:
     table = pd.DataFrame(map(_settings, report.ordered))
     same = [key for key in ("game", *SETTINGS) if table[key].nunique(dropna=False) == 1]
     shared = ", ".join(f"{key} {value}" for key, value in table.loc[0, same].dropna().items())
-    caption = f"The rows share no games. All have {shared}." if shared else "The rows share no games."
+    caption = "No games are merged across rows." + (f" All have {shared}." if shared else "")
     yield Folded("Table: what was played", [Table(table.drop(columns=same).rename(columns=words.capital), caption)])
 
 
