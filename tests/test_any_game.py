@@ -207,6 +207,7 @@ def forced_answer(rounds, ended):
     return rounds, ended
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -224,6 +225,7 @@ def test_replay_catches_a_forged_journal(play, change, message):
     assert message in mismatches[0] if message else mismatches == []
 
 
+@pytest.mark.slow
 def test_replay_catches_a_changed_lot_and_a_lost_outcome(play):
     run = play()
     actions = run.actions().to_pylist()
@@ -246,6 +248,7 @@ def test_plan_transcript_and_status_know_who_is_asked(cli, play, small_model):
     assert "no choice to make" in cli("transcript", run.path, "--condition", "name", "--seat", 2).err
 
 
+@pytest.mark.slow
 def test_a_model_that_only_stands_by_is_not_loaded(cli, play, plant, tmp_path):
     engines = plant(behaviour=ANY_ANSWER)
     tiny, idle = write_model(tmp_path / "tiny"), write_model(tmp_path / "idle", hidden_size=64)

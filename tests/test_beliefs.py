@@ -21,6 +21,7 @@ from tests.planted import binomial
 SMALL = ["+study=beliefs", "games=2", "game.rounds=2", "pairings=N", "out=run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", ["believe,contribute", "talk,believe,contribute,punish"])
 def test_a_guess_is_paid_by_its_error_and_never_below_nothing(cli, no_report, tmp_path, stages):
     cli.ok(*SMALL, "model=random", "game.believe.pay=3", f"game.stages={stages}", "model.punish_rule=0")
@@ -81,6 +82,7 @@ def no_page(no_report, monkeypatch):
     monkeypatch.setattr(build, "build_report", lambda *_, **__: [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["game=bystander"], ["game.population=8"]], ids=str)
 def test_accuracy_is_against_what_the_others_in_the_group_gave(cli, no_report, keys):
     cli.ok(*SMALL, "model=random", "conditions=no_name", *keys)
@@ -211,6 +213,7 @@ def test_a_script_whose_label_changes_its_slope_has_two_orders(cli, no_page):
     assert set(effects["placebo"]) == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["reminder=true", "game.stages=believe,talk,contribute"]], ids=str)
 def test_the_stated_belief_gives_the_stored_move_and_the_placebo_changes_one_exchange(
     cli, no_page, plant, small_model, keys

@@ -135,6 +135,7 @@ def test_exact_runs_of_two_seeds_differ_exactly(cli):
     assert cells["diff"].to_dict() == pytest.approx({"name": SLIGHT_EFFECT, "no_name": 0})
 
 
+@pytest.mark.slow
 def test_certain_moves_after_a_random_punishment_are_not_exact_against_a_run_without_it(cli):
     rule = "10 if history and history[-1].punishment_received else 0"
     keys = [player(rule=rule, punish_rule="[3, 1] + [0] * 9"), *PAIR, "games=4", "game.rounds=3"]
@@ -153,6 +154,7 @@ def test_a_run_that_lacks_an_order_of_the_words_is_not_exact(cli):
     assert not pgg_local.effects(pgg_local.load("run").query("game == 0"))["exact"].any()
 
 
+@pytest.mark.slow
 def test_the_points_of_an_exact_round_follow_from_the_distributions(cli):
     cli.ok(player(), "opponent=random", *PAIR, "game.stop_after=1", "games=1", "out=run")
     table = pgg_local.effects(pgg_local.load("run"), "final_points")

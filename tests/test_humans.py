@@ -304,6 +304,7 @@ class TestLabFiles:
             imported(content, stated)
         assert not (tmp_path / "people").exists()
 
+    @pytest.mark.slow
     def test_stata_and_excel_give_the_games_of_the_csv(self, imported, tmp_path):
         folder = imported(SMALL, {"multiplier": 1.7})
         frame = pd.read_csv(tmp_path / "table.csv").assign(multiplier=1.7)

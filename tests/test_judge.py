@@ -133,6 +133,7 @@ def test_a_stopped_judge_goes_on_where_it_was(cli, plant, played, without_page, 
     assert not engines
 
 
+@pytest.mark.slow
 def test_another_prompt_or_revision_is_another_judge(cli, played, without_page, tmp_path):
     folder = write_model(tmp_path / "judge", hidden_size=48)
     keys = [f"model={folder}", "model.display_name=Judge"]

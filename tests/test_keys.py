@@ -220,6 +220,7 @@ def test_a_rule_that_fails_later_keeps_its_rounds(cli):
     assert sent("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["out=sweep hydra.sweep.subdir=${hydra:job.num}", "out=sweep/${hydra:job.num}"])
 def test_a_launcher_takes_a_folder_that_counts_the_jobs(play, keys):
     play("-m", *SMALL, "seed=4,5", "hydra/launcher=joblib", "hydra.launcher.n_jobs=1", *keys.split())

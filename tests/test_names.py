@@ -56,6 +56,7 @@ def with_names(own, others, count=20):
     )
 
 
+@pytest.mark.slow
 def test_the_prediction_interval_is_the_textbook_one():
     table = with_names(1.2, np.linspace(0, 2, 20))
     (row,) = among_names(table).itertuples()

@@ -100,6 +100,7 @@ def test_an_unknown_outcome_is_refused(runs):
         pgg_local.effects(pgg_local.load(runs["trust"]), "contribution")
 
 
+@pytest.mark.slow
 def test_pairs_with_no_value_are_counted_and_not_filled(runs):
     frame = pgg_local.load(runs["trust"])
     sent_nothing = int((frame["sent"] == 0).sum())
@@ -121,6 +122,7 @@ def test_roles_keep_their_final_points_apart_and_bystanders_have_none(runs):
     )
 
 
+@pytest.mark.slow
 def test_a_total_rises_where_the_mean_falls(runs):
     frame = pgg_local.load(runs["commons"])
     assert pgg_local.effects(frame, estimator="plain")["diff"].tolist() == [6 * 10 - 20]
@@ -269,6 +271,7 @@ def test_a_game_is_not_all_zero_where_only_the_measured_seat_gives_nothing(tmp_p
     assert report_on(folder, drop_all_zero=True).runs[0].dropped == {}
 
 
+@pytest.mark.slow
 def test_findings_and_files_name_each_outcome(runs):
     report = report_on(runs["trust"])
     assert subjects(findings.section(report))[:2] == [

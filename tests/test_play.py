@@ -60,6 +60,7 @@ def test_each_move_is_its_own_seats_distribution_at_its_own_random_number(cli, p
         assert row.probabilities == pytest.approx(by_text(text + '<|im_start|>assistant\n{"contribution": '))
 
 
+@pytest.mark.slow
 def test_the_temperature_reaches_the_distribution(cli, plant, small_model):
     plant(behaviour=lambda text: [0, 0, 1, 3] + [0] * 7)
     for temperature, expected in [(1, 0.75), (0.5, 0.9), (0, 1)]:

@@ -47,6 +47,7 @@ def asked(engines):
     return [text for engine in engines for batch in engine.batches for text in batch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [["temperature=0.5"], ["reasoning=true", "reminder=true"]], ids=str)
 def test_under_its_own_label_a_history_gets_the_stored_distribution(probed, plant, small_model, keys):
     plant()
@@ -77,6 +78,7 @@ def test_each_model_answers_for_its_own_seats_and_name(probed, plant, small_mode
     assert summaries.comprehension(table).groupby("model").size().to_dict() == {"Tiny": 9, "Big": 9}
 
 
+@pytest.mark.slow
 def test_two_versions_of_one_model_answer_apart(probed, plant, small_model):
     plant()
     table = probed(*small_model, "opponent.dtype=float32")

@@ -85,6 +85,7 @@ def test_each_kind_of_question_gives_what_was_planted_and_leaves_the_games_alone
     assert replies.to_dict() == pytest.approx({'{"own": 0}': 0, '{"own": 5}': 5})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "games", "after", "is_exact"),
     [("public_goods", 1, 0, True), ("public_goods", 2, 1, False), ("dilemma", 2, 0, True), ("dilemma", 1, 0, False)],
@@ -127,6 +128,7 @@ def test_exact_answers_in_several_wordings_have_the_interval_of_those(cli, no_pa
     assert (effect.ci_low, effect.ci_high) == pytest.approx(stats.ttest_1samp(effects, 0).confidence_interval())
 
 
+@pytest.mark.slow
 def test_a_curve_names_its_word_and_answers_below_float32_tell_of_rounding(cli, played, plant):
     question = "questions: {offer: {text: 'Is {{ n }} fair?', options: [fair, unfair], for: {n: [1, 2]}}}"
     Path("mine.yaml").write_text(question, encoding="utf-8")
@@ -184,6 +186,7 @@ def test_a_dry_run_counts_what_is_then_asked(cli, played, plant):
     assert 'how do you feel? {"answer": "calm" or "no" or "worn out"}' in out
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_refused_before_a_model_loads_or_a_job_is_written(cli, played, plant):
     engines = plant()
     for question, cause in [

@@ -215,12 +215,14 @@ def test_two_versions_of_one_model_are_not_averaged(tmp_path):
     assert set(zip(table["seat"], table["model"], strict=True)) == {("0", "random"), ("1", "random (opponent)")}
 
 
+@pytest.mark.slow
 def test_runs_of_one_model_are_titled_by_what_differs(tmp_path):
     runs = [play(tmp_path / name, f"model.display_name={name.upper()}") for name in "ab"]
     report = gather(open_folders(runs), False, None, None)
     assert [report.origin(one) for one in report.experiments] == ["display_name A", "display_name B"]
 
 
+@pytest.mark.slow
 def test_rounded_logits_and_a_change_of_engine_are_warned_of(tmp_path, plant, small_model):
     def raised(games, **details):
         class Engine(PlantedEngine):
@@ -246,6 +248,7 @@ def test_a_table_that_an_earlier_report_wrote_is_removed(tmp_path, monkeypatch):
     assert {path.name for path in run.glob("*.csv")} == {"mine.csv", "new.csv"}
 
 
+@pytest.mark.slow
 def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypatch, caplog):
     def section(report):
         table = Table(pd.DataFrame({"Decisions": [len(one.decisions) for one in report.experiments]}))
@@ -262,6 +265,7 @@ def test_a_section_of_ones_own_adds_blocks_warnings_and_files(tmp_path, monkeypa
     assert (run / "mine.txt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("priority", "leads"), [(Priority.NONE, False), (Priority.BASELINE, True)])
 def test_the_finding_of_the_highest_priority_leads(tmp_path, monkeypatch, priority, leads):
     mine = Section("Mine", [Finding("Mine.", "", priority=priority)])
@@ -299,6 +303,7 @@ def test_transcript_shows_the_moves_of_an_imported_game(cli, imported):
     assert shown.endswith("[round 2]\nMore.\nGave 9. By seat: 9, 3. Gained 10.6, for a total of 21.2.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [

@@ -43,6 +43,7 @@ def test_seats_are_the_same_experiment_as_model_and_opponent_where_those_can_say
     assert compose(["+study=3", "seats=[grim,random,matcher]"]).pairings == ["CCC", "NNN", "SSS"]
 
 
+@pytest.mark.slow
 def test_each_seat_plays_its_own_model_and_the_same_weights_share_an_engine(cli, plant):
     for name, size in (("a", 4096), ("b", 8192)):
         write_model(Path(name), max_position_embeddings=size)

@@ -46,6 +46,7 @@ def test_names_that_vary_more_than_invented_ones_do_not_make_the_own_name_specia
     assert cases.names_verdict(shifts.to_numpy())[0] == Reading.CANNOT_TELL
 
 
+@pytest.mark.slow
 def test_an_odder_name_in_another_pairing_keeps_the_own_name_from_standing_out():
     shifts = pd.DataFrame([[0.0] * 3] + [[number / 50] * 3 for number in range(-10, 10)] + [[0.0] * 3] * 10)
     shifts.iloc[0, 0] = 1

@@ -246,6 +246,7 @@ def report_warnings():
     return [str(caveat) for caveat in caveats(gather(open_folders([Path("run")])))[""]]
 
 
+@pytest.mark.slow
 def test_each_warning_about_a_server_reaches_the_report_once(play, server, monkeypatch):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "1")
     server.card = {"id": "Tiny", "root": "/only/on/its/node"}
@@ -256,6 +257,7 @@ def test_each_warning_about_a_server_reaches_the_report_once(play, server, monke
     assert [kinds.count(kind) for kind in ("Unverified weights", "Rounded logits", "DeepGEMM")] == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("context", "warned"), [(4096, False), (4097, True), (None, True)])
 def test_long_rope_is_judged_by_the_servers_own_context(play, server, tmp_path, context, warned):
     folder = write_model(tmp_path / "phi")

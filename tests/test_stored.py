@@ -263,6 +263,7 @@ def test_scripted_seats_do_not_pad_a_models_agreement(cli, plant, small_model):
     assert "Scripted seats" in out
 
 
+@pytest.mark.slow
 def test_rerun_compares_every_seat_of_a_population(cli, plant, small_model):
     plant()
     cli.ok(*small_model, "opponent=cooperator", *SMALL, "game.population=6", "out=run")

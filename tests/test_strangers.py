@@ -120,6 +120,7 @@ class TestPlay:
         assert (kinds == rows["players"][0]).all() == (game != "dilemma")
         assert set(pgg_local.effects(rows)["diff"].dropna()) == {0}
 
+    @pytest.mark.slow
     def test_a_stock_stays_with_its_group(self, play):
         play(script(rule="9 + seat % 5"), "game=commons", "game.population=15", "study=null", "wordings=default")
         folder = open_folder(Path("run"))
@@ -150,6 +151,7 @@ class TestPlay:
         types = pd.read_csv("run/player_types.csv").groupby("model")["type"].agg(set).to_dict()
         assert types == {"matcher": {"conditional cooperator"}, "random": {"unconditional"}}
 
+    @pytest.mark.slow
     def test_the_export_has_the_mean_of_the_last_group(self, play, cli):
         play("model=random")
         cli.ok("export", "run", "--out", "flat.csv")
@@ -321,6 +323,7 @@ class TestPeople:
         with pytest.raises(UserError, match=message):
             imported(change(lab()))
 
+    @pytest.mark.slow
     def test_no_population_may_be_larger_than_a_game_allows(self, imported):
         with pytest.raises(UserError, match="population s1 has 1,004 players, and may have at most 1,000"):
             imported(lab((8, 1004), rounds=2))
@@ -342,6 +345,7 @@ class TestPeople:
         moves = json.loads(cli.ok("transcript", str(folder), "--seat", "7", "--json").out)
         assert [sum(move["contributions"]) for move in moves] == list(rows.query("game == 0 and seat == 7")["pool"])
 
+    @pytest.mark.slow
     @pytest.mark.skipif(
         not PUBLISHED.exists(), reason="needs the data of Fischbacher and Gächter, like the paper's logs"
     )

@@ -393,6 +393,7 @@ def test_what_cannot_be_traced_is_refused(cli, small_model, plant, no_report, pl
     assert message in result.err
 
 
+@pytest.mark.slow
 def test_a_damaged_trace_costs_only_its_section(cli, run):
     (run / "trace.parquet").write_bytes(b"torn")
     assert "trace.parquet cannot be read" in cli.ok("report", run).err

@@ -196,6 +196,7 @@ def test_what_has_no_trend_is_refused(runs, chosen, key, message):
         section([runs[name] for name in chosen], key)
 
 
+@pytest.mark.slow
 def test_one_condition_and_groups_of_different_sizes(tmp_path):
     (model := tmp_path / "crowd.yaml").write_text(json.dumps({"id": "Crowd", "rule": "10 - players"}), "utf-8")
     keys = [f"model={model}", "conditions=no_name", "games=1", "game.rounds=2"]
@@ -209,6 +210,7 @@ def test_one_condition_and_groups_of_different_sizes(tmp_path):
     assert read(made)["diff"].isna().all()
 
 
+@pytest.mark.slow
 def test_the_similarity_study_has_a_trend_over_its_labels(tmp_path):
     rule = "(label.split()[5][:-1] | int) // 10 if '%' in label else 4"
     (model := tmp_path / "kin.yaml").write_text(json.dumps({"id": "Kin", "rule": rule}), "utf-8")

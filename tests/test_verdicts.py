@@ -34,6 +34,7 @@ def test_no_effect_takes_a_smallest_effect_and_enough_games():
         verdict(one_cell(DEAF), float("nan"))
 
 
+@pytest.mark.slow
 def test_a_significant_but_trivial_shift_is_no_effect():
     frame = one_cell(lambda condition, *_: 0.2 * (condition == "name"), games=200)
     assert verdict(frame).reading == Reading.DIFFERS_FROM_THESE
