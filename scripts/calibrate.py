@@ -71,7 +71,7 @@ def width_ratio(pairs: int, simulations: int) -> float:
     return float(ours / (2 * stats.t.ppf(0.975, pairs - 1) * stats.sem(samples, axis=1).mean()))
 
 
-def pooled_coverage(scenario: Scenario, spread: float, wordings: int, simulations: int) -> float:
+def combined_coverage(scenario: Scenario, spread: float, wordings: int, simulations: int) -> float:
     """At 50 pairs a wording, where each wording's true effect is off the mean by N(0, `spread`)."""
     draw, truth = scenario
     rng = np.random.default_rng(wordings)
@@ -95,7 +95,7 @@ def show_intervals(simulations: int) -> bool:
     ratios = {n: width_ratio(n, simulations) for n in WIDEST}
     table("Width on N(0, 1)", ["Pairs", *ratios], [["Over the plain t's", *(f"{x:.3f}" for x in ratios.values())]])
     combined = {
-        f"{name}, spread {spread}": [pooled_coverage(SCENARIOS[name], spread, k, simulations) for k in (2, 3, 5, 8)]
+        f"{name}, spread {spread}": [combined_coverage(SCENARIOS[name], spread, k, simulations) for k in (2, 3, 5, 8)]
         for name, spread in product(("N(0, 1)", "J at 0.05"), (0, 0.2, 1))
     }
     table(

@@ -79,7 +79,7 @@ def test_with_nothing_to_compare_there_is_no_number():
     assert set(table.family_size) == {0}
 
 
-def test_runs_are_never_pooled_and_holm_stays_within_one():
+def test_runs_are_never_combined_and_holm_stays_within_one():
     first = small(OWN, pairings=["CC", "NN", "SS"])
     table = effects(pd.concat([first, small(DEAF).assign(run="second")]))
     assert list(table.family_size) == [3, 3, 3, 1]
@@ -100,7 +100,7 @@ def test_contrasts_by_default_from_the_config_and_from_the_caller():
     assert list(effects(frame, contrasts=[("no_name", "name")] * 2).condition) == ["no_name"]
 
 
-def test_each_wording_has_a_row_and_weighs_the_same_in_the_pooled_one():
+def test_each_wording_has_a_row_and_weighs_the_same_in_the_combined_one():
     frame = small(PLANTED[Reading.DEPENDS_ON_WORDING], wordings=["a", "b", "c"]).query("wording != 'a' or game < 4")
     table = effects(frame).set_index("wording")
     assert list(table.index) == ["a", "b", "c", "all"]

@@ -89,5 +89,5 @@ def test_calibration_meets_its_targets_where_the_plain_t_does_not():
         assert min(calibrate.coverage(scenario, pairs, 4000) for pairs in calibrate.PAIRS) >= 0.93
     for pairs, widest in {20: 1.25, 50: 1.10, 100: 1.05}.items():
         assert 1 < calibrate.width_ratio(pairs, 4000) <= widest
-    assert calibrate.pooled_coverage(calibrate.SCENARIOS["J at 0.05"], 1, 5, 4000) >= 0.93
+    assert calibrate.combined_coverage(calibrate.SCENARIOS["J at 0.05"], 1, 5, 4000) >= 0.93
     assert calibrate.plain_coverage(calibrate.SCENARIOS["J at 0.05"], 20, 4000) < 0.7

@@ -44,6 +44,11 @@ def short_pairing(letters: str) -> str:
     return letters[0] if len(set(letters)) == 1 else letters
 
 
+def marked(rows: pd.DataFrame, flag: str) -> pd.Series:
+    """Which rows have a flag set. A table may lack the column if none has."""
+    return rows[flag].eq(True) if flag in rows else pd.Series(False, rows.index)
+
+
 def groups(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     """Each group with its keys by name. A null key, such as an import's seed, is a key like any other."""
     for values, group in frame.groupby(list(keys), dropna=False, observed=True, sort=True):

@@ -16,7 +16,7 @@ import pandas as pd
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import Contrasts, default_contrasts
 from pgg_local.analysis.effects import holm
-from pgg_local.analysis.games import ALL, groups, roles
+from pgg_local.analysis.games import ALL, groups, marked, roles
 from pgg_local.analysis.intervals import ALPHA, NOISE, Estimate, Values
 from pgg_local.columns import CURVE, FORMAT, GAME_COLUMNS, OWN_NAME, PAYOFFS, SWAP
 
@@ -38,15 +38,10 @@ class _Sampled(Enum):
     TEXT = auto()
 
 
-def _marked_exact(rows: pd.DataFrame) -> pd.Series:
-    """Which probes follow no draw. A table has the column only if some do."""
-    return rows.reindex(columns=["exact"])["exact"].eq(True)
-
-
 def _sampled(rows: pd.DataFrame) -> _Sampled:
     if rows["text"].notna().any():
         return _Sampled.TEXT
-    return _Sampled.NOTHING if _marked_exact(rows).all() else _Sampled.HISTORIES
+    return _Sampled.NOTHING if marked(rows, "exact").all() else _Sampled.HISTORIES
 
 
 def is_exact(estimates: pd.DataFrame) -> pd.Series:
@@ -152,7 +147,7 @@ def answers(rows: pd.DataFrame, contrasts: Contrasts | None) -> pd.DataFrame:
     by = ["measure", "given", *(["after"] if rows["after"].notna().all() else [])]
     lowest, highest = rows["lowest"].min(), (rows["lowest"] + rows["width"]).max()
     # A question may be asked both before the only round, where it is exact, and after it.
-    parts = [part for _, part in rows.groupby(~_marked_exact(rows))]
+    parts = [part for _, part in rows.groupby(~marked(rows, "exact"))]
     return pd.concat([_by_label(part, by, lowest, highest - lowest, contrasts) for part in parts], ignore_index=True)
 
 

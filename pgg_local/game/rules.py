@@ -95,6 +95,11 @@ class Rules:
         """`seat`, `role`, and the parameters in which two seats differ in some round."""
         return _varying([self.constants(round + 1) for round in range(self.rounds)])
 
+    @property
+    def has_parameters_by_seat(self) -> bool:
+        """Whether two seats differ in some parameter."""
+        return bool(set(self.varying_by_seat) - {"seat", "role"})
+
     @cached_property
     def varying_by_round(self) -> list[str]:
         """The parameters that change during a game."""
@@ -111,7 +116,7 @@ class Rules:
         game = self.definition
         read = names_read([self.stages, self.outcome_rules, game.state, game.ends])
         has_index = re.search(r"[\w)] *\[", game.model_dump_json(include={"state", "stages", "ends", "outcomes"}))
-        return bool(has_index or read & {"seat", "role"} or set(self.varying_by_seat) - {"seat", "role"})
+        return bool(has_index or read & {"seat", "role"} or self.has_parameters_by_seat)
 
     @cached_property
     def group_state(self) -> list[str]:

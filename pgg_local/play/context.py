@@ -97,7 +97,7 @@ class LongestGame:
         widest: dict[tuple[str, str], Field] = {}
         for exchange in itertools.chain(*(self._tried[seat] for seat in seats)):
             for field in exchange.fields:
-                key = (field.name, "}" if field is exchange.fields[-1] else ",")
+                key = (field.name, replies.closing(field, exchange.fields))
                 if len(field.values) > (len(widest[key].values) if key in widest else 1):
                     widest[key] = field
         answers = [

@@ -128,7 +128,7 @@ class ModelPlayer:
         choices, answered = list[Choice](), dict[str, Any]()
         for field in turn.fields:
             opening = replies.opening(reasoning.text, field.key, answered)
-            asked = Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ",", prompt.thought)
+            asked = Prompt(turn.messages, opening, replies.closing(field, turn.fields), prompt.thought)
             choice = await (self._write(turn, field, asked) if field.is_text else self._choose(turn, field, asked))
             choices.append(_placed(choice, turn, field))
             answered[field.key] = choice.value

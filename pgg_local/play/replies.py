@@ -54,6 +54,11 @@ def opening(reasoning: str | None, field: str = "contribution", answered: Answer
     return "{" + ", ".join([*_members(answered or {}, reasoning), f'"{field}": '])
 
 
+def closing(field: Field, fields: Sequence[Field]) -> str:
+    """What follows the value of `field` in a reply that answers `fields`."""
+    return "}" if field is fields[-1] else ","
+
+
 def reply(answers: Answers, reasoning: str | None) -> str:
     """A whole reply, as the seat's history keeps it."""
     return "{" + ", ".join(_members(answers, reasoning)) + "}"

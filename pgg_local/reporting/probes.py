@@ -46,7 +46,7 @@ def section(report: Report, experiment: Experiment) -> Iterator[Content]:
         return
     yield from _doubts(experiment, rows, finished, is_other_journal=journal not in ("", run.journal.digest()))
     # The label swap covers every seat. Those that have their own parameters or labels are reported apart.
-    has_own_parameters = set(run.config.game.rules.varying_by_seat) - {"seat", "role"}
+    has_own_parameters = run.config.game.rules.has_parameters_by_seat
     rows = rows.assign(role=rows["seat"] if has_own_parameters or run.prompts.tells_seats_apart() else None)
     asked = set(rows["probe"])
     if experiment.of_game_file and SWAP in asked and CURVE not in asked:

@@ -150,7 +150,7 @@ def _first_choice(turn: Turn, trial: Trial) -> tuple[Prompt, _Legal] | None:
     for field in turn.fields:
         if len(field.values) > 1:
             opening = replies.opening(trial.reasoning, field.key, answered)
-            return Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ","), field.values
+            return Prompt(turn.messages, opening, replies.closing(field, turn.fields)), field.values
         answered[field.key] = trial.answer(turn.round, turn.seat, field)
     return None
 

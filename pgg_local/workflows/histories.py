@@ -55,9 +55,8 @@ class Histories:
         #: Each seat's entry in the config's seats and in the pairing, which repeat through a population.
         self._roles = [seat % self._rules.players for seat in range(run.config.game.seat_count)]
         has_roles = names_read([self._rules.stages, self._rules.outcome_rules]) & {"seat", "role"}
-        has_own_parameters = set(self._rules.varying_by_seat) - {"seat", "role"}
         #: Whether seats with one model and disposition still differ, so that none can stand for another.
-        self._seats_differ = bool(has_roles or has_own_parameters or run.prompts.tells_seats_apart())
+        self._seats_differ = bool(has_roles or self._rules.has_parameters_by_seat or run.prompts.tells_seats_apart())
 
     def counterfactuals(self, kinds: set[str], levels: int, files: Sequence[Questionnaire]) -> Iterator[Probe]:
         """The label swap, the response curve, mediation and the questions of `files`, under each label.
@@ -267,7 +266,7 @@ class Histories:
                     measure.by_answer,
                     earlier=earlier,
                     name=field.key,
-                    closing="}" if field is turn.fields[-1] else ",",
+                    closing=replies.closing(field, turn.fields),
                     temperature=config.temperature,
                     scripted=scripted,
                     **text,

@@ -15,6 +15,7 @@ from pgg_local.config.identity import differences, model_identity, seat_names
 from pgg_local.config.schema import SEAT_KEYS, Config, Model
 from pgg_local.engines.messages import Message
 from pgg_local.engines.running import EngineSpec, RunningEngines
+from pgg_local.engines.transformers.prefix_cache import common_length, packed
 from pgg_local.errors import UserError, suggest
 from pgg_local.play.prompts import Prompts
 from pgg_local.store.derived import refuse_lost_decisions
@@ -123,14 +124,14 @@ class Probing:
 
     def _tokens(self, probes: Sequence[Probe]) -> int:
         """The tokens that the models must read. Those with which a model's prompts start alike count once."""
-        by_model: dict[str, list[list[int]]] = {}
+        by_model: dict[str, list[bytes]] = {}
         for probe in probes:
             chat = self._specs[probe.role].checkpoint.chat
-            by_model.setdefault(self._models[probe.role], []).append(chat.tokens(probe.prompt))
+            by_model.setdefault(self._models[probe.role], []).append(packed(chat.tokens(probe.prompt)))
         count = 0
         for prompts in by_model.values():
-            for before, prompt in itertools.pairwise([[], *sorted(prompts)]):
-                count += len(prompt) - _common_length(before, prompt)
+            for before, prompt in itertools.pairwise([b"", *sorted(prompts)]):
+                count += len(prompt) // 4 - common_length(before, prompt)  # A token has 4 bytes.
         return count
 
     def examples(self) -> list[tuple[Message, ...]]:
@@ -167,12 +168,6 @@ class Probing:
         (model,) = engines.models([spec], config.engine, config.sampler)
         caveats = [*spec.checkpoint.caveats, *model.engine.caveats]
         questions.ask(model, pending, partial(questions.answer_probe, config), self._results, "questions", caveats)
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The number of tokens with which two prompts start alike."""
-    shortest = min(len(first), len(second))
-    return next((place for place in range(shortest) if first[place] != second[place]), shortest)
 
 
 def configure(stored: Config, arguments: Sequence[str], command: str = "probe") -> Config:

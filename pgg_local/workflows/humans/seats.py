@@ -153,7 +153,7 @@ async def _answer(model: LanguageModel, person: _PersonTurn) -> Answer:
     scoring = []
     for place, field in enumerate(turn.fields):
         opening = replies.opening(None, field.key, dict(itertools.islice(answers.items(), place)))
-        prompt = Prompt(turn.messages, opening, "}" if field is turn.fields[-1] else ",", thought.text or "")
+        prompt = Prompt(turn.messages, opening, replies.closing(field, turn.fields), thought.text or "")
         scoring.append(model.score(prompt, field.values, config.temperature))
     fields = list(map(tuple, await asyncio.gather(*scoring)))
     return {"fields": fields, "thinking": thought.text, "forced_close": thought.cut} | engine_columns(model)
