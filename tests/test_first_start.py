@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import pgg_local
-from pgg_local.cluster import servers
+from pgg_local.cluster import servers, vllm_serve
 from pgg_local.config.compose import compose
 from pgg_local.engines import running
 from pgg_local.engines.files import weights
@@ -94,7 +94,7 @@ def test_srun_is_not_given_the_resources_of_an_allocation_around_the_job(other_n
     kept = ["SLURM_JOB_ID", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_HET_SIZE", "SLURM_MEM_PER_NODE_HET_GROUP_1"]
     for name in dropped + kept:
         monkeypatch.setenv(name, "1")
-    server, variables = other_node(servers._beacon("127.0.0.1"))
+    server, variables = other_node(vllm_serve._beacon("127.0.0.1"))
     assert server.has_started()
     assert [name for name in dropped + kept if name in variables] == kept
 

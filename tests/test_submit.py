@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pgg_local.cluster import resources, scripts, servers, slurm
+from pgg_local.cluster import resources, scripts, servers, slurm, vllm_serve
 from pgg_local.config.compose import compose
 from pgg_local.config.files import bundled
 from pgg_local.config.overrides import read_block
@@ -383,7 +383,7 @@ def test_a_judge_gets_its_own_resources_and_the_runs_account(cli, no_report):
 
 def test_engine_arguments_become_flags():
     arguments = {"model": "/a b", "enforce_eager": True, "enable_prefix_caching": False, "hf_overrides": {"a": 1}}
-    assert servers.flags(arguments) == [
+    assert vllm_serve.flags(arguments) == [
         "/a b",
         "--enforce-eager",
         "--no-enable-prefix-caching",

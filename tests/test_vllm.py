@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import pgg_local
-from pgg_local.cluster import servers
+from pgg_local.cluster import vllm_serve
 from pgg_local.cluster.servers import served_together
 from pgg_local.config.compose import compose
 from pgg_local.engines.hardware import Placement, installed
@@ -209,7 +209,7 @@ def by_hand(weights, *flags):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [*servers.SERVE, str(weights), "--host=127.0.0.1", f"--port={port}", "--max-model-len=2048"]
+    command = [*vllm_serve.SERVE, str(weights), "--host=127.0.0.1", f"--port={port}", "--max-model-len=2048"]
     environment = vllm.environment(Placement("vllm"))
     with subprocess.Popen([*command, "--enforce-eager", *flags], env=environment) as server:
         try:

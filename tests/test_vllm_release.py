@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from pgg_local.cluster.servers import flags
+from pgg_local.cluster.vllm_serve import flags
 from pgg_local.config.choices import presets
 from pgg_local.config.identity import SPEED_ARGS
 from pgg_local.config.schema import Model

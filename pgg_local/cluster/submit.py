@@ -155,7 +155,7 @@ def draft_sweep(keys: Sequence[str], config_dir: Path | None, multirun: bool, dr
 def _configure(command: str, path: Path, keys: Sequence[str]) -> tuple[Config, Sequence[Model], list[str]]:
     """The config of `judge`, `probe` or `trace`, the models that it loads, and the keys that name them, if any do."""
     # Imported here, since they load pandas.
-    from pgg_local.workflows import judge, probe, trace
+    from pgg_local.workflows import judge, probe, trace, trace_passes
     from pgg_local.workflows.humans import seats
 
     model_keys = [key for key in keys if key.lstrip("+").startswith("model")]
@@ -164,7 +164,7 @@ def _configure(command: str, path: Path, keys: Sequence[str]) -> tuple[Config, S
         return config, config.seats[:1], model_keys
     if command == "trace":
         config = trace.configure(RunFolder.open(path).config, keys)
-        return config, [config.seats[trace.traced_seat(config)]], []
+        return config, [config.seats[trace_passes.traced_seat(config)]], []
     people = open_human_games(path)
     if people:
         config, *_ = seats.configure(people, keys).values()

@@ -15,8 +15,9 @@ from pgg_local.analysis.effects import by_wording, headline
 from pgg_local.analysis.games import ALL, MEAN, disposition_name, short_pairing
 from pgg_local.caveats import Caveat
 from pgg_local.config.identity import identity
-from pgg_local.reporting import figures, words
+from pgg_local.reporting import words
 from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Folded, Priority, for_the_report, tabulated
+from pgg_local.reporting.forest import Forest, Panel
 from pgg_local.reporting.gather import Experiment, Report
 
 _SCALE = "0 is selfish play and 1 is cooperative play"
@@ -186,7 +187,7 @@ def _plotted(every: Sequence[pd.DataFrame], name: str, priority: Priority, note:
 
     rows = on_scale(pd.concat(every, ignore_index=True))
     rows["cell"] = rows["disposition"].map(_told)
-    plot = figures.Forest([figures.Panel(_name(series), on_scale(series)) for series in _leading(every)])
+    plot = Forest([Panel(_name(series), on_scale(series)) for series in _leading(every)])
     plot.limit = max(plot.limit, 3 * plot.rows["scaled_threshold"].min())
     caption = (
         f"The effect in each game, where {_SCALE}. Lines are 95% intervals, and an exact effect has none. "

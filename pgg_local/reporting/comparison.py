@@ -19,7 +19,7 @@ from pgg_local.config.parts import wording_difference
 from pgg_local.errors import UserError
 from pgg_local.reporting import blocks, findings, words
 from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Folded, Priority, Section, Table
-from pgg_local.reporting.figures import Forest, Panel
+from pgg_local.reporting.forest import Forest, Panel
 from pgg_local.reporting.gather import Experiment, Report
 
 _MOST_PATTERNS = 4

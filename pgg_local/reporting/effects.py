@@ -19,8 +19,8 @@ from pgg_local.columns import GAME_COLUMNS, expected_column
 from pgg_local.game.rules import Outcome
 from pgg_local.reporting import blocks, exports, figures, words
 from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Folded, Priority, Section, Table
-from pgg_local.reporting.figures import Forest, Panel
 from pgg_local.reporting.findings import first_contrast, main_rows
+from pgg_local.reporting.forest import Forest, Panel
 from pgg_local.reporting.gather import Experiment, Report
 from pgg_local.reporting.play import shows_points
 
