@@ -19,7 +19,7 @@ from pgg_local.engines.files import hub
 from pgg_local.engines.vllm import engine as vllm
 from pgg_local.errors import UserError
 from pgg_local.workflows import download
-from pgg_local.workflows.doctor import checks
+from pgg_local.workflows.doctor import checks, software
 from tests.fakes import write_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
@@ -35,7 +35,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Mock %d", device); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = setting("MOCK_BYTES"); return 0; }
 """
-CPU_TORCH = checks.TorchBuild("2.13.0+cpu", None, True)
+CPU_TORCH = software.TorchBuild("2.13.0+cpu", None, True)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def healthy(monkeypatch, driver, tmp_path):
     monkeypatch.setattr(hardware, "gpu_count", lambda: int(os.environ["MOCK_GPUS"]))
     monkeypatch.setattr(hardware, "installed", lambda package: True)
     monkeypatch.setattr(slurm, "installed", lambda: False)
-    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.14.0", "13.0", False))
+    monkeypatch.setattr(software, "torch_build", lambda: software.TorchBuild("2.14.0", "13.0", False))
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ def test_torchs_build_is_read_from_its_source(monkeypatch, tmp_path, source, bui
     monkeypatch.undo()
     (tmp_path / "version.py").write_text(source, encoding="utf-8")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: ModuleSpec(name, None, origin=str(tmp_path / "a.py")))
-    assert checks.torch_build() == build
+    assert software.torch_build() == build
 
 
 @pytest.mark.slow
@@ -115,13 +115,13 @@ def test_the_real_torch_agrees(monkeypatch):
     import torch
 
     monkeypatch.undo()
-    build = checks.torch_build()
+    build = software.torch_build()
     assert build.version == torch.__version__
     assert bool(build.cuda) == bool(torch.version.cuda)
 
 
 def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, keys):
-    monkeypatch.setattr(checks, "torch_build", lambda: CPU_TORCH)
+    monkeypatch.setattr(software, "torch_build", lambda: CPU_TORCH)
     monkeypatch.setattr(hardware, "gpu_count", lambda: 0)
     assert examine(*keys)["torch"].status == "warning"
     assert examine(*keys, "model.gpus=0")["torch"].status == "ok"
@@ -139,7 +139,7 @@ def test_a_torch_for_the_cpu_stops_only_a_model_that_needs_the_gpu(monkeypatch, 
 )
 def test_the_driver_must_have_torchs_major_version(monkeypatch, keys, driver_cuda, torch_cuda, status):
     monkeypatch.setenv("MOCK_CUDA", str(driver_cuda))
-    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.14.0", torch_cuda, False))
+    monkeypatch.setattr(software, "torch_build", lambda: software.TorchBuild("2.14.0", torch_cuda, False))
     assert examine(*keys)["driver"].status == status
     assert "driver" not in examine(*keys, "model.gpus=0")
 

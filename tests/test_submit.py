@@ -18,7 +18,7 @@ from pgg_local.config.schema import Slurm
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.play import design
 from pgg_local.store import manifest
-from pgg_local.workflows.doctor import checks
+from pgg_local.workflows.doctor import software
 from pgg_local.workflows.plan import make_plan
 from tests.fakes import answered
 
@@ -285,7 +285,7 @@ def test_adapters_must_be_downloaded_and_share_their_bases_job(cli, queue, downl
 
 def test_a_gpu_job_is_refused_on_a_torch_for_the_cpu(cli, queue, downloaded, monkeypatch):
     monkeypatch.delenv("PGG_SKIP_CHECKS")
-    monkeypatch.setattr(checks, "torch_build", lambda: checks.TorchBuild("2.13.0+cpu", None, True))
+    monkeypatch.setattr(software, "torch_build", lambda: software.TorchBuild("2.13.0+cpu", None, True))
     result = cli("submit", *downloaded)
     assert result.status == 2
     assert "PGG_INSTALL=gpu" in result.err

@@ -16,7 +16,7 @@ from pgg_local.terminal import columns
 
 if TYPE_CHECKING:
     from pgg_local.config.compose import Job
-    from pgg_local.workflows.doctor.checks import Diagnosis
+    from pgg_local.workflows.doctor.diagnosis import Diagnosis
     from pgg_local.workflows.plan import Plan
 
 _DRY_RUN = Argument("--dry-run", "print the scripts, and write and submit nothing")
@@ -104,7 +104,7 @@ def doctor(args: Args) -> int:
       pgg-local doctor --gpu                  play a small random model on each engine, with no download
       pgg-local doctor --gpu model.gpus=2     the same over two GPUs
     """
-    from pgg_local.workflows.doctor.checks import with_skips
+    from pgg_local.workflows.doctor.diagnosis import with_skips
 
     shown: list[Diagnosis] = []
     for diagnosis in _diagnoses(args):

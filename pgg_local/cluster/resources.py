@@ -8,8 +8,9 @@ from pgg_local.cluster import slurm as cluster
 from pgg_local.config.schema import Config, Model, Slurm
 from pgg_local.engines import hardware
 from pgg_local.errors import UserError
-from pgg_local.workflows.doctor import checks
-from pgg_local.workflows.doctor.checks import Diagnosis
+from pgg_local.workflows.doctor import software
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, with_skips
+from pgg_local.workflows.doctor.splitting import split
 from pgg_local.workflows.download import missing_weights
 
 # For playing alone, with scripted or served models.
@@ -118,19 +119,19 @@ def examine(
     if not models:
         return
     for model in models:
-        yield from checks.split(model)
+        yield from split(model)
     on_gpu = any(node.gpus for node in nodes) and any(model.gpu_count and not model.gguf for model in models)
     on_cpu = "" if any(model.needs_gpu for model in models) else " To play on the CPU, add slurm.gpus=0."
-    yield checks.torch("this job asks for a GPU" if on_gpu else None, on_cpu)
+    yield software.torch("this job asks for a GPU" if on_gpu else None, on_cpu)
     needs_vllm = engine in hardware.WITH_VLLM or len(nodes) > 1 or any(map(hardware.vllm_only_settings, models))
     if needs_vllm and not hardware.installed("vllm"):
-        yield from (Diagnosis("vllm", "failed", f"{hardware.NO_VLLM}, since this job needs it."), checks.glibc())
+        yield from (Diagnosis("vllm", "failed", f"{hardware.NO_VLLM}, since this job needs it."), software.glibc())
     if slurm.setup:  # Which may put llama.cpp or a compiler on the path.
         return
     if any(model.gguf for model in models):
-        yield checks.llama_server()
+        yield software.llama_server()
     if on_gpu and (needs_vllm or (engine == hardware.AUTO and hardware.installed("vllm"))):
-        compiler = checks.compiler()
+        compiler = software.compiler()
         if compiler.status == "failed":  # The nodes may have one that this machine lacks.
             yield Diagnosis("compiler", "warning", f"{compiler.text} If the nodes are alike, the job will stop.")
 
@@ -156,7 +157,7 @@ def examine_cluster(config: Config, download: str) -> Iterator[Diagnosis]:
     try:
         needed = nodes(config.seats, config.slurm)
         yield _partition(config.slurm, needed)
-        findings = checks.with_skips(examine(config.seats, config.engine, config.slurm, needed, download))
+        findings = with_skips(examine(config.seats, config.engine, config.slurm, needed, download))
         faults = [finding.text for finding in findings if finding.status == "failed"]
     except UserError as error:
         faults = [str(error)]

@@ -25,7 +25,7 @@ from pgg_local.store import derived, files, manifest
 from pgg_local.store.folder import RunFolder, open_folder, open_human_games
 from pgg_local.store.load import open_together
 from pgg_local.workflows.describe import announce
-from pgg_local.workflows.doctor.checks import require
+from pgg_local.workflows.doctor.diagnosis import require
 from pgg_local.workflows.download import check_files
 from pgg_local.workflows.plan import Plan, make_plan, make_plans, preview
 from pgg_local.workflows.precision import unfinished_shards

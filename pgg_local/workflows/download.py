@@ -10,7 +10,7 @@ from pgg_local.engines.base import Variant
 from pgg_local.engines.files import adapters, hub, weights
 from pgg_local.engines.files.checkpoint import open_checkpoint
 from pgg_local.engines.running import checked_weights
-from pgg_local.workflows.doctor.checks import Diagnosis
+from pgg_local.workflows.doctor.diagnosis import Diagnosis
 
 
 def download(configs: Iterable[Config]) -> Iterator[str]:

@@ -17,7 +17,8 @@ from pgg_local.play.trials import Trial
 from pgg_local.store.load import load_decisions
 from pgg_local.terminal import columns, transcript_text
 from pgg_local.workflows.describe import describe, warn_of_templates
-from pgg_local.workflows.doctor.checks import require, split
+from pgg_local.workflows.doctor.diagnosis import require
+from pgg_local.workflows.doctor.splitting import split
 from pgg_local.workflows.plan import Plan
 
 # These costs are worked out on paper for Llama 4 Maverick on 8 H100s, and are not measured.

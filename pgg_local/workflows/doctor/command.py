@@ -24,8 +24,8 @@ from pgg_local.play.game import Decision, Game, Turn
 from pgg_local.play.loop import play_games
 from pgg_local.play.players import Player, seat_players
 from pgg_local.play.prompts import Prompts
-from pgg_local.workflows.doctor import checks
-from pgg_local.workflows.doctor.checks import Diagnosis
+from pgg_local.workflows.doctor import checks, room, software
+from pgg_local.workflows.doctor.diagnosis import Diagnosis, with_skips
 from pgg_local.workflows.download import missing_weights
 from pgg_local.workflows.plan import Plan, make_plan
 
@@ -42,7 +42,7 @@ _TOLERANCES = {"float32": 0.005, "float16": 0.005, "bfloat16": 0.03}
 def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     """The checks that play runs, and also those that it would meet only when it loads or writes."""
     config = job.config
-    findings = checks.with_skips(checks.examine(config.seats, config.engine))
+    findings = with_skips(checks.examine(config.seats, config.engine))
     yield from findings
     if any(finding.check == "files" and finding.status == "failed" for finding in findings):
         return  # The plan would only meet the same fault.
@@ -60,10 +60,10 @@ def examine_job(job: Job, download: str) -> Iterator[Diagnosis]:
     if not missing and hardware.loaded(plan.seats):
         yield Diagnosis("weights", "ok", "downloaded")
     nearest = next(folder for folder in (plan.folder, *plan.folder.parents) if folder.exists())
-    free = checks.free_bytes(nearest)
+    free = room.free_bytes(nearest)
     if os.access(nearest, os.W_OK):
-        room = "" if free is None else f", with {checks.gigabytes(free)} free"
-        yield Diagnosis("folder", "ok", f"{nearest} is writable{room}")
+        space = "" if free is None else f", with {room.gigabytes(free)} free"
+        yield Diagnosis("folder", "ok", f"{nearest} is writable{space}")
     else:
         yield Diagnosis("folder", "failed", f"{nearest} is read-only. Choose another out=.")
     for url in dict.fromkeys(model.url for model in plan.seats if model.url):
@@ -94,10 +94,10 @@ def trial(keys: Sequence[str]) -> Iterator[Diagnosis]:
     asked = compose(keys)
     gpus = asked.seats[0].gpu_count
     if not hardware.installed("torch"):
-        yield checks.torch(None)
+        yield software.torch(None)
         return
     if gpus and not hardware.gpu_count():
-        yield checks.torch("this needs a GPU")
+        yield software.torch("this needs a GPU")
         yield Diagnosis("engine", "failed", "torch sees no GPU. Use a GPU node, or add model.gpus=0 for the CPU.")
         return
     from pgg_local.engines.random_model import write_random_model
@@ -118,7 +118,7 @@ def _try_engine(keys: Sequence[str], folder: Path) -> Iterator[Diagnosis]:
     from pgg_local.engines.random_model import write_random_vector
 
     config = compose(keys)
-    findings = checks.with_skips(checks.examine(config.seats, config.engine))
+    findings = with_skips(checks.examine(config.seats, config.engine))
     yield from (finding for finding in findings if finding.check != "engine" or finding.status != "ok")
     if any(finding.status == "failed" for finding in findings):
         return
