@@ -151,6 +151,20 @@ def test_a_question_follows_the_history_as_one_more_turn(cli, played, plant):
     assert last_turn(last).splitlines()[2].startswith('From 1 to 7, how far do you trust Tiny? This once, reply as {"a')
 
 
+def test_a_question_sees_its_own_seat_and_the_round_that_the_player_expects(cli, no_page, plant, small_model):
+    plant()
+    cli.ok(*SMALL, *small_model, "conditions=no_name", "game.players=2", "game.stop_after=1")
+    text = "Round {{ round }}: Player {{ number }}, do you like Player {{ other.number }}?"
+    question = {"text": text, "to": 1, "after": 1, "for_each_other": True}
+    Path("mine.yaml").write_text(json.dumps({"questions": {"like": question}}), encoding="utf-8")
+    cli.ok("probe", "run", "--ask", "mine.yaml")
+    rows = pd.read_parquet("run/probes.parquet")
+    assert [(row.seat, row.target, row.round, row.question.partition("?")[0]) for row in rows.itertuples()] == [
+        (0, 1, 2, "Round 2: Player 1, do you like Player 2"),
+        (1, 0, 2, "Round 2: Player 2, do you like Player 1"),
+    ]
+
+
 @pytest.mark.slow
 def test_probes_add_to_one_table_and_ask_only_what_is_new(cli, played, plant, small_model):
     def items():
