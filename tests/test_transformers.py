@@ -53,8 +53,8 @@ def test_exact_scoring_equals_a_plain_forward_pass_and_computes_each_token_once(
 
 
 def test_bf16_stays_near_it(bf16):
-    # Alone and short, since a CPU without instructions for bf16 takes eight times as long.
-    assert real.largest_error(bf16, beside=(), rounds=5) < 0.1
+    # Alone, since a CPU without instructions for bf16 takes eight times as long.
+    assert real.largest_error(bf16, beside=()) < 0.1
 
 
 def test_logits_are_projected_in_fp32(bf16):
