@@ -59,6 +59,7 @@ SCRIPTS = {
     "calibrate_strangers": "--runs=1",
     "calibrate_trends": "--runs=1",
     "overhead": "model=small.yaml game.rounds=1 --games 1",
+    "report_scale": "paper --times 2",
     "simulated_gpu": "model=small.yaml games=1 game.rounds=1 pairings=NN",
 }
 
@@ -161,6 +162,8 @@ def test_the_scripts_run(cli, in_small, no_report, monkeypatch, script):
     """They need only print their figures. With so few simulations, a calibration may well miss its bounds."""
     if SCRIPTS[script] == "run":
         cli.ok(*in_small("+study=3 model=smollm2 out=run"), "games=10")
+    if script == "report_scale":
+        cli.ok("import-paper", str(write_logs(Path("logs"))), "--out", "paper")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     command = [sys.executable, "-m", f"scripts.{script}", *SCRIPTS[script].split()]
     done = subprocess.run(command, capture_output=True, text=True)
