@@ -114,7 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0, 1 for a fault, 2 for bad input, or 128 plus the number of the signal that stopped us."""
     if arguments is None:
         # The process is ours. Collecting garbage among the libraries' objects would take a sixth of a short run.
-        gc.set_threshold(100_000)
+        gc.set_threshold(500_000)
         atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
