@@ -103,8 +103,10 @@ def by_lineup(runs: Sequence[Run]) -> list[list[Run]]:
         config = run.plan.config
         models = hardware.loaded(run.plan.seats)
         lineup = (models, long_models(run.plan.specs.values()), run.nodes, config.engine, config.shards, config.slurm)
-        lineups.append(lineup if models else run.name)  # Runs that load nothing are better played side by side.
-        groups.setdefault(lineups.index(lineups[-1]), []).append(run)
+        # Runs that load nothing are better played side by side.
+        place = lineups.index(lineup) if models and lineup in lineups else len(lineups)
+        lineups.append(lineup)
+        groups.setdefault(place, []).append(run)
     return list(groups.values())
 
 

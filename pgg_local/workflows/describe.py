@@ -117,8 +117,9 @@ def caveats_at_start(run: RunFolder, models: Mapping[int, LanguageModel]) -> lis
     caveats = []
     for model in dict.fromkeys(models.values()):
         seats = [seat for seat in models if models[seat] is model]
-        for prompt, legal in _first_choices(run, next(iter(run.cells)), seats)[:1]:
-            caveats += caveats_of(model, prompt, legal, run.config.seat_key(min(seats)))
+        choices = _first_choices(run, next(iter(run.cells)), seats)
+        if choices:
+            caveats += caveats_of(model, *choices[0], run.config.seat_key(min(seats)))
     return list(dict.fromkeys(caveats))
 
 

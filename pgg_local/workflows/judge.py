@@ -89,14 +89,14 @@ def judge_run(folder: Path, keys: Sequence[str], games: int | None, prompt: Path
     for caveat in checkpoint.caveats:
         log.warning("%s", caveat)
     half = checkpoint.context // 2  # The thought gets what a text of this length would leave.
-    checkpoint, with_a_thought = with_thought(checkpoint, half)
+    checkpoint, half_and_thought = with_thought(checkpoint, half)
     judge = _identify(checkpoint, templates, texts[0], stored)
     results = Results(folder / "judgements" / judge.id)
     wanted = [text for text in texts if not games or text.row["game"] < games]
     left = [text for text in wanted if text.key not in results.answers]
     log.info("Judge %s: %s of %s texts are left to score.", judge.name, f"{len(left):,}", f"{len(wanted):,}")
 
-    reply = with_a_thought - half + questions.REPLY_TOKENS
+    reply = half_and_thought - half + questions.REPLY_TOKENS
     sizes = {text.key: len(checkpoint.chat.tokens(_prompt(templates, text.variables))) + reply for text in left}
     _tell_of_long_texts(sizes.values(), checkpoint.context, len(wanted))
     pending = {text.key: text for text in left if sizes[text.key] <= checkpoint.context}  # None is ever cut short.

@@ -12,7 +12,7 @@ from pgg_local.caveats import Caveat
 from pgg_local.config.compose import Job
 from pgg_local.config.game import FileGameSettings
 from pgg_local.config.identity import fingerprint
-from pgg_local.config.model import THINKING_KEYS as THINKING_KEYS
+from pgg_local.config.model import THINKING_KEYS
 from pgg_local.config.parts import with_released_text
 from pgg_local.config.schema import Config, Model
 from pgg_local.engines import hardware

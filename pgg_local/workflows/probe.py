@@ -12,6 +12,7 @@ from pgg_local import columns, terminal
 from pgg_local.columns import ASK, COPIES, CURVE, FOLLOW, FORMAT, MEDIATION, NAME_MOVED, PAYOFFS, REWRITTEN, SWAP
 from pgg_local.config.complete import amend
 from pgg_local.config.identity import differences, model_identity, seat_names
+from pgg_local.config.model import THINKING_KEYS
 from pgg_local.config.schema import SEAT_KEYS, Config, Model
 from pgg_local.engines.messages import Message
 from pgg_local.engines.running import EngineSpec, RunningEngines
@@ -160,8 +161,8 @@ class Probing:
     def _ask(self, engines: RunningEngines, role: int) -> None:
         """Have the model of one role answer its pending questions. It is loaded only if it has any."""
         config, spec = self._config, self._specs[role]
-        its_own = self._models[role]
-        pending = {key: probe for key, probe in self._pending().items() if self._models[probe.role] == its_own}
+        roles = [other for other, model in enumerate(self._models) if model == self._models[role]]
+        pending = {key: probe for key, probe in self._pending().items() if probe.role in roles}
         if not pending:
             return
         require_playable([spec.checkpoint.model], config.engine)
@@ -183,7 +184,7 @@ def configure(stored: Config, arguments: Sequence[str], command: str = "probe") 
 
 def _as_resolved(model: Model, played: Model) -> Model:
     """A model that is named again, as after its folder has moved, keeps what was resolved when it played."""
-    keys = ("chat_template", *plan.REVISION_KEYS, *plan.THINKING_KEYS)
+    keys = ("chat_template", *plan.REVISION_KEYS, *THINKING_KEYS)
     resolved = {key: getattr(model, key) or getattr(played, key) for key in keys}
     resolved["thinking"] = played.thinking if model.thinking == "auto" else model.thinking
     return model.model_copy(update=resolved)

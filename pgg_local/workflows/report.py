@@ -51,7 +51,7 @@ def write_report(paths: Sequence[Path], out: Path, **options: Any) -> list[str]:
     rebuilt = [folder for folder in folders if _gets_new_table(folder, out)]
     try:
         for folder in rebuilt:
-            derived.write_decisions(open_folder(folder.path) if folders[1:] else folder)
+            derived.write_decisions(open_folder(folder.path) if len(folders) > 1 else folder)
         return build.build_report(folders, out, **options)
     except derived.JournalBehindTableError:
         for folder in rebuilt:

@@ -93,9 +93,9 @@ class _Parts:
 
     def _name(self, group: PromptGroup, *more: object) -> str:
         asked = [
-            (prompt.columns, name, asked.key(""), list(asked.by_answer))
+            (prompt.columns, condition, question.key(""), list(question.by_answer))
             for prompt in group
-            for name, asked in prompt.probes.items()
+            for condition, question in prompt.probes.items()
         ]
         return key_of(self._model, asked, *more)
 
@@ -141,13 +141,11 @@ def trace_run(folder: Path, keys: Sequence[str], games: int | None, save_activat
     directions = _directions(means)
     _test(prompts, passes, parts, layer, {name: by_block[layer] for name, by_block in directions.items()})
 
-    save_tensors(
-        folder / analysis.DIRECTION_FILE, {f"direction.{block}": row for block, row in enumerate(directions[NAME])}
-    )
+    own_direction = {f"direction.{block}": row for block, row in enumerate(directions[NAME])}
+    save_tensors(folder / analysis.DIRECTION_FILE, own_direction)
     about = {"model": prompts.model, "measure": prompts.measure, "width": prompts.width, "cells": len(run.cells)}
-    described = _READINGS.with_metadata(
-        {"trace": json.dumps(about | sweep_of_whole_games(run.config, prompts.held_out))}
-    )
+    about |= sweep_of_whole_games(run.config, prompts.held_out)
+    described = _READINGS.with_metadata({"trace": json.dumps(about)})
     every_part = chain(map(tables.read_parquet, parts.used), [_lengths(directions, means[BASELINE])])
     tables.write_table(folder / analysis.READINGS_FILE, described, every_part)
     if save_activations:

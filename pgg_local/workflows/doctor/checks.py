@@ -31,15 +31,17 @@ def examine(seats: Sequence[Model], engine: str) -> Iterator[Diagnosis]:
     yield _torch(bool(wants_gpu), needs_gpu)
     if any(model.gguf for model in models):
         yield software.llama_server()
-    check = "engine"
     try:
         placements = hardware.place(models, engine)
-        check = "files"
+    except UserError as error:
+        yield Diagnosis("engine", "failed", str(error))
+        if engine == hardware.VLLM or needs_gpu:
+            yield software.glibc()
+        return
+    try:
         yield from _examine_placed(list(zip(models, placements, strict=True)))
     except UserError as error:
-        yield Diagnosis(check, "failed", str(error))
-        if check == "engine" and (engine == hardware.VLLM or needs_gpu):
-            yield software.glibc()
+        yield Diagnosis("files", "failed", str(error))
 
 
 def _torch(wants_gpu: bool, needs_gpu: bool) -> Diagnosis:
