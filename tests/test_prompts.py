@@ -10,6 +10,7 @@ from pgg_local.config.files import builtin_names
 from pgg_local.play import replies
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Choice, Decision, Game
+from pgg_local.play.players import ScriptedPlayer
 from pgg_local.play.prompts import Prompts
 from tests.fakes import decisions
 
@@ -98,6 +99,18 @@ def test_a_text_that_looks_up_its_seat_is_each_seats_own(tmp_path, letters):
     )
     turns = played(Prompts(compose([f"wordings={tmp_path / 'bare.yaml'}"])), [], pairing="CCCC", wording="bare")
     assert [turn.messages[0].content[0] for turn in turns] == list("abcd")
+
+
+def test_a_label_that_reads_its_players_number_is_each_seats_own():
+    turns = played(Prompts(compose(["study=3", "labels.name='a rival of {{ number }}'"])), [], pairing="NNNN")
+    assert [re.findall(r"a rival of (\d)", turn.messages[0].content) for turn in turns] == [["1"], ["2"], ["3"], ["4"]]
+
+
+def test_rules_and_questions_know_the_players_from_their_own_seat():
+    config = compose(["study=3", "model=grim", "model.rule=other_players | sum(attribute='number')"])
+    turns = played(Prompts(config), [], pairing="NNNN")
+    assert [ScriptedPlayer(config, turn.seat).decision(turn).choices[0].value for turn in turns] == [9, 8, 7, 6]
+    assert [turn.prompts.shared_values(1)["number"] for turn in turns] == [1, 2, 3, 4]
 
 
 def test_each_template_is_told_its_own_round_and_figures(tmp_path):

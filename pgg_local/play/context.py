@@ -64,15 +64,19 @@ class LongestGame:
     def prompts(self, seats: Sequence[int]) -> list[Prompt]:
         """The last prompt of each distinct conversation in `seats`, with empty reasoning and messages."""
         distinct = {
-            self._prompts.of(cell, seat, game): (cell.wording, seat)
+            self._prompts.kind(cell, seat, game): (cell, seat, game)
             for cell in self._cells
             for seat in reversed(seats)
             for game in trials.tried_games(self._prompts, cell)
         }
-        for texts, (wording, seat) in distinct.items():
-            if (wording, seat) not in self._chosen:
-                self._chosen[wording, seat] = self._longest_exchanges(texts, seat)
-        return [_last_prompt(texts, self._chosen[key]) for texts, key in distinct.items() if self._chosen[key]]
+        last_prompts = []
+        for cell, seat, game in distinct.values():
+            texts, key = self._prompts.of(cell, seat, game), (cell.wording, seat)
+            if key not in self._chosen:
+                self._chosen[key] = self._longest_exchanges(texts, seat)
+            if self._chosen[key]:
+                last_prompts.append(_last_prompt(texts, self._chosen[key]))
+        return last_prompts
 
     def prompt_tokens(self, seats: Sequence[int], chat: Chat) -> int:
         """The most tokens that a prompt of `seats` takes with its answer, without the text that is freely written."""

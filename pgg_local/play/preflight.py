@@ -106,11 +106,12 @@ def _untold_changes(game: FileGameSettings, name: str, whole: Wording, played: W
 
 
 def _sent(prompts: Prompts, key: GameKey, trial: Trial, rounds: int | None = None) -> Iterator[Message]:
-    """All that is sent in a trial game. Of seats that share their texts and answer alike, one stands for all."""
-    is_even = trial.first == trial.rest and trial.seed is None
+    """All that is sent in a trial game. Of seats that are of one kind and answer alike, one stands for all."""
+    seats = list(range(prompts.rules.players))
+    if trial.first == trial.rest and trial.seed is None:
+        seats = list({prompts.kind(key.cell, seat, key.game): seat for seat in seats}.values())
     for game in trial.stages(prompts, key, rounds):
-        distinct = {conversation.prompts: seat for seat, conversation in enumerate(game.conversations)}
-        for seat in filter(game.is_asked, distinct.values() if is_even else game.seats):
+        for seat in filter(game.is_asked, seats):
             messages = game.turn(seat).messages
             yield from (messages[0], messages[-1])
 

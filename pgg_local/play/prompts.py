@@ -22,7 +22,7 @@ from pgg_local.play.rendering import render, variables
 from pgg_local.play.replies import answer_format, quoted_message
 
 # A label that may differ from one seat, player or game to the next.
-_PERSONAL = re.compile(r"\{[{%].*\b(seat|role|their_\w+|game)\b", re.DOTALL)
+_PERSONAL = re.compile(r"\{[{%].*\b(seat|role|number|their_\w+|game)\b", re.DOTALL)
 # The variables that may differ between two seats that have one model, disposition and label.
 _BY_SEAT = "(seat|role|number|other_players|partner)"
 _UNTOLD = jinja2.StrictUndefined(hint="it tells the players {{ rounds }}, and game.tell_rounds is false")
@@ -245,7 +245,7 @@ class SeatPrompts:
 
 
 class Prompts:
-    """The `SeatPrompts` of an experiment. Seats and games that are sent the same texts share one."""
+    """The `SeatPrompts` of an experiment. The games in which a seat is sent the same texts share one."""
 
     def __init__(self, config: Config) -> None:
         self.config, self.rules = config, config.game.rules
@@ -273,11 +273,14 @@ class Prompts:
     def of(self, cell: Cell, seat: int, game: int = 0) -> SeatPrompts:
         """The texts of a seat. Among strangers, they are those of its role."""
         seat %= self.rules.players
-        key: tuple[Any, ...] = (cell.condition, cell.wording, cell.pairing[seat], game % self.rules.word_orders)
-        if self.is_personal(cell):
-            made = SeatPrompts(self, cell, seat, game)
-            return self._made.setdefault((*key, seat, *made.every_label()), made)
-        key = (*key, self._alike[seat])
+        key = (seat, *self.kind(cell, seat, game))
         if key not in self._made:
             self._made[key] = SeatPrompts(self, cell, seat, game)
         return self._made[key]
+
+    def kind(self, cell: Cell, seat: int, game: int) -> tuple[Any, ...]:
+        """What is equal for the seats and games to which the wording says the same. A trial needs one of each kind."""
+        kind = (cell.condition, cell.wording, cell.pairing[seat], game % self.rules.word_orders)
+        if self.is_personal(cell):
+            return (*kind, seat, *SeatPrompts(self, cell, seat, game).every_label())
+        return (*kind, self._alike[seat])
