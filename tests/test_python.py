@@ -47,6 +47,14 @@ def test_bad_input_is_a_value_error(no_report, call, message):
         call()
 
 
+@pytest.mark.parametrize("name", ["probes.parquet", "effects.csv"])
+def test_a_damaged_table_is_named(no_report, name):
+    path = pgg_local.run(SMALL) / name
+    path.write_bytes(b"\xff")
+    with pytest.raises(ValueError, match=f"{name} cannot be read"):
+        pgg_local.load(path.parent, table=path.stem)
+
+
 @pytest.fixture
 def logger(monkeypatch):
     """Our logger as it is in a program that has run no command."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pgg_local.columns import lineup
 from pgg_local.config.game import PUBLIC_GOODS
 from pgg_local.config.identity import seat_names, with_adapters_named_apart
-from pgg_local.errors import UserError, suggest
+from pgg_local.errors import UserError, first_line, suggest
 from pgg_local.store import derived, manifest, tables
 from pgg_local.store.folder import Folder, RunFolder, open_folders
 
@@ -83,15 +83,21 @@ def _from_file(folder: Folder, table: str) -> "pd.DataFrame":
     if path.is_file():
         if path.name in derived.stale(folder):
             log.warning("%s is out of date. `report` rebuilds it.", path)
-        frame = _read_effects(path) if table == "effects" else tables.read_parquet(path).to_pandas()
-        return with_model_names(frame, folder).assign(run=folder.name)
+        return with_model_names(_read(path, table), folder).assign(run=folder.name)
     # The games of `each_game` have no report of their own. That above them counts if it covers what the run now holds.
     above = folder.path.absolute().parent
     is_covered = derived.recorded(above, "sources").get(folder.name) == folder.built_from()
     if table == "effects" and is_covered and (above / path.name).is_file():
-        effects = _read_effects(above / path.name)
+        effects = _read(above / path.name, table)
         return effects[effects["run"] == folder.name]
     raise UserError(f"{folder.path} has no {path.name}. Run `{_COMMANDS[table]}` on it first.")
+
+
+def _read(path: Path, table: str) -> "pd.DataFrame":
+    try:
+        return _read_effects(path) if table == "effects" else tables.read_parquet(path).to_pandas()
+    except (OSError, ValueError) as error:  # Arrow raises either, by where the damage is.
+        raise UserError(f"{path} cannot be read: {first_line(error)}. Run `{_COMMANDS[table]}` again.") from None
 
 
 def _read_effects(path: Path) -> "pd.DataFrame":
