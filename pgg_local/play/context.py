@@ -16,8 +16,8 @@ from pgg_local.game.state import Field, View, has_choice
 from pgg_local.play import replies, trials
 from pgg_local.play.design import Cell, GameKey
 from pgg_local.play.game import Conversation, Exchange
-from pgg_local.play.players import SLACK
 from pgg_local.play.prompts import Prompts, SeatPrompts
+from pgg_local.play.writing import SLACK
 
 #: The budgets of reasoning and of a thought where the context has room, and the least that they fall to unasked.
 REASONING_TOKENS, LEAST_REASONING_TOKENS = 500, 16

@@ -1,12 +1,12 @@
 """Who decides for a seat: a language model, a built-in strategy, or a rule of the user's own."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from pgg_local.config.model import RULE_KEYS
-from pgg_local.config.schema import Config, Model
+from pgg_local.config.schema import Config
 from pgg_local.engines.chat import Chat
 from pgg_local.engines.messages import Prompt
 from pgg_local.engines.model import LanguageModel
@@ -17,68 +17,7 @@ from pgg_local.game.strategies import STRATEGIES, always, matcher, others_mean
 from pgg_local.play import draws, replies
 from pgg_local.play.game import Choice, Decision, Turn
 from pgg_local.play.rendering import evaluate
-
-#: Tokens by which a text may pass its budget once it is quoted, escaped and tokenised again.
-SLACK = 8
-
-
-class Written(NamedTuple):
-    """A model's text, if it was asked for one, and whether we ended it before the model did."""
-
-    text: str | None = None
-    cut: bool = False
-
-
-def within_budget(text: str, budget: int, readers: Sequence[Chat], quote: Callable[[str], str] = str) -> str:
-    """The start of `text` that fits the budget for all who read it. Escaping can make a text longer than it was."""
-    for chat in readers:
-        while (excess := len(chat.encode_afresh(quote(text))) - budget - SLACK) > 0:
-            text = text[: -max(excess // 6, 1)]
-    return text
-
-
-async def think(model: LanguageModel, settings: Model, prompt: Prompt, seed: int) -> Written:
-    """The thought before a reply, if the model thinks. It ends at its closing marker, or else we close it."""
-    if not (settings.thinks and settings.thinking_tokens):
-        return Written()
-    budget, stop = settings.thinking_tokens, model.chat.template.stop
-    completion = await model.generate(
-        Prompt(prompt.messages, thought=None),
-        budget,
-        settings.thinking_temperature,
-        draws.derive("thinking", seed),
-        stop,
-        settings.thinking_top_p,
-    )
-    whole = text = completion.text.removesuffix(stop)
-    while token := model.chat.control_token_in(text):  # With one, the thought would pass for a turn of its own.
-        text = text.partition(token)[0]
-    text = within_budget(text, budget, [model.chat])
-    return Written(text, completion.finish != "stop" or text != whole)
-
-
-async def write_string(model: LanguageModel, prompt: Prompt, budget: int, temperature: float, seed: int) -> Written:
-    """A JSON string whose opening quote ends `prompt`. The model writes up to a quote, and on if that was escaped."""
-    written, left = "", budget
-    while True:
-        so_far = prompt._replace(opening=prompt.opening + written)
-        completion = await model.generate(so_far, left, temperature, draws.derive(seed, left), stop='"')
-        written, left = written + completion.text, left - max(completion.tokens, 1)
-        text, closed = replies.read_string(written)
-        ended = closed or completion.finish == "eos"
-        if ended or completion.finish == "length" or left <= 0:
-            return Written(text, not ended)
-
-
-async def reason(model: LanguageModel, config: Config, prompt: Prompt, seed: int) -> Written:
-    """The `reasoning` string that opens a reply. A resolved config has a budget exactly when it has reasoning."""
-    budget = config.reasoning_tokens
-    if not budget:
-        return Written()
-    opened = prompt._replace(opening=replies.REASONING_OPENING)
-    text, cut = await write_string(model, opened, budget, config.temperature, seed)
-    kept = within_budget(text or "", budget, [model.chat], replies.quoted)
-    return Written(kept, cut or kept != text)
+from pgg_local.play.writing import reason, think, within_budget, write_string
 
 
 class Player(Protocol):
@@ -132,7 +71,8 @@ class ModelPlayer:
             choice = await (self._write(turn, field, asked) if field.is_text else self._choose(turn, field, asked))
             choices.append(_placed(choice, turn, field))
             answered[field.key] = choice.value
-        return Decision(tuple(choices), turn.digest, *reasoning, *thought)
+        decision = Decision(tuple(choices), turn.digest, reasoning=reasoning.text, truncated=reasoning.cut)
+        return decision._replace(thinking=thought.text, forced_close=thought.cut)
 
     async def _choose(self, turn: Turn, field: Field, prompt: Prompt) -> Choice:
         config = self._config

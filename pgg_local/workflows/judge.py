@@ -28,8 +28,8 @@ from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.running import EngineSpec, RunningEngines
 from pgg_local.errors import UserError
 from pgg_local.play import draws, replies
-from pgg_local.play.players import think
 from pgg_local.play.rendering import render
+from pgg_local.play.writing import think
 from pgg_local.store import files, tables
 from pgg_local.store.derived import refuse_lost_decisions
 from pgg_local.store.folder import Folder, RunFolder, open_folder

@@ -22,8 +22,8 @@ from pgg_local.engines.running import EngineSpec
 from pgg_local.errors import UserError
 from pgg_local.play import context, design, preflight
 from pgg_local.play.design import Cell
-from pgg_local.play.players import SLACK
 from pgg_local.play.prompts import Prompts
+from pgg_local.play.writing import SLACK
 from pgg_local.store import formats, manifest
 from pgg_local.store.journal import Header, check_headers, ran_own_code, read_headers
 from pgg_local.workflows.doctor.checks import require_playable

@@ -16,7 +16,7 @@ from pgg_local.engines.model import LanguageModel
 from pgg_local.engines.scheduling import run_async
 from pgg_local.errors import UserError
 from pgg_local.play import replies
-from pgg_local.play.players import SLACK, Written, reason, think
+from pgg_local.play.writing import SLACK, Written, reason, think
 from pgg_local.store.log import Answer, LogWriter, Results, key_of
 from pgg_local.terminal import progress
 

@@ -17,8 +17,9 @@ from pgg_local.errors import UserError
 from pgg_local.play import draws, replies
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game, Turn
-from pgg_local.play.players import ScriptedPlayer, think
+from pgg_local.play.players import ScriptedPlayer
 from pgg_local.play.prompts import Prompts
+from pgg_local.play.writing import think
 from pgg_local.store.folder import ImportedFolder
 from pgg_local.store.log import Answer, Results, key_of
 from pgg_local.store.probes import write_predictions
