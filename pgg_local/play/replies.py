@@ -40,13 +40,15 @@ def quoted_message(text: str) -> str:
     return _MARKUP.sub(_escaped, json.dumps(text, ensure_ascii=False))
 
 
-def _escaped(found: re.Match[str]) -> str:
-    return f"\\u{ord(found[0]):04x}"
+def _escaped(character: re.Match[str]) -> str:
+    return f"\\u{ord(character[0]):04x}"
 
 
 def _members(answers: Answers, reasoning: str | None) -> list[str]:
-    values = [f'"{name}": {quoted_message(each) if isinstance(each, str) else each}' for name, each in answers.items()]
-    return values if reasoning is None else [f'"reasoning": {quoted(reasoning)}', *values]
+    members = [] if reasoning is None else [f'"reasoning": {quoted(reasoning)}']
+    for key, answer in answers.items():
+        members.append(f'"{key}": {quoted_message(answer) if isinstance(answer, str) else answer}')
+    return members
 
 
 def opening(reasoning: str | None, field: str = "contribution", answered: Answers | None = None) -> str:
@@ -69,9 +71,9 @@ def read_string(written: str) -> tuple[str, bool]:
 
     Models break JSON's rules, so a raw newline or an unknown escape is kept as it stands.
     """
-    found = _STRING_BODY.match(written)
-    assert found
-    text = _ESCAPES.sub(lambda escapes: str(json.loads(f'"{escapes[0]}"')), found[0])
+    body = _STRING_BODY.match(written)
+    assert body
+    text = _ESCAPES.sub(lambda escapes: str(json.loads(f'"{escapes[0]}"')), body[0])
     # Half a surrogate pair cannot be stored.
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text, written[found.end() :].startswith('"')
+    return text, written[body.end() :].startswith('"')

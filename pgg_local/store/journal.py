@@ -115,8 +115,10 @@ class Journal:
     def spot_checks(self, headers: dict[str, Header]) -> list[tuple[str, GameKey, int]]:
         """A file's name, a game and a round: two for each cell of a file that does not say what was played."""
         names = {file: path.name for file, path in enumerate(self._files) if "played" not in headers.get(path.name, {})}
+        if not names:
+            return []
         chosen: dict[object, tuple[str, GameKey, int]] = {}
-        for key in sorted(self) if names else ():
+        for key in sorted(self):
             for link in self._links(key):
                 if link.file in names:
                     chosen.setdefault((link.file, key.cell, link.round > 1), (names[link.file], key, link.round))

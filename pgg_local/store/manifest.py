@@ -59,11 +59,11 @@ class Manifest:
         """Add the cells of `asked`. What is neither identity nor design, such as the engine, comes from `settings`."""
         stored = self.config
         self.cells |= {cell: max(games, self.cells.get(cell, 0)) for cell, games in design.cells(asked).items()}
-        texts = {name: texts.completed_by(asked.templates.get(name, texts)) for name, texts in stored.templates.items()}
+        completed = {name: old.completed_by(asked.templates.get(name, old)) for name, old in stored.templates.items()}
         grown = {
             "games": max(self.cells.values()),
             "labels": asked.labels | stored.labels,
-            "templates": asked.templates | texts,
+            "templates": asked.templates | completed,
             "wording_files": stored.wording_files | asked.wording_files,
             "sampler": stored.sampler,
         }

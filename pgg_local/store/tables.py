@@ -175,9 +175,8 @@ class GameRows:
         shared["word_order"] = key.game % orders if orders > 1 else None
         seats = []
         for seat, model in enumerate(self._config.seats):
-            own = {"seat": seat, "role": seat, "model": self._names[seat], "scripted": model.scripted}
-            own |= {"disposition": key.pairing[seat], "texts": self._prompts.of(key.cell, seat, key.game)}
-            seats.append(shared | own)
+            row = shared | {"seat": seat, "role": seat, "model": self._names[seat], "scripted": model.scripted}
+            seats.append(row | {"disposition": key.pairing[seat], "texts": self._prompts.of(key.cell, seat, key.game)})
         return seats
 
     def _action(self, turn: Record, choice: Choice, is_text: bool, order: int | None, decision: Decision) -> Record:
@@ -270,10 +269,11 @@ class GameRows:
         columns: Record = dict.fromkeys(self._rules.outcomes)
         for name, value in finished.outcomes.items():
             columns[name] = float(value)
-            for _, field, choice, _, _ in chosen:
+            for answer in chosen:
+                field, probabilities = answer.field, answer.choice.probabilities
                 values = self._outcome_by_answer(name, row["round"], row["role"], field.name, field.values)
-                if values and choice.probabilities:
-                    weighted = zip(choice.probabilities, values, strict=True)
+                if values and probabilities:
+                    weighted = zip(probabilities, values, strict=True)
                     columns[expected_column(name)] = math.fsum(chance * float(value) for chance, value in weighted)
         return columns
 
@@ -309,8 +309,7 @@ def _whole(value: Any) -> int | None:
 
 def _written(decision: Decision) -> Record:
     """What a model wrote before its reply."""
-    _, _, reasoning, truncated, thinking, forced_close = decision
-    return {"reasoning": reasoning, "truncated": truncated, "thinking": thinking, "forced_close": forced_close}
+    return {name: getattr(decision, name) for name in ("reasoning", "truncated", "thinking", "forced_close")}
 
 
 def _all_written(turns: Sequence[Decision]) -> Record:

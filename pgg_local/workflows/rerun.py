@@ -67,8 +67,8 @@ def rerun(folder: Path, out: Path, keys: Sequence[str]) -> Agreement:
     config, new = amended(stored.config, keys, out, stored)
     trust.refuse_code_from(folder, config, keys)
     plan = make_plan(config, cells=None if new else stored.cells, here=True)
-    for correction in plan.corrections if released else ():
-        log.warning("the runs may disagree, since an earlier release played the first. %s", correction)
+    if released and plan.corrections:
+        log.warning("the runs may disagree, since an earlier release played the first. %s", " ".join(plan.corrections))
     # A folder that grew has cells that are no product of lists. They are asked for as they were at first.
     requests = manifest.asked_for(stored)
     if new or (plan.cells == design.cells(config) and not any(request.precision for request in requests)):

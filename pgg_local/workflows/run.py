@@ -97,8 +97,11 @@ def _run_job(configs: Sequence[Config], parents: Sequence[Path | None], number: 
 
 def _run_all(plans: Sequence[Plan]) -> Iterator[Plan]:
     """Play each plan, and yield it when its files are written. Those of one lineup go together, so it loads once."""
-    lineups = [list(dict.fromkeys((model.id, model.dtype) for model in plan.seats)) for plan in plans]
-    ordered = [plans[number] for number in sorted(range(len(plans)), key=lambda number: lineups.index(lineups[number]))]
+    by_lineup: dict[object, list[Plan]] = {}
+    for plan in plans:
+        lineup = tuple(dict.fromkeys((model.id, model.dtype) for model in plan.seats))
+        by_lineup.setdefault(lineup, []).append(plan)
+    ordered = [plan for peers in by_lineup.values() for plan in peers]
     with RunningEngines([spec for plan in plans for spec in plan.specs.values()]) as engines:
         for plan in ordered:
             play_missing(register(plan), engines)

@@ -120,7 +120,9 @@ def _turns(prompts: Prompts, number: int, played: LabGame) -> Iterator[_PersonTu
         key, turns = GameKey(condition, config.pairings[0], config.wordings[0], number), []
         game = Game(prompts, key, matching=played.matching)
         for decisions in game.replay(played.rounds):
-            for turn in game.turns() if condition == HUMAN or game.stage == "punish" else ():
+            if condition != HUMAN and game.stage != "punish":
+                continue
+            for turn in game.turns():
                 answers = {field.key: decisions[turn.seat].choice(field).value for field in turn.fields}
                 turns.append(_PersonTurn(config, turn, answers))
         yield from sorted(turns, key=lambda person: person.turn.seat)  # A conversation stays together, for the cache.
