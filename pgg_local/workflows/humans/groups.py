@@ -31,7 +31,7 @@ _MOST_ROUNDS, _MOST_PLAYERS = 1000, 32
 _PUNISHMENT_WORDS = re.compile(r"punish|sanction|deduct|(?<![a-z])pun(?![a-z])")
 _SESSION_WORDS = re.compile("sess|treat|condition")
 _NONZERO_NUMBER = r"-?[0.,]*[1-9][\d.,]*"
-_BLANK_IS_ZERO = "A blank punishment is read as 0 points."
+_BLANK_IS_ZERO = "A blank punishment is read as 0 points. If some rounds had no punishment, import them separately."
 
 
 def read_games(sheet: Sheet, endowment: int, most: int) -> tuple[pd.DataFrame, pd.DataFrame]:
