@@ -1,11 +1,14 @@
 """The packed forward pass against each architecture's own, on small models with random weights."""
 
 import json
+import os
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from pgg_local.engines import hardware
 from pgg_local.engines.base import SamplingRequest
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.running import RunningEngines
@@ -98,6 +101,39 @@ def test_on_a_shared_gpu_the_cache_leaves_room_for_the_fp32_head(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**6, 10**6))
     cache = engine._default_cache_bytes(Placement("transformers", (0,), 0.5), loaded)
     assert cache == pytest.approx(0.7 * (0.9 * 0.5 * 10**6 - weights))
+
+
+def test_a_model_on_the_second_gpu_loads_and_computes_with_that_one_current_and_without_deepgemm(tmp_path, monkeypatch):
+    import torch
+
+    from pgg_local.engines.transformers import engine, loading
+
+    current, seen = [0], set()
+
+    @contextmanager
+    def select(gpu):
+        current.append(gpu)
+        yield
+        current.pop()
+
+    def note(*_):
+        seen.add((current[-1], os.environ.get("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR")))
+
+    def load_on_the_cpu(checkpoint, weights, _device):
+        model = loading.load(checkpoint, weights, torch.device("cpu"))
+        model.register_forward_pre_hook(note)
+        note()
+        return model
+
+    random_model(tmp_path, "llama")
+    monkeypatch.delenv("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", raising=False)
+    monkeypatch.setattr(hardware, "place", lambda *_: [Placement("transformers", (1,))])
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    monkeypatch.setattr(engine, "load", load_on_the_cpu)
+    with RunningEngines() as engines:
+        start(engines, tmp_path, "model.engine_args.cache_gb=0.001").read([[5, 6, 7]], [()], [3])
+    assert seen == {(1, "1")}
 
 
 def test_a_config_that_leaves_its_heads_to_the_defaults_plays(tmp_path):

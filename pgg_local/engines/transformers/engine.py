@@ -64,14 +64,15 @@ class TransformersEngine(Engine):
 
     def __init__(self, spec: EngineSpec, weights: Path, placement: Placement, variants: Sequence[Variant]) -> None:
         model = spec.checkpoint.model
-        widening = widening_caveat(model.id, weights)
         if spec.is_long:
             problem = "its position encoding changes with the length of a conversation"
             raise UserError(f"engine=transformers cannot batch {model.id}: {problem}. Use engine=vllm.")
         device = torch.device("cuda", placement.gpus[0]) if placement.gpus else torch.device("cpu")
         details = {"engine": TRANSFORMERS, "device": torch.cuda.get_device_name(device) if placement.gpus else "cpu"}
         super().__init__(spec.checkpoint.chat, spec.context, 0, details)
+        self._gpu = placement.gpus[0] if placement.gpus else -1  # To torch, -1 is no GPU.
         with self._guard():
+            widening = widening_caveat(model.id, weights)
             loaded = load(spec.checkpoint, weights, device)
             self._model = PackedModel(model.id, loaded, spec.context)
             self._additions = Additions(loaded, variants)
@@ -90,9 +91,10 @@ class TransformersEngine(Engine):
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """Empty the cache after a fault, since it may then list tokens that were never computed."""
+        """Work on our own GPU. A fault empties the cache, which may then list tokens that were never computed."""
         try:
-            yield
+            with torch.cuda.device(self._gpu):  # Quantised layers load onto the current GPU, and compute there.
+                yield
         except BaseException as error:
             self._cache = PrefixCache(self.capacity)
             if is_out_of_memory(error):

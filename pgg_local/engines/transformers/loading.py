@@ -1,5 +1,6 @@
 """Load a Transformers model with exactly the weights on disk, its variants, and its logits projected in fp32."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -114,6 +115,8 @@ def _size_at_16_bits(folder: Path) -> str:
 
 def load(checkpoint: Checkpoint, weights: Path, device: torch.device) -> Any:
     name = checkpoint.model.id
+    # DeepGEMM's FP8 kernels are bound to the first GPU that runs them, and give garbage for a model on another.
+    os.environ.setdefault("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1")
     with _loading(name):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             weights,
