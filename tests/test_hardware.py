@@ -72,6 +72,13 @@ def test_what_does_not_fit_is_refused(place, gpus, keys, has_vllm, message):
         place(gpus, keys, has_vllm)
 
 
+@pytest.mark.parametrize(("short", "long"), [("02:00:00", "600"), ("1-0", "48:00:00"), ("9:00:00", "0"), ("2h", "5")])
+def test_an_engine_asks_for_the_longest_time_of_its_seats(short, long):
+    seat = compose([]).seats[0]
+    (engine,) = hardware.distinct([seat.model_copy(update={"time": time}) for time in (short, long)])
+    assert engine.time == long
+
+
 def test_a_folder_with_a_packages_name_is_no_install(monkeypatch, tmp_path):
     (tmp_path / "cloned").mkdir()
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,6 +1,5 @@
 """What a lineup needs of a cluster, and whether it has that: nodes, GPUs, cores, memory, time and software."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -93,17 +92,11 @@ def require_servable(models: Sequence[Model]) -> None:
 
 
 def seconds(time: str, key: str) -> float:
-    """The length of a time limit in any of SLURM's forms."""
-    if time.upper() in ("UNLIMITED", "INFINITE"):
-        return float("inf")
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)
-    if not match:
+    """The length of the time limit that the user gave as `key`."""
+    length = hardware.limit_seconds(time)
+    if not length:
         raise UserError(f"{key}={time} is not a time limit. Write minutes, HH:MM:SS or D-HH:MM:SS.")
-    days, *parts = match.groups()
-    numbers = [int(part) for part in parts if part]
-    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-    total = int(days or 0) * 86_400 + sum(number * unit for number, unit in zip(numbers, units, strict=False))
-    return total or float("inf")
+    return length
 
 
 def time_limit(models: Sequence[Model], slurm: Slurm) -> str:

@@ -136,6 +136,20 @@ def same_weights(model: Model) -> Model:
     return model.model_copy(update=reset | {"display_name": "-"})
 
 
+def limit_seconds(time: str) -> float:
+    """The length of a time limit in any of SLURM's forms, or 0 for any other text."""
+    if time.upper() in ("UNLIMITED", "INFINITE"):
+        return math.inf
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)
+    if not match:
+        return 0
+    days, *parts = match.groups()
+    numbers = [int(part) for part in parts if part]
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    total = int(days or 0) * 86_400 + sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return total or math.inf
+
+
 def distinct(models: Sequence[Model]) -> list[Model]:
     """The language models among `models`, one for each engine. Each asks for the most that any of its seats does."""
     engines = []
@@ -145,7 +159,7 @@ def distinct(models: Sequence[Model]) -> list[Model]:
             seats = [seat for seat, other in zip(models, shared, strict=True) if other == model]
             hints = {key: max(getattr(seat, key) for seat in seats) for key in ("needs_gpu", "gated", "memory_gb")}
             hints["hardware"] = next((seat.hardware for seat in seats if seat.hardware), None)
-            hints["time"] = max((seat.time for seat in seats), key=lambda time: ("-" in time, len(time), time))
+            hints["time"] = max((seat.time for seat in seats), key=limit_seconds)
             engines.append(model.model_copy(update=hints))
     return engines
 
