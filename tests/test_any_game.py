@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pgg_local.caveats import Caveat
 from pgg_local.config.compose import compose
 from pgg_local.engines import hardware
 from pgg_local.engines.messages import Prompt
@@ -299,6 +300,13 @@ def test_the_label_swap_recovers_planted_effects_in_each_outcomes_terms(cli, pla
     assert effects.to_dict() == pytest.approx({"markup": 1, "taken": 0.25, "tipped": 2})
     stated = pd.read_parquet("run/probes.parquet").query("probe == 'format' and field == 'verdict'")["stated"]
     assert set(stated) == {1}
+    # A low mass is excused only for words, and only where their free replies are legal.
+    (experiment,) = gather([RunFolder.open(run.path)]).experiments
+    rows = pd.read_parquet("run/probes.parquet").query("probe == 'format'").drop_duplicates("measure")
+    for legal, warned_of in [(10, {"tipped"}), (7, {"tipped", "taken"})]:
+        free = pd.concat(rows.assign(whole_mass=0.02, stated=1.0 if reply < legal else np.nan) for reply in range(10))
+        caveats = [part for part in build.probes._format(experiment, free) if isinstance(part, Caveat)]
+        assert {re.match(r"for (\w+)", caveat.text)[1] for caveat in caveats} == warned_of
 
 
 @pytest.mark.slow

@@ -158,7 +158,12 @@ def _format(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
     counts = rows.groupby(["model", "text"]).size().sort_values(ascending=False, kind="stable")
     common = counts.groupby("model").head(_REPLIES_SHOWN).reset_index(name="times")
     yield Folded("The commonest free replies", [tabulated(experiment, common, list(common.columns))])
-    for row in formats.query(f"whole_mass < {LOW_MASS} or legal_replies < 0.5").to_dict("records"):
+    is_low = formats["whole_mass"] < LOW_MASS
+    if experiment.of_game_file:  # A word's mass can be low for its closing alone, and its free replies are then legal.
+        stages = experiment.config.game.rules.stages
+        of_words = {row["measure"] for row in rows.to_dict("records") if stages[row["stage"]].ask[row["field"]].options}
+        is_low &= ~formats["measure"].isin(of_words) | (formats["legal_replies"] < LOW_MASS)
+    for row in formats[is_low | (formats["legal_replies"] < 0.5)].to_dict("records"):
         about = f"for {row['measure']}, " if experiment.of_game_file else ""
         yield Caveat(
             "Format",
