@@ -265,7 +265,8 @@ class LlamaCppEngine(Engine):
         await asyncio.gather(*(in_turn(slot, numbers) for slot, numbers in queues.items()))
         # The server gives the rest its least recently used slots, and moves conversations between those and its memory.
         for start in range(0, len(without_slot), len(self._held)):
-            await asyncio.gather(*(in_turn(_ANY_SLOT, [number]) for number in without_slot[start:][: len(self._held)]))
+            together = without_slot[start : start + len(self._held)]
+            await asyncio.gather(*(in_turn(_ANY_SLOT, [number]) for number in together))
         return [results[number] for number in range(len(prompts))]
 
     async def _complete(self, tokens: Tokens, sampling: dict[str, Any]) -> dict[str, Any]:

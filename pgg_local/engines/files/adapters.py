@@ -51,7 +51,8 @@ class Adapter(NamedTuple):
     def folder(self, whole: bool = True) -> Path:
         """A folder with its config and tokenizer, and if `whole` its weights, downloading what is missing."""
         folder = Path(self.id) if is_path(self.id) else self._fetch(whole)
-        for path in [folder / hub.ADAPTER_CONFIG, *([hub.adapter_weights(folder)] if whole else [])]:
+        needed = [folder / hub.ADAPTER_CONFIG, hub.adapter_weights(folder)] if whole else [folder / hub.ADAPTER_CONFIG]
+        for path in needed:
             if not path.is_file():
                 raise UserError(f"the adapter {self.id} has no {path.name}. Give what PEFT's save_pretrained writes.")
         return folder
@@ -85,8 +86,10 @@ def of(model: Model) -> Adapter | None:
 def is_downloaded(model: Model) -> bool:
     """Whether this machine has the weights of the model's adapter, or it has none. The Hub is not asked."""
     adapter = of(model)
-    folder = adapter.at_hand() if adapter else None
-    return hub.adapter_weights(folder).exists() if folder else not adapter
+    if not adapter:
+        return True
+    folder = adapter.at_hand()
+    return bool(folder and hub.adapter_weights(folder).exists())
 
 
 def with_adapter(model: Model, base: Path, architecture: Mapping[str, Any], quick: bool) -> tuple[Model, list[Caveat]]:
