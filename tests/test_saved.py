@@ -92,6 +92,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *
         ("games: 1.000", "1 or 1000"),
         ("games: '2.000'", "2 or 2000"),
         ("reasoning: true\nreasoning_tokens: 1.000", "1 or 1000"),
+        ("game: {multiplier: 1,6}", "'6' has no value"),
+        ("game: {rounds:5}", "'rounds:5' has no value"),
         ("game.rounds: 5\ngame: {rounds: 7}", "game.rounds is set twice"),
         ("defaults: [{model: matcher}]\nmodel: random", "model is set twice"),
         ("game.talk.tokens: 5\ngame.talk: 3", "both as a value and as a block"),

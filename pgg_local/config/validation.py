@@ -16,6 +16,7 @@ S = TypeVar("S", bound=BaseModel)
 _REASONS = {
     "string_pattern_mismatch": "it must not be empty",
     "too_short": "it must not be empty",
+    "too_long": "it must list two values. Inside [ ], put quotes around a formula that holds a comma",
     "model_type": "it must hold keys, each with its value",
 }
 # The texts that a game file has beside its rules.
