@@ -108,6 +108,29 @@ def test_a_seat_may_be_asked_unless_the_parameters_rule_that_out(who, seats):
     assert checked.seats_where("stages.b.who", checked.stages["b"].who) == seats
 
 
+@pytest.mark.parametrize("part", ["ask", "draw"])
+@pytest.mark.parametrize(("who", "opens_game"), [("role == 0", True), ("role < 2", False), ("true", False)])
+def test_an_answer_opens_the_game_only_for_the_seats_that_give_it_first(part, who, opens_game):
+    changes = {
+        "round": ["lead", "follow"],
+        "stages": {
+            "lead": {"who": "role == 0", "ask": {"x": {"to": 4}}, "reveal": "x"},
+            "follow": {"who": "role > 0", part: {"x": {"to": 4}}},
+        },
+        "outcomes": {"x": {"who": who, "value": "x", "range": [0, 4]}},
+    }
+    assert rules(yaml.safe_dump(changes)).outcomes["x"].opens_game == opens_game
+
+
+@pytest.mark.parametrize(
+    ("pay", "has_roles"),
+    [("all.x[0]", True), ("(all.x)[0]", True), ("x * role", True), ("x in [1, 2]", False), ("x * [2, 1][0]", False)],
+)
+def test_seats_have_roles_only_where_a_played_formula_tells_them_apart(pay, has_roles):
+    stages = {"pick": {"ask": {"x": {"to": 4}}, "pay": pay}, "unplayed": {"pay": "all.x[0]"}}
+    assert rules(yaml.safe_dump({"stages": stages})).has_roles == has_roles
+
+
 def test_a_game_ends_early_once_its_rule_holds_for_any_seat():
     state = start("ends: x == 4")
     pick(state, 0, 3, 0)

@@ -68,6 +68,8 @@ class Formula:
         self.group_reads: set[tuple[str, str]] = set()
         #: Each name that it compares with a quoted word, with that word.
         self.compared: set[tuple[str, str]] = set()
+        #: Whether it takes an item of a list that it does not spell out, as `all.sent[0]` does.
+        self.has_index = False
         try:
             parser = _Parser(jinja2.Environment(), self.source, state="variable")
             tree = parser.parse_expression()
@@ -79,7 +81,7 @@ class Formula:
             if "{" in self.source:
                 cause += ". Write it with no braces"
             elif self.source.count("(") > self.source.count(")"):
-                cause += ". Inside { }, put quotes around a formula that holds a comma"
+                cause += ". Inside [ ], put quotes around a formula that holds a comma"
             raise FormulaError(f"{self.source!r:.80} is not a formula: {cause}") from None
         except RecursionError:
             raise FormulaError("it is nested too deeply. Split it up with `let`") from None
@@ -110,6 +112,8 @@ class Formula:
                 return lambda scope: scope.values[name]
             case nodes.And() | nodes.Or() | nodes.CondExpr():
                 return self._compile_choice(node)
+            case nodes.Getitem(node=items) if not isinstance(items, nodes.List):
+                self.has_index = True
         function, arguments = _operation(node)
         if function is _count or isinstance(node, nodes.Compare):
             self._note_compared(arguments)

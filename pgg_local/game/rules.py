@@ -1,7 +1,6 @@
 """A game's definition once it is checked, with all that is known before a move is made."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -10,7 +9,7 @@ from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pgg_local.game.definition import GameDefinition, OutcomeRule, names_read
+from pgg_local.game.definition import GameDefinition, OutcomeRule, formulas, names_read
 from pgg_local.game.formula import (
     Formula,
     FormulaError,
@@ -114,18 +113,18 @@ class Rules:
     def has_roles(self) -> bool:
         """Whether the rules tell seats apart: by their number, by a parameter, or by an index, as in `all.sent[0]`."""
         game = self.definition
-        read = names_read([self.stages, self.outcome_rules, game.state, game.ends])
-        has_index = re.search(r"[\w)] *\[", game.model_dump_json(include={"state", "stages", "ends", "outcomes"}))
-        return bool(has_index or read & {"seat", "role"} or self.has_parameters_by_seat)
+        played = [formula for _, formula in formulas([self.stages, self.outcome_rules, game.state, game.ends])]
+        reads_place = any(formula.has_index or formula.names & {"seat", "role"} for formula in played)
+        return reads_place or self.has_parameters_by_seat
 
     @cached_property
     def group_state(self) -> list[str]:
         """The `state` that all seats of a group are sure to have in common, as they do a stock."""
         state, stages = self.definition.state, self.stages.values()
-        formulas = [*state.items(), *(pair for stage in stages for pair in stage.let.items())]
+        assigned = [*state.items(), *(pair for stage in stages for pair in stage.let.items())]
         personal = {*self.varying_by_seat, *POINTS, *(name for stage in stages for name in stage.draw | stage.ask)}
-        for _ in formulas:  # A value may be personal through one that is set after it.
-            for name, formula in formulas:
+        for _ in assigned:  # A value may be personal through one that is set after it.
+            for name, formula in assigned:
                 if formula.own_names & personal or any(group != "all" for group, _ in formula.group_reads):
                     personal.add(name)
         return [name for name in state if name not in personal]
@@ -226,7 +225,7 @@ class Rules:
         if low >= high:
             raise GameError(self.file, f"{key}.range", f"it runs from {shown(low)} to {shown(high)}, and must rise")
         about, seats = rule.about or name.replace("_", " "), tuple(sorted({scope.seat for scope in scopes}))
-        opens_game = self._opens_game(rule)
+        opens_game = self._opens_game(rule, seats)
         outcome = Outcome(name, about, float(low), float(high), seats, rule.over_rounds, opens_game=opens_game)
         is_partial_sum = rule.over_rounds == "sum" and self.rounds < self.definition.rounds
         if rule.selfish is None or rule.cooperative is None or is_partial_sum:
@@ -243,7 +242,7 @@ class Rules:
         is_own = not rule.value.group_reads and rule.who.names <= self.constant_names
         return is_own and rule.value.names - self.constant_names == {field}
 
-    def _opens_game(self, rule: OutcomeRule) -> bool:
+    def _opens_game(self, rule: OutcomeRule, seats: Sequence[int]) -> bool:
         """Whether the game's first answer alone decides an outcome, and no lot can have reached a seat by then."""
         by_chance: set[str] = set()
         for stage in self.stages.values():
@@ -255,6 +254,10 @@ class Rules:
         if not stage.ask or any(question.for_each_other for question in stage.ask.values()):
             return False
         name, first = next(iter(stage.ask.items()))
+        for key, other in self.stages.items():  # Another stage may set that field for seats that follow, or by lot.
+            sets_it_too = other is not stage and name in other.draw | other.ask
+            if sets_it_too and self.seats_where(f"stages.{key}.who", other.who).intersection(seats):
+                return False
         # A lot can reach a seat through what it is shown, through who is asked, or through its legal answers.
         read = names_read([stage.who, first]).union(stage.show)
         return self._rests_on(rule, name) and not first.text and not read & by_chance
