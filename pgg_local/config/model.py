@@ -181,14 +181,15 @@ class Model(Settings):
     @property
     def name(self) -> str:
         """What the tables call it. Never a path, which would differ from machine to machine."""
-        return f"{self.unsteered_name} {self.steering}" if self.steers else self.unsteered_name
+        name = self.unsteered_name
+        if self.gguf:
+            name += f" {self.gguf}" if self.is_local else f":{self.gguf}"
+        return f"{name} {self.steering}" if self.steers else name
 
     @property
     def unsteered_name(self) -> str:
-        """What a label may call it. Steering must change no prompt, or its effect would be that of the text too."""
-        name = self.display_name if self.is_local else self.id
-        if self.gguf and self.is_local:
-            name += f" {self.gguf}"
+        """What a label may call it. Steering or quantisation must change no prompt, which has an effect of its own."""
+        name = self.display_name if self.is_local else self.id.removesuffix(f":{self.gguf}")
         if self.adapter:
             name += f" + {PureWindowsPath(self.adapter).name}"  # This splits at either kind of slash.
         return name
