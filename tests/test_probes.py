@@ -269,7 +269,11 @@ def test_bad_input_is_refused_before_anything_is_written(cli, plant, no_report, 
 def test_the_page_and_the_terminal_carry_the_warning(cli, plant, small_model, no_report, tmp_path):
     plant(writer=lambda *_: "<script>alert(1)</script>")
     cli(*SMALL, *small_model, "reasoning=true", "opponent=matcher")
-    assert "warning: Format:" in cli(*PROBE).err
+    probed = cli(*PROBE)
+    assert "warning: Format:" in probed.err
+    swap = pd.read_csv(tmp_path / "run" / "label_swap.csv").iloc[0]
+    printed = probed.out.partition("label_swap.csv\n")[2].splitlines()[1].split()
+    assert list(map(float, printed[-3:])) == pytest.approx(list(swap[["estimate", "ci_low", "ci_high"]]), abs=0.005)
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert page.index("without the constraint") < page.index("Label swap, with new reasoning")
     assert "<script>alert" not in page

@@ -1,9 +1,11 @@
 """The commands that read, check or question the games of a run folder, and those that import games into one."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgg_local.cli.arguments import RUN_FOLDER, Args, Argument, command, home_path, keys
+from pgg_local.columns import ASK, COPIES, CURVE, FOLLOW, REWRITTEN, SWAP
 from pgg_local.errors import UserError
 from pgg_local.terminal import transcript_text
 
@@ -15,6 +17,9 @@ MESSAGES_SHOWN = 10
 _FOLDERS = Argument("dirs DIR", "run folders", type=home_path, nargs="+")
 _NEW_FOLDER = Argument("--out DIR", "the run folder to write", type=home_path, required=True)
 _PROBE_GAMES, _PROBE_LEVELS, _PROBE_SAMPLE = 20, 11, 100
+_PROBE_TABLES = {kind: f"{kind}.csv" for kind in (SWAP, REWRITTEN, FOLLOW, COPIES)}
+_PROBE_TABLES |= {CURVE: "player_types.csv", ASK: "questions.csv"}
+_ROWS_SHOWN = 24
 
 
 @command(
@@ -227,8 +232,24 @@ def probe(args: Args) -> None:
         return
     else:
         Probing(args.dir, args.keys, options).run()
-    refresh_report(args.dir)
-    print(f"probes.parquet and report.html are in {args.dir}")
+    print(*refresh_report(args.dir), sep="\n")
+    _print_estimates(args.dir, options.kinds())
+    print(f"\nprobes.parquet and report.html are in {args.dir}")
+
+
+def _print_estimates(folder: Path, kinds: set[str]) -> None:
+    """The report's tables for those probes that give no finding, with the wordings combined."""
+    import pandas as pd
+
+    from pgg_local.analysis.games import ALL
+
+    for kind, name in _PROBE_TABLES.items():
+        if kind in kinds and (folder / name).exists():
+            rows = pd.read_csv(folder / name).drop(columns="run")
+            if "wording" in rows and (rows["wording"] == ALL).any():
+                rows = rows[rows["wording"] == ALL]
+            table = rows.to_string(index=False, max_rows=_ROWS_SHOWN, na_rep="", float_format="{:.2f}".format)
+            print(f"\n{name}\n{table}")
 
 
 def probe_options(args: Args) -> "ProbeOptions":
