@@ -162,6 +162,16 @@ def test_cfg_prints_every_released_key_with_its_value(cli, releases, line):
     assert {key: now[key] for key in then} == then
 
 
+def test_a_released_names_study_keeps_its_labels_and_gains_the_new_names(cli, releases):
+    words = ["+study=names", "model=random", "model.display_name=Qwen", "pairings=NNNN", "games=2", "game.rounds=2"]
+    releases(FORMATS[2]).ok(*words, "shards=2")
+    (folder,) = Path("runs").iterdir()
+    assert "Resuming after" in cli.ok(*words).err
+    rows = pgg_local.load(folder)
+    assert rows.groupby("condition")["game"].nunique().tolist() == [2] * 32
+    assert set(rows.query("condition == 'other_name_5'")["label"]) == {"Zhorin3 32B"}
+
+
 def hashes(text):
     found = set(re.findall(r"\b[0-9a-f]{12,}\b", text))
     assert len(found) == 6
