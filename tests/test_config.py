@@ -256,3 +256,17 @@ def test_a_config_dir_adds_names_but_never_shadows_one(tmp_path):
     (tmp_path / "model" / "llama4.yaml").write_text("id: a/b\n", encoding="utf-8")
     with pytest.raises(UserError, match="named like the built-in"):
         compose(["model=llama4"], tmp_path)
+
+
+def test_a_run_folder_need_not_have_a_name_in_utf8(cli, no_report, monkeypatch):
+    folder = Path("caf\udce9").absolute()
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    cli.ok("model=random", "games=1", "game.rounds=1", "out=run")
+    assert (folder / "run" / "decisions.parquet").is_file()
+
+
+def test_only_the_users_own_labels_are_warned_of_where_they_are_not_played(cli):
+    Path("few.yaml").write_text("defaults: [names]\nconditions: [name, other_name_1]\nlabels: {mine: Bob}")
+    warnings = cli.ok("plan", "study=few.yaml", "model=random", "game.rounds=1").err
+    assert [line.split()[1] for line in warnings.splitlines() if "has no effect" in line] == ["labels.mine"]

@@ -87,6 +87,10 @@ def play(game, rules, *keys):
     ("old", "new", "message"),
     [
         ("    ask:", "    who: 1\n    ask:", "must be a test"),
+        ("rate: 2", "rate: 1,6", "line 4: '6' has no value"),
+        ("to: budget", "to: 1,000", "'000' has no value"),
+        ("outcomes:", "wordings: {b: {system: Think, then give.}}\noutcomes:", "'then give.' has no value"),
+        ("[0, budget]", "[0, max(budget, 1)]", "put quotes around a formula that holds a comma"),
         ("outcomes:", "ends: 2\noutcomes:", "must be a test"),
         ("outcomes:", "  after: {let: {gift: 0}}\noutcomes:", "the name gift is taken"),
         ("outcomes:", "  after: {ask: {gift: {options: [a, b]}}}\noutcomes:", "a field gift with other answers"),
@@ -101,10 +105,24 @@ def test_what_would_silently_mean_something_else_is_refused(old, new, message):
         untold("game=gift.yaml")
 
 
-def test_a_stage_that_is_added_to_a_fixed_round_needs_its_place():
-    write("more.yaml", "defaults: [trust]\nstages: {tax: {pay: -1}}")
-    with pytest.raises(UserError, match="adds the stage tax"):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaults: [trust]\nstages: {tax: {pay: -1}}", "adds the stage tax"),
+        ("defaults: [trust]\nparameters: {multipler: 2}", "nothing reads it. Did you mean multiplier"),
+        ("defaults: [public_goods]\nparameters: {cost: 2}", "parameters.cost has no effect"),
+        ("defaults: [dilemma]\nstages: {choose: {revel: null}}", "Did you mean stages.choose.reveal"),
+    ],
+)
+def test_a_change_to_a_game_that_would_change_nothing_is_refused(text, message):
+    write("more.yaml", text)
+    with pytest.raises(UserError, match=message):
         config("game=more.yaml")
+
+
+def test_a_new_parameter_may_be_for_a_text_alone():
+    write("more.yaml", "defaults: [trust]\nparameters: {alike: 20}\nlabels: {no_name: '{{ alike }}% like you'}")
+    assert "20% like you" in sent("game=more.yaml")
 
 
 def test_a_game_that_can_end_early_promises_no_number_of_rounds():
@@ -335,6 +353,7 @@ def test_a_stored_public_goods_game_takes_a_parameter_by_seat():
         (["game=trust", "wordings=pool"], "the game trust has no wording pool"),
         (["game=trust", "game.definition.about=x"], "unknown key"),
         (["game=lottery", "game.feedback=indivdual"], "Did you mean individual?"),
+        (["game=lottery", "game.feedback=full"], "no formula looks for that word. Choose from: individual, pool"),
         (["game=vote.yaml", "game.punish.capped=maybe"], "it must be true or false"),
         (["game=trust", "game.variant_wording=true"], "has no effect"),
         (["study=gift.yaml"], "Write game=gift.yaml"),

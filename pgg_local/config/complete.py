@@ -15,7 +15,7 @@ from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.config.validation import validate
 from pgg_local.config.wording import Wording, code_in
 from pgg_local.errors import UserError, suggest
-from pgg_local.game.definition import names_read
+from pgg_local.game.definition import names_read, words_compared
 
 MAX_DECISIONS = 100_000_000
 
@@ -40,14 +40,15 @@ def complete(tree: Tree, config_dir: Path | None, typed: Keys, is_stored: bool =
             texts = [wording.labels.get(condition) for wording in tree.get("templates", {}).values()]
             if texts and all(texts):
                 tree["labels"].setdefault(condition, texts[0])
-    if isinstance(tree.get("out"), str):
-        tree["out"] = str(user_path(tree["out"]))
+    # A path need not be UTF-8, and Pydantic takes no other text.
+    out = str(user_path(tree.pop("out"))) if isinstance(tree.get("out"), str) else None
     config = validate(Config, tree)
     _check_design(config)
     _check_seats(config)
     templates = {name: parts.in_use(config, name, wording) for name, wording in config.templates.items()}
     orders = config.exact_games or 1  # An exact run plays each order of the words equally often.
-    config = config.model_copy(update={"templates": templates, "games": orders * math.ceil(config.games / orders)})
+    games = orders * math.ceil(config.games / orders)
+    config = config.model_copy(update={"templates": templates, "games": games, "out": out})
     for name in config.labels:
         if f"labels.{name}" in typed and (reason := idle_label(config, name)):
             raise UserError(reason)
@@ -150,8 +151,14 @@ def _refuse_idle_parameters(config: Config, game: FileGameSettings) -> None:
     texts += [config.labels[condition] for condition in config.conditions]
     code = list(map(code_in, texts))
     code += [model.model_dump_json(include={"rules", *RULE_KEYS.values()}) for model in config.seats if model.scripted]
-    read.update(name for name in rules.definition.flat_parameters() if re.search(rf"\b{name}\b", " ".join(code)))
-    idle = set(game.changed_parameters) - rules.definition.with_sources(read)
+    usual, given = game.definition.flat_parameters(), rules.definition.flat_parameters()
+    in_code = {name for name in given if re.search(rf"\b{name}\b", " ".join(code))}
+    idle = set(game.changed_parameters) - rules.definition.with_sources(read | in_code)
+    for name in set(game.changed_parameters) - in_code:
+        words = words_compared(rules.definition, name)
+        if words and str(given[name]).isidentifier() and given[name] not in words and usual[name] not in words:
+            near = suggest(str(given[name]), [str(usual[name]), *words])
+            raise UserError(f"game.{name}={given[name]} has no effect, since no formula looks for that word. {near}")
     wordings = [config.wording_files[name] for name in config.wordings if name in config.wording_files]
     if game.variant_wording and wordings and not any(wording.variant for wording in wordings):
         raise UserError("game.variant_wording has no effect, since the wording has no `variant`. Leave it out.")

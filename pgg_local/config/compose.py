@@ -81,6 +81,11 @@ def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list
         tree = {key: hydra_config.resolved(settings, key) for key in draft.tree if key != "hydra"}
         tree["out"], in_sweep = _folder(tree.get("out"), settings, draft, multirun)
         config = complete(tree, config_dir, draft.typed)
+        if not jobs and "conditions" not in sweep:  # A file may hold more labels than the command line chooses from it.
+            for name, text in config.labels.items():
+                is_own = f"labels.{name}" in draft.stated and text != default_settings()["labels"].get(name)
+                if is_own and name not in config.conditions:
+                    log.warning("%s", idle_label(config, name))
         # More games may add nothing to any outcome. A study's `games` is then left to its other games.
         is_exact = config.exact_games and all(outcome.opens_game for outcome in config.game.rules.outcomes.values())
         if draft.is_one_of_several and is_exact and "games" not in draft.typed:
@@ -89,11 +94,6 @@ def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list
         stated = frozenset(key.removeprefix("~") for key in draft.stated).intersection(ANALYSIS_KEYS)
         group = number if draft.is_one_of_several else None
         jobs.append(Job(config, in_sweep, settings if is_launched else None, stated, group))
-    first = jobs[0].config
-    if "conditions" not in sweep:  # A file may hold more labels than the command line chooses from it.
-        for name, text in first.labels.items():
-            if name not in first.conditions and text != default_settings()["labels"].get(name):
-                log.warning("%s", idle_label(first, name))
     for key in sweep:
         if key.startswith("hydra.run" if multirun else ("hydra.sweep", "hydra.launcher", LAUNCHER)):
             log.warning("%s has no effect %s -m.", key, "with" if multirun else "without")

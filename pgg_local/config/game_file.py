@@ -13,7 +13,7 @@ from pgg_local.config.game import PUBLIC_GOODS, FileGameSettings, PublicGoodsSet
 from pgg_local.config.overrides import KEYS, YES_OR_NO, unknown_key
 from pgg_local.config.parts import common_texts
 from pgg_local.config.validation import validate
-from pgg_local.config.wording import StageParts, Wording
+from pgg_local.config.wording import StageParts, Wording, code_in
 from pgg_local.errors import UserError, suggest
 from pgg_local.game.definition import GameDefinition, flattened
 from pgg_local.game.rules import nested
@@ -201,6 +201,8 @@ def _built_on(base: _Content, path: Path, content: Block, texts: Block, own: Blo
     wordings = {
         name: _reworded(inherited.get(name, first), _merged(texts, own.get(name, {}))) for name in own or inherited
     }
+    if rules:
+        _refuse_idle_changes(path, rules, content, wordings)
     changed = _changed_rule(rules, content, texts)
     if changed:
         untold = dict.fromkeys(inherited, changed)
@@ -210,6 +212,24 @@ def _built_on(base: _Content, path: Path, content: Block, texts: Block, own: Blo
     told_by = {str(inherited[name].get("system")): key for name, key in untold.items()}
     systems = {name: str(wording.get("system")) for name, wording in wordings.items()}
     return _merged(rules, content), wordings, {name: told_by[text] for name, text in systems.items() if text in told_by}
+
+
+def _refuse_idle_changes(path: Path, base: Block, changes: Block, wordings: Block) -> None:
+    """Refuse a new parameter that nothing reads, and a null that removes nothing. Each is a misspelt key of `base`."""
+    known = [key for key, _ in flattened(base)]
+    code = [str(value) for key, value in flattened(changes) if not key.endswith("about")]
+    code += [code_in(str(text)) for _, text in flattened(wordings)]
+    # `other.cost` would read a new parameter `cost`, but the base's `punish.cost` would not.
+    names = [name for name in re.findall(r"[\w.]+", " ".join(code)) if f"parameters.{name}" not in known]
+    for key, value in flattened(changes):
+        if any(f"{old}.".startswith(f"{key}.") for old in known):
+            continue
+        if value is None:
+            raise UserError(f"{path}: {key} is null, and its base has no such key to remove. {suggest(key, known)}")
+        block, _, parameter = key.partition(".")
+        if block == "parameters" and not any(f".{parameter}." in f".{name}." for name in names):
+            near = suggest(parameter, [old.partition(".")[2] for old in known if old.startswith("parameters.")])
+            raise UserError(f"{path}: {key} has no effect, since its base lacks it and nothing reads it. {near}")
 
 
 def _take_texts(content: Block) -> Block:

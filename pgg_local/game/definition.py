@@ -176,6 +176,11 @@ def names_read(part: object) -> set[str]:
     return {name for _, formula in formulas(part) for name in formula.names}
 
 
+def words_compared(part: object, name: str) -> list[str]:
+    """The quoted words with which those formulas compare `name`."""
+    return sorted({word for _, formula in formulas(part) for other, word in formula.compared if other == name})
+
+
 def flattened(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value of nested blocks, with its dotted key."""
     for name, value in block.items():

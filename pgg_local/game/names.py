@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping
 
 from pgg_local.errors import UserError, suggest
-from pgg_local.game.definition import GameDefinition, OutcomeRule, formulas, names_read
+from pgg_local.game.definition import GameDefinition, OutcomeRule, formulas, names_read, words_compared
 from pgg_local.game.formula import Formula
 
 #: What every formula sees. `stages` lists those that are played.
@@ -82,9 +82,8 @@ class NameCheck:
 
     def _check_word_parameters(self) -> None:
         """Refuse a word that is nearly one that a formula looks for, which would in silence count as any other."""
-        compared = {pair for _, formula in formulas(self._game) for pair in formula.compared}
         for name, value in self._game.flat_parameters().items():
-            words = [word for other, word in compared if other == name]
+            words = words_compared(self._game, name) if isinstance(value, str) else []
             near = difflib.get_close_matches(str(value).lower(), words, cutoff=0.85)
             if near and value not in words:
                 cause = f"no formula looks for {value}. Did you mean {near[0]}?"
