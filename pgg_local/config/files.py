@@ -20,10 +20,7 @@ _MAX_VALUES = 10_000
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:-])[\t\xa0]+|\t+(?=#|$)", re.MULTILINE)
 # A comment that looks like the rest of a text, as in `Player #2` or `Round #{{ round }}`.
 _TEXT_IN_COMMENT = re.compile(r"[ \t]+#(\d| ?\{\{|\S[^\n]*\{\{)")
-_IN_BRACES = (
-    "Between braces, put quotes around text or a formula that holds a comma or a question mark, write numbers without "
-    "a comma, and put a space after each colon."
-)
+_IN_BRACES = "Between braces, give numbers no comma, quote text or a formula with one, and put a space after colons."
 
 
 @cache
@@ -94,7 +91,8 @@ class _Loader(yaml.SafeLoader):
             end = value.end_mark
             # YAML reads {rate: 1,5} as a rate of 1, and a key 5 that is null.
             if node.flow_style and ":" not in str(end.buffer)[key.end_mark.pointer : value.start_mark.pointer]:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value!r:.40} has no value", key.start_mark, _IN_BRACES)
+                problem = f"{key.value!r:.40} has no value"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note=_IN_BRACES)
             is_plain_text = isinstance(value, yaml.ScalarNode) and not value.style and value.tag.endswith(":str")
             if is_plain_text and _TEXT_IN_COMMENT.match(end.buffer, end.pointer):
                 raise yaml.MarkedYAMLError(problem="the text is cut at #, which starts a comment", problem_mark=end)
@@ -157,7 +155,7 @@ def _advice(text: str) -> str:
         line = text.count("\n", 0, tab.start()) + 1
         return f"Line {line} is indented with a tab, and others with spaces. Use spaces throughout."
     if re.search(r"[{,] *\w+: +[^\"'\s{[][^{}\n]*\?", text):
-        return _IN_BRACES
+        return "Between braces, put quotes around text that holds a question mark or a comma."
     return "Check the indentation, and quote text that starts with a brace or holds a colon or #."
 
 
