@@ -76,7 +76,7 @@ def compose_jobs(arguments: Sequence[str], config_dir: Path | None = None, multi
 @hydra_config.using_hydra()
 def compose_sweep(sweep: Sweep, config_dir: Path | None, multirun: bool) -> list[Job]:
     """`compose_jobs`, from values that are already read."""
-    jobs = []
+    jobs: list[Job] = []
     for number, draft, settings in _runs(sweep, config_dir):
         tree = {key: hydra_config.resolved(settings, key) for key in draft.tree if key != "hydra"}
         tree["out"], in_sweep = _folder(tree.get("out"), settings, draft, multirun)
