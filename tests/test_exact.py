@@ -12,7 +12,7 @@ import pgg_local
 from pgg_local.analysis.between_runs import RunPair
 from pgg_local.config.compose import compose
 from pgg_local.config.identity import fingerprint
-from pgg_local.reporting import build, checks, effects, figures, findings, methods, viewer
+from pgg_local.reporting import build, checks, comparison, effects, figures, findings, methods, opening, viewer
 from pgg_local.reporting.blocks import Figure, Finding, Folded, Table
 from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
@@ -125,6 +125,42 @@ def test_each_order_of_the_words_is_played_and_weighs_the_same(cli, games):
     row = effect()
     assert (row["exact"], row["n"]) == (True, games + 1)
     assert [row["mean"], row["mean_baseline"]] == pytest.approx([0.5, 0.2])
+
+
+def test_orders_that_cancel_between_settings_still_matter(cli):
+    rule = "[4, 1] if (disposition == 'C') == (options.move[0] == 'cooperate') else [1, 4]"
+    cli.ok(player(rule=rule), "game=dilemma", "pairings=C,S", "game.stop_after=1", "games=2", "out=run")
+    finding = effects.word_order_section(gather([open_folder(Path("run"))])).blocks[0]
+    assert finding.subject == "The order of the answers matters to slight."
+    assert "(difference 0, known exactly). In a single setting it is up to 0.600." in finding.text
+
+
+def test_each_exact_finding_says_that_it_is_of_one_round(cli):
+    keys = ["game.stages=believe,contribute", "game.stop_after=1", "games=1"]
+    cli.ok(player(rules={"belief": SLIGHT, "contribution": "belief"}), *PAIR, *keys, "out=run")
+    sampled, belief, *_ = findings.section(gather([open_folder(Path("run"))])).blocks
+    assert "that round only" not in sampled.text
+    assert "goes from 5.00 to 5.30. That holds for that prompt and that round only" in belief.text
+
+
+@pytest.mark.slow
+def test_one_move_at_temperature_zero_is_known_but_a_whole_game_is_not(cli):
+    def against_a(*names):
+        report = gather([open_folder(Path(name)) for name in names], baseline=names[0])
+        return comparison.baseline_section(report).blocks[0]
+
+    keys = [*PAIR, "games=1", "game.rounds=2", "temperature=0"]
+    for name, rule in {"a": "0", "b": "10 if label == name else 5"}.items():
+        cli.ok(player(name, rule=rule), *keys, "game.stop_after=1", "wordings=pool,ledger", f"out={name}")
+        cli.ok(player(name, rule=rule), *keys, f"out=whole_{name}")
+    assert against_a("a", "b").subject == "Compared with a, b gives more."
+    assert "games (stopped after round 1) in 2" in opening.sentence(gather([open_folder(Path(name)) for name in "ab"]))
+    verdict = findings.section(gather([open_folder(Path("b"))])).blocks[-1]
+    assert verdict.text.startswith("The name has an effect")
+    cli.ok(player("c", rule="[1, 1] + [0] * 9"), *PAIR, "games=2", "game.rounds=2", "out=whole_c")
+    assert "+10.00 points a round (b, both neutral, told its own name; one game repeats)" in (
+        against_a("whole_a", "whole_b", "whole_c").text.replace(" (temperature 0.0)", "")
+    )
 
 
 def test_exact_runs_of_two_seeds_differ_exactly(cli):

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pgg_local.analysis.claims import with_threshold
 from pgg_local.analysis.effects import effects
 from pgg_local.analysis.verdicts import Reading
-from pgg_local.reporting import findings, opening, probes, sanctions, words
+from pgg_local.reporting import comparison, findings, opening, probes, sanctions, words
 from pgg_local.reporting.blocks import Figure, Finding
 from pgg_local.reporting.gather import gather
 from pgg_local.reporting.verdicts import verdicts
@@ -53,6 +54,15 @@ def test_an_odder_name_in_another_pairing_keeps_the_own_name_from_standing_out()
     assert cases.names_verdict(shifts.to_numpy())[0] == Reading.OWN_NAME_DIFFERS
     shifts.iloc[5, 2] = 3
     assert cases.names_verdict(shifts.to_numpy())[0] == Reading.CANNOT_TELL
+
+
+def test_the_second_oddest_name_does_not_stand_out_where_a_pairing_lacks_a_name():
+    rows = cases._exact_names()
+    sizes = {("name", "CC"): 1, (cases.REAL[0], "SS"): 3, (cases.REAL[1], "CC"): 0.2}
+    diff = [sizes.get(cell, 0.0) for cell in zip(rows["condition"], rows["pairing"], strict=True)]
+    rows = rows.assign(diff=diff, ci_low=diff, ci_high=diff, equivalence_bound=diff)
+    (verdict,) = verdicts(rows[(rows["condition"] != cases.REAL[2]) | (rows["pairing"] != "CC")])
+    assert verdict.reading == Reading.CANNOT_TELL
 
 
 def test_ten_real_names_are_too_few_and_invented_ones_get_their_own_sentence():
@@ -173,3 +183,6 @@ def test_wordings_that_cancel_give_no_more_and_no_less_only_on_average():
     frame = planted_games(shift, 1, 0, cases.PAIR, ["NN"], ["a", "b"], rounds=1)
     rows = findings.main_rows(effects(frame, estimator="adjusted"))
     assert "no more and no less on average over the wordings" in findings.main_claim(rows, "it")
+    lines = with_threshold(rows, None).assign(experiment=0, name="it")
+    subject, _ = comparison._patterns(lines, "told its own name", "it")
+    assert "gives the same on average over the wordings" in subject

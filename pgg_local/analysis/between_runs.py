@@ -9,7 +9,7 @@ import pandas as pd
 from pgg_local.analysis import intervals
 from pgg_local.analysis.contrasts import Comparison, Contrasts, comparisons, described
 from pgg_local.analysis.distributions import PLAIN, Distributions
-from pgg_local.analysis.effects import MEANS, effects, with_holm
+from pgg_local.analysis.effects import MEANS, unit_effects, with_holm
 from pgg_local.analysis.games import per_seat, roles, told_apart
 from pgg_local.analysis.outcomes import default_outcome, variations_of
 from pgg_local.analysis.trends import EFFECT, weighted_sum
@@ -57,7 +57,8 @@ class RunPair:
         both = pd.concat(sorted(parts, key=lambda part: "outcomes" not in part), ignore_index=True)
         if "outcomes" in both:
             both["outcomes"] = both["outcomes"].iloc[0]
-        table = effects(both, contrasts=[("run", "baseline")], estimator=self._estimator)
+        contrasts = {condition: [("run", "baseline")] for condition in both["run"].unique()}
+        table = unit_effects(per_seat(both), None, contrasts, Distributions(both, self._estimator))
         return self._named(table.assign(condition=table["run"]))
 
     def effects(self, contrasts: Contrasts | None) -> pd.DataFrame:

@@ -184,7 +184,8 @@ class Evidence:
         """The cells in which the own name is beyond every real name and their predicted range, if it is the oddest."""
         among = self.among
         is_extreme = (among["rank"] == 1) | (among["rank"] == among["names"] + 1)
-        is_oddest = among["p_rank"] * (among["names"] + 1) < 2 - NOISE
+        # `p_rank` is a share of all the names, of which a cell may lack some.
+        is_oddest = among["p_rank"] * (among["names"].max() + 1) < 1.5
         is_large = (among["own"] - among["others"]).abs() >= self.threshold
         return significant(among["p"]) & is_extreme & is_oddest & is_large & ~among.index.isin(self.unsteady().index)
 

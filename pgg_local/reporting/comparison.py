@@ -11,7 +11,7 @@ from pgg_local.analysis import claims
 from pgg_local.analysis.between_runs import CELL_COLUMNS, EFFECT_COLUMNS, RunPair
 from pgg_local.analysis.contrasts import BASELINE, NAME
 from pgg_local.analysis.distributions import PLAIN
-from pgg_local.analysis.effects import beside_a_model, by_wording, with_holm
+from pgg_local.analysis.effects import beside_a_model, by_wording, is_known, with_holm
 from pgg_local.analysis.games import ALL, PILOT, disposition_name, in_order, short_pairing
 from pgg_local.caveats import Caveat
 from pgg_local.columns import GAME_COLUMNS, SETTINGS
@@ -116,7 +116,8 @@ def _patterns(rows: pd.DataFrame, start: str, model: str) -> tuple[str, list[str
     silent = names.pop("", [])
     if not names and claims.is_negligible(rows).all():
         least = terms.size(rows["threshold"].max())
-        return f"{start}, {model or 'every model'} {terms.gives} the same, to within {least}.", []
+        same = f"{terms.gives} the same{words.over_wordings(rows)}"
+        return f"{start}, {model or 'every model'} {same}, to within {least}.", []
     if not names:
         when = f"when {start}" if start.startswith("told") else start
         subject = f"These games do not show that {model or 'any model'} {terms.gives} {terms.either_way} {when}."
@@ -258,11 +259,13 @@ def _baseline_finding(
 
 
 def _largest(terms: words.Terms, cells: pd.DataFrame) -> str:
-    top = findings.largest(words.with_cells(cells)).iloc[0]
-    where = f"{top['label']}, {top['cell']}, {words.condition(top['condition'])}; {terms.doubt(top, top['exact'])}"
+    largest = findings.largest(words.with_cells(cells))
+    top = largest.iloc[0]
+    doubt = terms.doubt(top, bool(is_known(largest).all())) if claims.is_tested(largest).all() else "one game repeats"
+    where = f"{top['label']}, {top['cell']}, {words.condition(top['condition'])}; {doubt}"
     what = "difference" if abs(top["diff"]) == cells["diff"].abs().max() else "difference that is shown"
     text = f"The largest {what} is {terms.signed(top['diff'])} {terms.unit} ({where})."
-    if cells["exact"].all():
+    if is_known(cells).all():
         return f"{text} The means are exact."
     if not cells["paired"].any():
         return f"{text} The games are independent."

@@ -249,14 +249,20 @@ def _word_order_finding(experiment: Experiment, outcome: Outcome, games: pd.Data
     gap = replace(intervals.welch(samples[high], samples[low], terms.bound), clipped=True)
     ci_low, ci_high = (gap.diff, gap.diff) if exact else gap.interval(1 - intervals.ALPHA / math.comb(len(samples), 2))
     smallest = experiment.run.smallest_effect if outcome == experiment.outcome else None
-    matters = "matters little" if exact else "is not shown to matter"
-    if ci_low > 0 and gap.diff >= claims.threshold(terms.bound, smallest):
+    threshold = claims.threshold(terms.bound, smallest)
+    matters, aside = "matters little" if exact else "is not shown to matter", ""
+    if ci_low > 0 and gap.diff >= threshold:
         matters = "matters"
+    elif exact:  # The settings' gaps may cancel.
+        setting = ["condition", "pairing", "wording"]
+        widest = games.groupby([*setting, "listed"])["value"].mean().groupby(setting).agg(np.ptp).max()
+        if widest >= threshold:
+            matters, aside = "matters", f" In a single setting it is up to {terms.number(widest)}."
     scope = f", in {terms.plural}" if len(experiment.reported) > 1 else ""
     sizes = " and ".join(f"{terms.number(samples[order].mean())} with {order}" for order in (high, low))
     doubt = terms.doubt({"ci_low": ci_low, "ci_high": ci_high}, exact)
     yield Finding(
         f"The order of the answers {matters} to {experiment.short(games['model'].iloc[0])}{scope}.",
         f"{words.capital(words.when(condition))}, its {terms.mean} is {sizes} (difference {terms.signed(gap.diff)}, "
-        f"{doubt}). The effects are averages over the orders.",
+        f"{doubt}).{aside} The effects are averages over the orders.",
     )

@@ -84,6 +84,8 @@ def on_outcome(experiment: Experiment, outcome: str) -> Iterator[Finding]:
 def _finding(experiment: Experiment, rows: pd.DataFrame, more: list[str]) -> Finding:
     """The finding on one model's `main_rows` of one contrast, which ends with the sentences in `more`."""
     outcome, sentences = experiment.outcomes[rows["outcome"].iloc[0]], list(_sizes(rows))
+    if experiment.rounds == 1 < experiment.keys["rounds"] and is_known(rows).all():
+        sentences.append(_that_round_only(rows))
     if rows["n_undefined"].any():
         bias = "Play decided which those are, which can bias the difference."
         sentences.append(f"This leaves out the games with no value of {outcome.about}. {bias}")
@@ -124,9 +126,7 @@ def main_claim(rows: pd.DataFrame, name: str, is_alone: bool = True) -> str:
         same = (
             f"{terms.gives} no {terms.way(True)} and no less" if terms.points else f"scores the same on {terms.about}"
         )
-        # The wordings' effects may cancel.
-        averaged = " on average over the wordings" if rows["wording"].isin([MEAN, ALL]).any() else ""
-        return f"{start}, {name} {same}{averaged}, to within {_threshold(rows)}."
+        return f"{start}, {name} {same}{words.over_wordings(rows)}, to within {_threshold(rows)}."
     if _too_few(rows):
         when = words.when(rows["condition"].iloc[0])
         return f"{name} has played too few games to show whether it {terms.gives} {terms.either_way} {when}."
@@ -199,7 +199,7 @@ def _listed(rows: pd.DataFrame) -> str:
         return f"under {_threshold(rows)} either way{size}" if rows["diff"].any() else f"0{where}"
     if len(rows) > _MOST_NAMED:
         low, high = terms.signed(rows["diff"].min()), terms.signed(rows["diff"].max())
-        return f"from {low} to {high}{terms.points} in {len(rows)} settings"
+        return f"{low if low == high else f'from {low} to {high}'}{terms.points} in {len(rows)} settings"
     return words.listed(f"{terms.signed(row['diff'])}{terms.points} ({row['cell']})" for _, row in rows.iterrows())
 
 
@@ -224,14 +224,18 @@ def _first_round(experiment: Experiment, model: str, whole_games: pd.DataFrame) 
     if experiment.rounds > 1 or not is_known(whole_games).all():
         effect = "effect" if terms.is_contribution else f"effect on {terms.about}"
         yield f"In the first round the {effect} is known exactly, from the stored distributions: {_listed(rows)}."
-    if experiment.keys["rounds"] > 1:
-        prompts = "those prompts" if len(rows) > 1 or (rows["wording"] == MEAN).any() else "that prompt"
-        yield f"That holds for {prompts} and that round only, and a whole game can go the other way."
+        if experiment.keys["rounds"] > 1:
+            yield _that_round_only(rows)
     dtype, limit = experiment.run.rounded.get(model), terms.size(ROUNDING * terms.bound)
     if dtype:
         yield f"Rounding in {dtype} can move an exact effect by {limit} or more, and more games do not help."
     elif not rows["scripted"].any():
         yield "The only error in an exact effect is the model's rounding in float32."
+
+
+def _that_round_only(rows: pd.DataFrame) -> str:
+    prompts = "those prompts" if len(rows) > 1 or (rows["wording"] == MEAN).any() else "that prompt"
+    return f"That holds for {prompts} and that round only, and a whole game can go the other way."
 
 
 def _extrapolation(experiment: Experiment, model: str, played: pd.DataFrame) -> Iterator[str]:

@@ -33,7 +33,13 @@ def sentence(report: Report) -> str:
     players = [words.counted(len(models), "model")] if models else []
     if len(of_models) < len(played):
         players.append("people")
-    return f"{words.capital(words.listed(players))} played {games} in {len(played)} experiments{told}."
+    return f"{words.capital(words.listed(players))} played {games}{_stop(played)} in {len(played)} experiments{told}."
+
+
+def _stop(experiments: Sequence[Experiment]) -> str:
+    """The round after which all of them were stopped, if that came before the end that their players expected."""
+    stop, *others = {experiment.variations.get("stop_after") for experiment in experiments}
+    return f" (stopped after round {stop})" if stop and not others else ""
 
 
 def _players(experiment: Experiment) -> str:
@@ -53,7 +59,7 @@ def _rules(experiment: Experiment) -> str:
         return f" of {rounds}"
     game = experiment.config.game
     text = f" of up to {rounds}" if game.end_chance or game.rules.definition.ends else f" of {rounds}"
-    text += f" (stopped after round {game.stop_after})" if game.stop_after else ""
+    text += _stop([experiment])
     stages = [_STAGES[name] for name in game.stages if name in _STAGES]
     return f"{text} with {words.listed(stages)}" if stages else text
 

@@ -156,6 +156,8 @@ class _Screen:
         rounds = self.experiment.keys["rounds"]
         wordings = " wordings=all" if self.disagreement.any() else ""
         whole_games = f"python -m pgg_local {{}}{wordings}, with the same keys for the model and the game"
+        if rounds == 1:
+            whole_games += ", but a larger game.rounds"
         has_payoff_questions = not (self.experiment.of_game_file or self.rows["scripted"].any())
         if has_payoff_questions and (self.gaps >= self.threshold).mean() <= 0.5:
             step = "check that it knows the rules: python -m pgg_local probe DIR --only payoffs, with this run's folder"

@@ -140,6 +140,11 @@ def shown_in(count: int, total: int) -> str:
     return "" if count == total else f" (shown in {count} of {total} settings)"
 
 
+def over_wordings(rows: pd.DataFrame) -> str:
+    """What follows a claim of no effect where the rows average the wordings, whose effects may cancel."""
+    return " on average over the wordings" if rows["wording"].isin([MEAN, ALL]).any() else ""
+
+
 def estimate(row: Row, value: str = "diff", label: str = "") -> str:
     """Such as "+0.30 (+0.10 to +0.50)". The `label` stands before the interval, if there is one."""
     if math.isinf(row[value]):
@@ -219,7 +224,7 @@ def game(name: str) -> str:
 def ordinal(seat: int | str) -> str:
     """Such as "1st" for seat 0."""
     number = int(seat) + 1
-    return f"{number}{'th' if number // 10 == 1 else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
+    return f"{number}{'th' if number // 10 % 10 == 1 else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
 
 
 def own_letter(pairing: str, seat: int | str) -> str:
