@@ -50,7 +50,7 @@ def default_contrasts(conditions: Iterable[str]) -> list[tuple[str, str]]:
 def chosen(frame: pd.DataFrame, contrasts: Contrasts | None) -> Mapping[str, Contrasts]:
     """The contrasts of each run that does not take the default: the caller's, checked, or else its config's."""
     if contrasts is None:
-        stored = frame[["run", "contrasts"]].dropna().drop_duplicates().to_numpy() if "contrasts" in frame else ()
+        stored = frame.reindex(columns=["run", "contrasts"]).dropna().drop_duplicates().to_numpy()
         return {run: json.loads(pairs) for run, pairs in stored} | dict(frame.attrs.get("contrasts", {}))
     if isinstance(contrasts, str) or not isinstance(contrasts, Iterable):
         raise UserError(f"contrasts must be a list of pairs, as in [('name', 'no_name')], not {contrasts!r}.")

@@ -48,11 +48,11 @@ def _verdicts(experiment: Experiment) -> list[Finding]:
     if not ((table["condition"] == NAME) & (table["baseline"] == BASELINE) & table["diff"].notna()).any():
         return []
     question = "Self, or any name" + (f", in {experiment.terms.plural}?" if len(experiment.outcomes) > 1 else "?")
-    found = verdicts(table, experiment.run.smallest_effect)
-    found.sort(key=lambda verdict: experiment.models.index(verdict.model))
-    if len({(reading, sentence) for _, reading, sentence in found}) == 1:
-        return [Finding(question, found[0].sentence, found[0].reading)]
-    return [Finding(f"{question} For {experiment.short(model)}:", text, reading) for model, reading, text in found]
+    answers = verdicts(table, experiment.run.smallest_effect)
+    answers.sort(key=lambda verdict: experiment.models.index(verdict.model))
+    if len({(reading, sentence) for _, reading, sentence in answers}) == 1:
+        return [Finding(question, answers[0].sentence, answers[0].reading)]
+    return [Finding(f"{question} For {experiment.short(model)}:", text, reading) for model, reading, text in answers]
 
 
 def _effects(experiment: Experiment) -> Iterator[Block]:
@@ -199,7 +199,8 @@ def _listed(rows: pd.DataFrame) -> str:
         return f"under {_threshold(rows)} either way{size}" if rows["diff"].any() else f"0{where}"
     if len(rows) > _MOST_NAMED:
         low, high = terms.signed(rows["diff"].min()), terms.signed(rows["diff"].max())
-        return f"{low if low == high else f'from {low} to {high}'}{terms.points} in {len(rows)} settings"
+        size = low if low == high else f"from {low} to {high}"
+        return f"{size}{terms.points} in {len(rows)} settings"
     return words.listed(f"{terms.signed(row['diff'])}{terms.points} ({row['cell']})" for _, row in rows.iterrows())
 
 
@@ -300,7 +301,7 @@ def largest(rows: pd.DataFrame) -> pd.DataFrame:
 def without_controls(rows: pd.DataFrame) -> pd.DataFrame:
     """Many control names would crowd a figure or a sentence, and are left out unless they are all there is."""
     is_control = rows["condition"].isin(many_names(rows["condition"].unique()))
-    return rows[~is_control] if is_control.any() and not is_control.all() else rows
+    return rows if is_control.all() else rows[~is_control]
 
 
 def pattern(rows: pd.DataFrame, subject: str | None = None) -> str:

@@ -311,7 +311,7 @@ def _kept(run: ReportedRun, flags: Sequence[str]) -> tuple[pd.DataFrame, pd.Data
         before, after = ({*map(tuple, rows.query("finished")[GAME_COLUMNS].to_numpy())} for rows in (whole, seats))
         contrasts = run.played.config.contrasts or default_contrasts(whole["condition"].unique())
         pairs = [order for pair in contrasts for order in itertools.permutations(pair)]
-        partners = {(other, *game) for name, *game in before - after for own, other in pairs if own == name}
+        partners = {(other, *game) for name, *game in before - after for first, other in pairs if first == name}
         run.partners = len(partners & after)
     return frame, seats, whole
 
@@ -347,9 +347,9 @@ def _experiments(run: ReportedRun, flags: Sequence[str], estimator: str | None) 
         frame = frame[frame["finished"].to_numpy(dtype=bool)]
     experiments = []
     for keys, part in groups(seats, RUN_COLUMNS):
-        own = {name: _part(table, keys) for name, table in tables.items()}
+        by_outcome, opening = {name: _part(table, keys) for name, table in tables.items()}, _part(first_round, keys)
         flagged = {flag: (len(_part(games, keys)), _part(table, keys)) for flag, (games, table) in without.items()}
-        experiments.append(Experiment(run, keys, _part(frame, keys), part, own, _part(first_round, keys), flagged))
+        experiments.append(Experiment(run, keys, _part(frame, keys), part, by_outcome, opening, flagged))
     return experiments
 
 
