@@ -185,7 +185,7 @@ class Evidence:
         among = self.among
         is_extreme = (among["rank"] == 1) | (among["rank"] == among["names"] + 1)
         # `p_rank` is a share of all the names, of which a cell may lack some.
-        is_oddest = among["p_rank"] * (among["names"].max() + 1) < 1.5
+        is_oddest = among["p_rank"] * (int(among["names"].max()) + 1) < 1.5
         is_large = (among["own"] - among["others"]).abs() >= self.threshold
         return significant(among["p"]) & is_extreme & is_oddest & is_large & ~among.index.isin(self.unsteady().index)
 
