@@ -153,6 +153,36 @@ def test_runs_that_differ_in_more_are_left_out_or_warned_of(runs):
     assert section([runs[1.2], runs["1B"]], "multiplier").caveats[""][0].kind == "Other differences"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "key", "values"),
+    [
+        (["model=random", "game.stages=contribute,punish", "game.punish.impact=2"], "game.punish.cost", [1, 2]),
+        (["model=random", "+study=beliefs"], "game.believe.pay", [0, 2]),
+        (["model=random", "game.variant_wording=true"], "game.end_chance", [0, 0.5]),
+        (["seats=[random,matcher,grim]"], "seats.0.display_name", [1, 2]),
+        (["seats=[random,matcher,grim]"], "seats.2.display_name", [1, 2]),
+    ],
+)
+def test_a_key_has_a_trend_from_its_default_and_in_any_seat(cli, no_report, keys, key, values):
+    for value in values:
+        cli.ok(*keys, "games=1", "pairings=N", "game.stop_after=1", f"{key}={value}", f"out=at{value}")
+    made = section([Path(f"at{value}") for value in values], key)
+    assert read(made).value.unique().tolist() == values
+    assert not made.caveats
+
+
+@pytest.mark.slow
+def test_a_trend_warns_of_dtypes_and_scales_that_differ_within_it(runs):
+    report = gather(open_together([runs[size] for size in ("100M", "1B", "10B")]), trend="parameters")
+    for run, dtype in zip(report.runs, ("float32", "Q4_K_M", None), strict=True):
+        run.engines = [{"dtype": dtype}]
+    report.experiments[0].span = 20
+    _, scales, dtypes = trends.section(report).caveats[""]
+    assert scales.kind == "Different scales"
+    assert "played in Q4_K_M, a server's dtype and float32" in dtypes.text
+
+
 @pytest.mark.parametrize(
     ("key", "apart"),
     [("model.revision", {"id"}), ("model.adapter", {"id", "revision"}), ("parameters", {"steering.strength"})],

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import matplotlib.figure
@@ -19,8 +20,9 @@ from pgg_local.analysis.outcomes import Row, limits
 from pgg_local.analysis.trends import BASELINE_MEAN, CONDITION_MEAN, EFFECT, Point, Series, numbered, slopes
 from pgg_local.caveats import Caveat
 from pgg_local.config.identity import model_identity, typed_keys, varying
-from pgg_local.config.schema import Config
+from pgg_local.config.schema import SEAT_KEYS, Config
 from pgg_local.errors import UserError, suggest
+from pgg_local.game.definition import flattened
 from pgg_local.reporting import blocks, figures, findings, words
 from pgg_local.reporting.blocks import Content, Csv, Figure, Finding, Folded, Priority, Table
 from pgg_local.reporting.comparison import unlike
@@ -56,9 +58,9 @@ class _Trend(NamedTuple):
 @blocks.for_the_report("Trend")
 def section(report: Report) -> Iterator[Content]:
     over_labels = (trend for experiment in report.ordered for trend in _over_labels(report, experiment))
-    found = list(_over_runs(report, report.trend) if report.trend else over_labels)
-    yield from (caveat for caveat in found if isinstance(caveat, Caveat))
-    trends = [trend for trend in found if isinstance(trend, _Trend)]
+    trends_and_caveats = list(_over_runs(report, report.trend) if report.trend else over_labels)
+    yield from (caveat for caveat in trends_and_caveats if isinstance(caveat, Caveat))
+    trends = [trend for trend in trends_and_caveats if isinstance(trend, _Trend)]
     if not trends:
         return
     smallest = max(experiment.run.smallest_effect or 0 for trend in trends for experiment in trend.experiments)
@@ -89,8 +91,6 @@ def _over_runs(report: Report, asked: str) -> Iterator[_Trend | Caveat]:
     if uncounted:
         sizes = dict.fromkeys(f"{_size(values[run])} for {run.config.seats[0].display_name}" for run in uncounted)
         yield Caveat("Model sizes", f"these were read from the names, not counted in the weights: {', '.join(sizes)}.")
-    if len({experiment.span for experiment in played}) > 1:
-        yield Caveat("Different scales", "the outcome's range differs between the runs, which may make a trend.")
     others = {run: _other_settings(run.config, [peer.config for peer in played], key) for run in played}
     alike: dict[str, list[Experiment]] = defaultdict(list)
     for experiment in sorted(played, key=values.__getitem__):
@@ -104,11 +104,22 @@ def _over_runs(report: Report, asked: str) -> Iterator[_Trend | Caveat]:
     elif lone:
         yield Caveat("Not in the trend", f"no run differs from {words.listed(lone, 'or')} in {key} alone.")
     for runs in groups:
-        for experiment in runs[1:]:
-            check_comparable(experiment.decisions.iloc[0], runs[0].decisions.iloc[0], "--trend", key)
-            yield from unlike(experiment, runs[0], key)
+        yield from _doubts(runs, key)
         group = _group_name(others[runs[0]]) if len(groups) > 1 else ""
         yield _Trend(key, *_course(key, [values[run] for run in runs]), runs, _series(report, runs, values), group)
+
+
+def _doubts(runs: Sequence[Experiment], key: str) -> Iterator[Caveat]:
+    """What else could make a trend over these runs. Runs that cannot be compared at all are refused."""
+    for experiment in runs[1:]:
+        check_comparable(experiment.decisions.iloc[0], runs[0].decisions.iloc[0], "--trend", key)
+        yield from unlike(experiment, runs[0], key)
+    if len({run.span for run in runs}) > 1:
+        yield Caveat("Different scales", "the outcome's range differs between the runs, which may make a trend.")
+    dtypes = {engine["dtype"] or "a server's dtype" for run in runs for engine in run.run.engines[:1]}
+    if len(dtypes) > 1:
+        names = words.listed(sorted(dtypes))
+        yield Caveat("Different dtypes", f"the runs were played in {names}, whose rounding may make a trend.")
 
 
 def _values(played: Sequence[Experiment], asked: str) -> tuple[str, dict[Experiment, float]]:
@@ -118,7 +129,9 @@ def _values(played: Sequence[Experiment], asked: str) -> tuple[str, dict[Experim
         raise UserError(f"{imports[0]} is an import, which has no keys for --trend. Leave it out.")
     if asked == PARAMETERS:
         return asked, {experiment: _parameters(experiment) for experiment in played}
-    settings = {experiment: typed_keys(experiment.config) for experiment in played}
+    settings = {experiment: _keys(experiment.config) for experiment in played}
+    for seat, role in enumerate(SEAT_KEYS):
+        asked = asked.replace(f"seats.{seat}.", f"{role}.")
     known = {key: value for keys in settings.values() for key, value in keys.items()}
     key = next((key for key in (asked, f"{asked}.id", f"game.{asked}", f"model.{asked}") if key in known), None)
     if not key:
@@ -133,6 +146,16 @@ def _values(played: Sequence[Experiment], asked: str) -> tuple[str, dict[Experim
         if len(family) == len(played):
             return key, family
     raise UserError(f"--trend takes a key whose values are numbers, or differ in one number. Those of {key} do not.")
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    """`typed_keys`, with the later seats and with the game's keys that a run stores only where they are changed."""
+    rules = config.game.rules
+    shared = {name: rules.shared_parameter(name) for name in rules.definition.flat_parameters()}
+    game = {name: float(value) for name, value in shared.items() if type(value) in (int, Fraction)}
+    game["end_chance"] = config.game.end_chance
+    seats = {str(seat): model.model_dump(exclude_none=True) for seat, model in enumerate(config.seats) if seat > 1}
+    return typed_keys(config) | dict(flattened({"game": game, "seats": seats}))
 
 
 def _is_number(value: object) -> bool:
@@ -162,7 +185,12 @@ def _other_settings(config: Config, peers: Sequence[Config], key: str) -> dict[s
         ignored |= of_model - {"steering.strength"}
     elif key in _CHECKPOINTS:
         ignored |= {"display_name", "chat_template", *(name for name in of_model if name.startswith("adapter"))}
-    return {name: value for name, value in varying(config, peers).items() if name not in ignored}
+    settings = varying(config, peers)
+    stage = key.removeprefix("game.").partition(".")[0]
+    if isinstance(settings.get(stage), dict):  # The paper's game has all keys of a stage as one setting.
+        del settings[stage]
+        settings.update(flattened(getattr(config.game, stage).model_dump(exclude_defaults=True), f"{stage}."))
+    return {name: value for name, value in settings.items() if name not in ignored}
 
 
 def _group_name(settings: Mapping[str, Any]) -> str:
