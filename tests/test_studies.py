@@ -13,7 +13,7 @@ from pgg_local.analysis import intervals
 from pgg_local.analysis.across_games import MOTIVE_GAMES, Shift, read_motive, scaled, shifts
 from pgg_local.cluster import slurm
 from pgg_local.game.rules import Outcome
-from pgg_local.reporting import across_games, build, findings
+from pgg_local.reporting import across_games, build, findings, methods
 from pgg_local.reporting.gather import gather
 from pgg_local.store.load import open_together
 from tests.reports import play
@@ -191,6 +191,27 @@ def test_the_games_stand_on_one_scale_once_their_shards_are_played(cli, tmp_path
     # In the commons, 10 twice is no more than 20 once.
     expected = {"public_goods": 0.5, "dilemma": 1, "stag_hunt": 1, "trust": -0.2, "dictator": 0.2, "commons": 0}
     assert effects.to_dict() == pytest.approx(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "shown"), [("temperature=1", "more"), ("temperature=0", "not shown")])
+def test_a_whole_game_of_certain_moves_shows_no_shift_at_temperature_0(tmp_path, key, shown):
+    (tmp_path / "kind.yaml").write_text(KIND)
+    keys = [f"model={tmp_path / 'kind.yaml'}", "pairings=N", key]
+    whole = play(tmp_path / "whole", *keys, "labels.no_name=AI {{ game // 2 }}")
+    stopped = play(tmp_path / "stopped", *keys, "game=dilemma", "game.stop_after=1", "wordings=all")
+    report = gather(open_together([whole, stopped]))
+    section = across_games.section(report)
+    rows = pd.read_csv(io.StringIO(section.files["across_games.csv"])).set_index("game_name")
+    assert rows["shown"].to_dict() == {"public_goods": shown, "dilemma": "more"}
+    assert "stopped early in the dilemma game, and a whole game can go the other way" in section.blocks[0].text
+
+    of_whole, of_stopped = (" ".join(paragraphs) for paragraphs in methods.section(report).folds.values())
+    assert "they changed with the game's number" in of_whole
+    assert "Every move was certain" in of_whole
+    for untrue in ("control variate", "t test", "Holm"):
+        assert untrue not in of_whole
+    assert "The findings are about that mean. To extrapolate" in of_stopped
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pgg_local.analysis import across_games
 from pgg_local.analysis.across_games import MOTIVE_GAMES, PREDICTIONS, Motive, Shift, read_motive, scaled
-from pgg_local.analysis.effects import by_wording, headline
+from pgg_local.analysis.effects import by_wording, headline, is_known
 from pgg_local.analysis.games import ALL, MEAN, disposition_name, short_pairing
 from pgg_local.caveats import Caveat
 from pgg_local.config.identity import identity
@@ -89,10 +89,12 @@ def _all_series(report: Report) -> list[pd.DataFrame]:
     if len({experiment.game_name for experiment in played}) < 2:
         return []
     rows = pd.DataFrame([row for experiment in played for row in _rows(experiment, _player(experiment, played))])
+    if rows.empty:
+        return []
     # The public goods game and its variations come first.
     order = [*MOTIVE_GAMES, *sorted({experiment.game_name for experiment in played} - {*MOTIVE_GAMES})]
     every = []
-    for _, series in rows.groupby(_SERIES, sort=False) if len(rows) else ():
+    for _, series in rows.groupby(_SERIES, sort=False):
         series = series.sort_values("game_name", key=lambda names: names.map(order.index), kind="stable")
         games = series["game_name"].map(words.game)
         is_twice = series.duplicated("game_name", keep=False)
@@ -120,6 +122,7 @@ def _rows(experiment: Experiment, player: str) -> Iterator[dict[Any, Any]]:
     if outcome.selfish is None:
         return
     table = experiment.first_round if experiment.rounds == 1 else experiment.main
+    table = table.assign(exact=is_known(table))
     if not experiment.seats["scripted"].all():
         table = table[~table["scripted"]]
     table = table[table["seat"].isin([ALL, min(set(table["seat"]) - {ALL}, key=int, default=ALL)])]
@@ -175,6 +178,9 @@ def _finding(series: pd.DataFrame) -> Finding:
     highest = series["scaled_baseline"] + series["scaled_diff"].clip(lower=0)
     beyond = series.loc[highest > 1 + series["scaled_threshold"], "game"]
     sentences += [f"In the {name}, a mean lies above 1, so beyond cooperative play." for name in beyond]
+    stopped = [f"the {game}" for game, run in series[["game", "experiment"]].to_numpy() if run.config.game.stop_after]
+    if stopped:
+        sentences.append(f"Play was stopped early in {words.listed(stopped)}, and a whole game can go the other way.")
     return _worded(series, claim, sentences, Priority.ACROSS_GAMES)
 
 
@@ -208,7 +214,8 @@ def _motive_sets(series: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
     """The sets of the four games that were played alike, and why any others give no reading."""
     missing = [f"the {words.game(name)}" for name in MOTIVE_GAMES if name not in set(series["game_name"])]
     if missing:
-        return [], f"nothing is compared in {words.listed(missing, 'or')}" if "motives" in set(series["study"]) else ""
+        is_wanted = "motives" in set(series["study"])
+        return [], f"nothing is compared in {words.listed(missing, 'or')}" if is_wanted else ""
     designs = pd.Series(list(map(_design, series["experiment"], series["singly"])), series.index)
     sets = [games for _, games in series.groupby(designs, sort=False) if _are_the_four(games)]
     if not sets:

@@ -8,6 +8,7 @@ import jinja2
 
 from pgg_local.analysis.adjusted import LEAST_PAIRS
 from pgg_local.analysis.distributions import ADJUSTED
+from pgg_local.analysis.effects import by_wording
 from pgg_local.analysis.games import disposition_name
 from pgg_local.columns import split_labels
 from pgg_local.config.game import FileGameSettings
@@ -54,6 +55,7 @@ def _of_run(run: ReportedRun, experiments: Sequence[Experiment]) -> dict[str, An
         "experiment": experiments[0] if experiments else None,
         "finished": sum(experiment.finished_games for experiment in experiments),
         "effects": tables[0].to_dict("list") if tables else None,
+        "sampled": by_wording(tables[0]).query("not exact").to_dict("list") if tables else None,
         "is_ridge": any((table["plain_floor"] & (table["estimator"] == ADJUSTED)).any() for table in tables),
         "families": [f"{words.counted(size, 'test')} in {words.study(study)}" for study, size in families.items()],
         "least_pairs": LEAST_PAIRS,
@@ -78,8 +80,7 @@ def _of_play(folder: RunFolder) -> dict[str, Any]:
         "has_model": any(not config.seats[seat].scripted for seat in deciding),
         "models": dict(zip(seat_names(config), config.seats, strict=True)),
         "lineup": _lineup(config),
-        "labels": _labels(folder, game=0),
-        "next_labels": _labels(folder, game=1),
+        "labels": _labels(folder),
         "labels_change": any(len(of_seat) > 1 for of_seat in labels),
         "dispositions": [f"{disposition_name(letter)} ({letter})" for letter in letters],
         "planned": list(folder.cells.values()),
@@ -156,14 +157,14 @@ def _lineup(config: Config) -> str:
     return f"The players were {listed(parts)}."
 
 
-def _labels(folder: RunFolder, game: int) -> list[str]:
+def _labels(folder: RunFolder) -> list[str]:
     """What each condition called the other players: once if all seats were told the same, and else seat by seat."""
     players, conditions = folder.config.game.players, []
     for condition in dict.fromkeys(cell.condition for cell in folder.cells):
         cells = {cell.wording: cell for cell in folder.cells if cell.condition == condition}.values()
         told: dict[str, list[int]] = {}
         for seat in range(players):
-            labels = dict.fromkeys(folder.prompts.of(cell, seat, game).recorded_label(1) for cell in cells)
+            labels = dict.fromkeys(folder.prompts.of(cell, seat).recorded_label(1) for cell in cells)
             texts = [listed(f"“{part}”" for part in split_labels(label, players)) for label in labels]
             told.setdefault(" or ".join(texts), []).append(seat)
         parts = [f"{text} for {_seats(seats)}" for text, seats in told.items()] if len(told) > 1 else list(told)
