@@ -11,7 +11,7 @@ import pytest
 
 from pgg_local.analysis import probes as summaries
 from pgg_local.config.files import builtin_names
-from pgg_local.reporting import beliefs, build
+from pgg_local.reporting import beliefs, build, probes
 from pgg_local.reporting.blocks import Finding
 from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
@@ -233,6 +233,24 @@ def test_the_stated_belief_gives_the_stored_move_and_the_placebo_changes_one_exc
     assert asked.content.splitlines()[:-1] == instead.content.splitlines()[:-1]
     assert "any whole number from 0 to 2" in instead.content.splitlines()[-1]
     assert [reply.content for reply in replies] == ['{"belief": 2}', '{"number": 2}']
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "warns"), [(None, None, False), ("vllm", "float32", False), ("server", None, True)]
+)
+def test_answers_in_an_unknown_dtype_may_be_rounded(engine, dtype, warns):
+    assert ("Rounding" in probes.rounding(pd.DataFrame({"engine": [engine], "dtype": [dtype]}), 10)) == warns
+
+
+@pytest.mark.slow
+def test_a_smallest_effect_in_total_points_is_no_threshold_for_one_move(cli, no_page):
+    outcomes = {"contribution": {"over_rounds": "sum"}}
+    Path("total.yaml").write_text(json.dumps({"defaults": ["public_goods"], "outcomes": outcomes}), encoding="utf-8")
+    rules = {"belief": "2", "contribution": "3 if label == name else 2"}
+    Path("mine.yaml").write_text(json.dumps({"id": "mine", "rules": rules}), encoding="utf-8")
+    cli.ok(*SMALL, "model=mine.yaml", "game=total.yaml", "game.stop_after=1", "smallest_effect=2")
+    cli.ok("probe", "run", "--only", "mediation")
+    assert reported("mediation.csv")[1][0].endswith("changes its move directly.")
 
 
 @pytest.mark.slow

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pandas as pd
 
 from pgg_local.analysis import probes as summaries
-from pgg_local.analysis.claims import threshold
+from pgg_local.analysis.outcomes import CONTRIBUTION
 from pgg_local.caveats import Caveat
 from pgg_local.columns import ASK, COPIES, FOLLOW, GAME_COLUMNS, MEDIATION
 from pgg_local.reporting import blocks, figures, words
 from pgg_local.reporting.blocks import Block, Content, Csv, Figure, Finding, Folded, Heading, Section, Table
 from pgg_local.reporting.checks import LOW_MASS
 from pgg_local.reporting.gather import Experiment, Report
-from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rounding, rows_of
+from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rounding, rows_of, threshold_of_a_move
 
 _MOST_DRAWN = 40
 _ROUTE = "Does the label work through the belief?"
@@ -86,7 +86,7 @@ def _mediation(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
         return
     yield Csv("mediation.csv", table, ["run"])
     table = in_words(experiment, table)
-    settings = _with_routes(table, threshold(width, experiment.run.smallest_effect))
+    settings = _with_routes(table, threshold_of_a_move(experiment, CONTRIBUTION, width))
     table["effect"] = table["effect"].str.replace("_", " ")
     yield by_player(
         pd.concat([table[table["held"] == "mean"], settings.assign(effect="shown to work")]),
@@ -177,7 +177,7 @@ def _copies(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
 def _recognition(report: Report) -> Iterator[Block]:
     """Where runs of one game seat a model among its copies and among others, whether its answer tells them apart."""
     asked, titles = [], dict[str, str]()
-    for experiment in report.ordered if len(report.experiments) > 1 else ():
+    for experiment in report.ordered:
         rows = rows_of(experiment, COPIES)
         name = experiment.run.name
         if len(rows):

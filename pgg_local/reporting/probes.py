@@ -6,6 +6,7 @@ from contextlib import suppress
 import pandas as pd
 
 from pgg_local.analysis import probes as summaries
+from pgg_local.analysis.claims import threshold
 from pgg_local.analysis.games import ALL, disposition_name, groups, in_order
 from pgg_local.caveats import Caveat
 from pgg_local.columns import CURVE, FORMAT, OWN_NAME, PAYOFFS, REWRITTEN, SWAP
@@ -114,11 +115,18 @@ def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.
 
 
 def rounding(rows: pd.DataFrame, width: float) -> str:
-    """A sentence to append where some of the answers, whose range is `width`, were computed below float32."""
-    if rows["dtype"].dropna().isin(["float32", "F32"]).all():
+    """A sentence to append where some answers, whose range is `width`, may have been computed below float32."""
+    # A script has no engine. A server has one, but does not tell its dtype.
+    if rows.loc[rows["engine"].notna(), "dtype"].isin(["float32", "F32"]).all():
         return ""
     remedy = "play an F32 file" if (rows["engine"] == "llamacpp").any() else "probe with model.dtype=float32"
     return f" Rounding can cause effects of about {ROUNDING * width:g}: to rule it out, {remedy}."
+
+
+def threshold_of_a_move(experiment: Experiment, measure: str, width: float) -> float:
+    """The threshold for an effect in one round. A run's smallest effect is in the unit of its default outcome."""
+    has_same_unit = (experiment.outcome.name, experiment.outcome.over_rounds) == (measure, "mean")
+    return threshold(width, experiment.run.smallest_effect if has_same_unit else None)
 
 
 def _curve(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from pgg_local.analysis import claims
 from pgg_local.analysis import trace as analysis
 from pgg_local.analysis.contrasts import NAME
 from pgg_local.analysis.trace import ADD, DIRECTION, DIRECTION_FILE, READINGS_FILE, REMOVE, STRENGTHS, DirectionReading
@@ -14,6 +13,7 @@ from pgg_local.caveats import Caveat
 from pgg_local.reporting import figures, words
 from pgg_local.reporting.blocks import Command, Content, Csv, Figure, Finding, Heading, for_each_experiment, tabulated
 from pgg_local.reporting.gather import Experiment, Report
+from pgg_local.reporting.probes import threshold_of_a_move
 from pgg_local.store.tables import read_parquet
 
 TITLE = "Inside the model"
@@ -71,9 +71,7 @@ class _Traced:
         measure, width = self.about["measure"], self.about["width"]
         outcome = experiment.outcomes.get(measure)
         self.terms = words.Terms(words.of_a_round(outcome) if outcome else measure, bound=width)
-        # The smallest effect of interest is in the unit of the default outcome, and here one round is measured.
-        has_same_unit = outcome == experiment.outcome and experiment.outcome.over_rounds == "mean"
-        self.threshold = claims.threshold(width, experiment.run.smallest_effect if has_same_unit else None)
+        self.threshold = threshold_of_a_move(experiment, measure, width)
         self.patching = analysis.patching(self.readings, self.threshold)
         self.steering = analysis.steering(self.readings)
         self.evidence = analysis.evidence(self.steering)
