@@ -123,6 +123,8 @@ def test_the_viewer_has_every_pairing_and_the_page_fits_a_phone(browser, tmp_pat
     page.evaluate("document.querySelectorAll('.fold').forEach(fold => fold.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert max(caption.bounding_box()["width"] for caption in page.locator("caption").all()) <= 390
+    # Labels of 7 points stay at least 9 pixels high.
+    assert min(page.evaluate("[...document.images].map(image => image.width / image.getAttribute('width'))")) > 0.72
     for path in (run / "figures").glob("*.png"):
         image = Image.open(path)
         assert round(image.info["dpi"][0]) == 300, path
