@@ -59,21 +59,25 @@ def section(report: Report, experiment: Experiment) -> Iterator[Content]:
     folder = experiment.run.folder
     of_people = experiment.run.of_people
     study = humans.matching_study(experiment.keys, experiment.variations)
-    punished = experiment.actions.query("stage == 'punish'") if of_people or study else pd.DataFrame()
     if of_people:
-        yield from _summary(experiment.decisions, punished)
+        yield from _summary(experiment.decisions, _punishments(experiment))
     elif study:
         yield (
             f"These are the rules of {humans.published().credit}. Its participants read other instructions and were "
             "paid, so their play is a point of reference, and no test is made against it."
         )
     if humans.matches_strangers(experiment.keys, experiment.variations):
-        yield from beside_strangers(report, experiment)
-    for model in experiment.subjects if of_people or study else ():
-        yield from _play(experiment, model, study, without_controls(punished[punished["model"] == model]))
+        yield from beside_strangers(experiment)
+    if of_people or study:
+        for model in experiment.subjects:
+            yield from _play(experiment, model, study)
     if of_people and isinstance(folder, ImportedFolder):
         only_people = all(run.of_people for run in report.runs)
-        yield from _predictions(experiment, folder, punished, Priority.PREDICTIONS if only_people else Priority.NONE)
+        yield from _predictions(experiment, folder, Priority.PREDICTIONS if only_people else Priority.NONE)
+
+
+def _punishments(experiment: Experiment) -> pd.DataFrame:
+    return experiment.actions.query("stage == 'punish'")
 
 
 def _summary(decisions: pd.DataFrame, punished: pd.DataFrame) -> Iterator[Content]:
@@ -88,7 +92,7 @@ def _summary(decisions: pd.DataFrame, punished: pd.DataFrame) -> Iterator[Conten
         yield Folded("Table: each city", [Table(shown[1:])])
 
 
-def _play(experiment: Experiment, model: str, study: str | None, punished: pd.DataFrame) -> Iterator[Content]:
+def _play(experiment: Experiment, model: str, study: str | None) -> Iterator[Content]:
     """One model's contributions and punishments, drawn over those of the human `study` if it has its rules."""
     endowment = int(experiment.keys["endowment"])
     people = humans.published()
@@ -125,16 +129,19 @@ def _play(experiment: Experiment, model: str, study: str | None, punished: pd.Da
             "means in CORE's Doing Economics."
         )
         yield Figure("people", figure, caption, Priority.PEOPLE, suffix)
+    punished = _punishments(experiment)
+    punished = without_controls(punished[punished["model"] == model])
     if len(punished):
         classed = punished.assign(deviation=humans.deviations(punished, endowment))
         means = humans.clustered_means(classed, "value", [*ROLE, *experiment.seat_key, "condition", "deviation"])
         spans = np.take(humans.deviation_spans(endowment), means["deviation"], axis=0)
         table = means.drop(columns="deviation").assign(deviation_from=spans[:, 0], deviation_to=spans[:, 1])
         figure = curves(means, "deviation", (_DEVIATION_AXIS, "Punishment points"), figures.POINTS)
+        if study:
+            table["people"] = np.take(people.punishment, means["deviation"])
         for ax in figure.axes:
             if study:
                 ax.bar(range(5), people.punishment, 0.7, color="#d6d9de")
-                table["people"] = np.take(people.punishment, means["deviation"])
             _by_deviation(ax, endowment)
         caption = (
             f"Mean points that {who} put on one target, with {_INTERVALS}. Punishing a target who gave at least as "
@@ -153,12 +160,10 @@ def _by_deviation(ax: Axes, endowment: int) -> None:
     ax.set_ylim(-0.03 * ax.get_ylim()[1], None, auto=True)
 
 
-def _predictions(
-    experiment: Experiment, folder: ImportedFolder, punished: pd.DataFrame, priority: Priority
-) -> Iterator[Content]:
+def _predictions(experiment: Experiment, folder: ImportedFolder, priority: Priority) -> Iterator[Content]:
     """Each model that has taken these people's seats."""
     endowment = int(experiment.keys["endowment"])
-    moves = humans.moves_by_stage(experiment.decisions, punished, endowment)
+    moves = humans.moves_by_stage(experiment.decisions, _punishments(experiment), endowment)
     cities = moves["contribute"].groupby("game")["city"].first()
     # By the model's short name and its predictor's id, its rows in these games and its settings.
     stored: dict[tuple[str, str], tuple[pd.DataFrame, dict[str, Any]]] = {}

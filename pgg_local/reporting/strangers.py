@@ -13,7 +13,7 @@ from pgg_local.columns import MEDIATION
 from pgg_local.reporting import figures, words
 from pgg_local.reporting.blocks import Content, Csv, Figure, Priority
 from pgg_local.reporting.findings import without_controls
-from pgg_local.reporting.gather import Experiment, Report
+from pgg_local.reporting.gather import Experiment
 from pgg_local.reporting.probes import rows_of
 
 _ABOUT_PLAY = (
@@ -30,7 +30,7 @@ _ABOUT_PROBED = (
 )
 
 
-def beside_strangers(report: Report, experiment: Experiment) -> Iterator[Content]:
+def beside_strangers(experiment: Experiment) -> Iterator[Content]:
     """A figure for each model and role, and the numbers that it shows."""
     if not experiment.run.of_people:
         yield (
@@ -74,7 +74,8 @@ def _schedules(experiment: Experiment) -> pd.DataFrame:
 
 def _by_round(decisions: pd.DataFrame) -> pd.DataFrame:
     people, tables = humans.published().strangers.by_round, []
-    for outcome in people if humans.has_beliefs(decisions) else ["contribution"]:
+    outcomes = list(people) if humans.has_beliefs(decisions) else ["contribution"]
+    for outcome in outcomes:
         means = mean_over_games(decisions, outcome, ["round"]).rename(columns={"size": "games"})
         tables.append(means.assign(outcome=outcome, people=np.take(people[outcome], means["round"] - 1)))
     return pd.concat(tables)[["outcome", "condition", "round", "games", "mean", "half", "people"]]
@@ -85,10 +86,10 @@ def _types(schedules: pd.DataFrame, endowment: int) -> pd.DataFrame:
     counts, rows = humans.published().strangers.types, []
     for condition, answers in schedules.groupby("condition"):
         curves = answers.pivot_table(index=["wording", "game", "seat"], columns="belief", values="expected")
-        found = [player_type(curves.columns.to_numpy(dtype=float), curve, endowment) for curve in curves.to_numpy()]
+        types = [player_type(curves.columns.to_numpy(dtype=float), curve, endowment) for curve in curves.to_numpy()]
         for name in (*counts, "unconditional"):
-            people = counts.get(name, np.nan) / sum(counts.values())
-            rows.append((condition, name, len(found), found.count(name) / len(found), people))
+            row = {"condition": condition, "type": name, "curves": len(types), "share": types.count(name) / len(types)}
+            rows.append(row | {"people": counts.get(name, np.nan) / sum(counts.values())})
     return pd.DataFrame(rows, columns=["condition", "type", "curves", "share", "people"])
 
 
