@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pgg_local
 from pgg_local.config.compose import compose
-from pgg_local.config.files import bundled
+from pgg_local.config.files import bundled, read_yaml
 from pgg_local.errors import UserError
 from pgg_local.play.prompts import render
 
@@ -81,6 +81,11 @@ def test_model_slurm_and_wording_files_are_read_in_the_same_way():
     assert config.seats[0].engine_args == {"max_num_seqs": 4, "enforce_eager": False}
     wording = config.templates["w"]
     assert (wording.dispositions.C, wording.result, wording.question) == ("yes", "1.50", "010")
+
+
+def test_an_alias_may_stand_between_braces(tmp_path):
+    (tmp_path / "a.yaml").write_text("a: &a {b: x}\nc: {d: *a, <<: *a, e : y}\n", encoding="utf-8")
+    assert read_yaml(tmp_path / "a.yaml")["c"] == {"b": "x", "d": {"b": "x"}, "e": "y"}
 
 
 BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))

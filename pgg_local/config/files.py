@@ -20,6 +20,7 @@ _MAX_VALUES = 10_000
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:-])[\t\xa0]+|\t+(?=#|$)", re.MULTILINE)
 # A comment that looks like the rest of a text, as in `Player #2` or `Round #{{ round }}`.
 _TEXT_IN_COMMENT = re.compile(r"[ \t]+#(\d| ?\{\{|\S[^\n]*\{\{)")
+_COLON = re.compile(r"\s*:")
 _IN_BRACES = "Between braces, give numbers no comma, quote text or a formula with one, and put a space after colons."
 
 
@@ -90,7 +91,7 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
             end = value.end_mark
             # YAML reads {rate: 1,5} as a rate of 1, and a key 5 that is null.
-            if node.flow_style and ":" not in str(end.buffer)[key.end_mark.pointer : value.start_mark.pointer]:
+            if node.flow_style and not _COLON.match(end.buffer, key.end_mark.pointer):
                 problem = f"{key.value!r:.40} has no value"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note=_IN_BRACES)
             is_plain_text = isinstance(value, yaml.ScalarNode) and not value.style and value.tag.endswith(":str")
