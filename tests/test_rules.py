@@ -41,6 +41,12 @@ def test_parameters_may_differ_by_seat_and_round():
     assert state.rules.outcomes["x"].high == 10
 
 
+def test_stopping_early_changes_nothing_of_what_is_known_to_vary():
+    whole = rules("parameters: {most: 3 + (round - 1) * seat}")
+    stopped = Rules(whole.definition, "mine.yaml", stop_after=1)
+    assert (stopped.varying_by_round, stopped.varying_by_seat) == (["most"], whole.varying_by_seat)
+
+
 def test_every_seat_reads_before_any_is_changed():
     state = start("{state: {held: seat}, stages: {pick: {ask: {x: {to: 1}}, let: {held: sum(rest.held)}, pay: held}}}")
     assert [view.values["gain"] for view in pick(state, 0, 0, 0)] == [3, 2, 1]

@@ -92,7 +92,7 @@ class Rules:
     @cached_property
     def varying_by_seat(self) -> list[str]:
         """`seat`, `role`, and the parameters in which two seats differ in some round."""
-        return _varying([self.constants(round + 1) for round in range(self.rounds)])
+        return _varying([self.constants(round + 1) for round in range(self.definition.rounds)])
 
     @property
     def has_parameters_by_seat(self) -> bool:
@@ -101,8 +101,8 @@ class Rules:
 
     @cached_property
     def varying_by_round(self) -> list[str]:
-        """The parameters that change during a game."""
-        by_seat = zip(*(self.constants(round + 1) for round in range(self.rounds)), strict=True)
+        """The parameters that change during a game, if only in rounds that `game.stop_after` leaves unplayed."""
+        by_seat = zip(*(self.constants(round + 1) for round in range(self.definition.rounds)), strict=True)
         return [name for name in _varying(list(by_seat)) if name != "round"]
 
     def shared_parameter(self, name: str) -> Any:
