@@ -139,6 +139,11 @@ def test_the_system_prompt_asks_for_every_field_beside_the_contribution():
     assert '{"contribution": <integer>, "belief": <integer>}' in sent("game=more.yaml", "game.rounds=1")
 
 
+def test_a_misspelt_rule_is_named_where_a_strategy_answers_in_its_place(cli):
+    result = cli.ok("plan", "game=trust", "model=random", "model.rules.sennt=3")
+    assert "The rules for sennt are not used: this game asks for sent, returned." in result.out + result.err
+
+
 def test_a_field_for_each_other_player_is_answered_by_chance_or_needs_a_rule():
     edit_gift("outcomes:", "  rate: {ask: {mark: {to: 3, for_each_other: true}}, question: Rate.}\noutcomes:")
     folder = pgg_local.run(["game=gift.yaml", "model=random", "pairings=N", "conditions=name", "games=1"])

@@ -48,6 +48,9 @@ def describe(plan: Plan) -> Iterator[str]:
     if config.precision and not config.exact_games:
         yield f"That is the cap: a pairing and wording stops once its 95% intervals are within ±{config.precision:g}."
     yield from _describe_seats(plan.seats)
+    unused = sorted({field for model in plan.seats for field in model.rules} - game.rules.questions.keys())
+    if unused:
+        yield f"The rules for {', '.join(unused)} are not used: this game asks for {', '.join(game.rules.questions)}."
     is_paper = isinstance(game, PublicGoodsSettings) and config.study in ("1", "2")
     if is_paper and len({model.id for model in plan.seats}) == 1:
         other = config.seat_key(1)
