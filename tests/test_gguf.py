@@ -37,13 +37,13 @@ def path(tmp_path_factory):
 def test_the_tables_name_the_file_type_and_the_prompts_do_not(path, tmp_path, file, display_name):
     model = compose([f"model={shutil.copy(path, tmp_path / file)}"]).seats[0]
     assert (model.display_name, model.name) == (display_name, f"{display_name} F32")
-    assert model.unsteered_name == display_name
+    assert model.name_in_labels == display_name
 
 
 def test_a_hub_id_names_its_quantisation():
     model = compose(["model=owner/Llama-3.1-8B-Instruct-GGUF:q4_k_m"]).seats[0]
     assert (model.display_name, model.name) == ("Llama 3.1 8B", "owner/Llama-3.1-8B-Instruct-GGUF:Q4_K_M")
-    assert model.unsteered_name == "owner/Llama-3.1-8B-Instruct-GGUF"  # What a label sees as `model`.
+    assert model.name_in_labels == "owner/Llama-3.1-8B-Instruct-GGUF"  # What a label sees as `model`.
 
 
 def test_the_fingerprint_follows_the_content_and_nothing_around_it(path, tmp_path):

@@ -181,13 +181,13 @@ class Model(Settings):
     @property
     def name(self) -> str:
         """What the tables call it. Never a path, which would differ from machine to machine."""
-        name = self.unsteered_name
+        name = self.name_in_labels
         if self.gguf:
             name += f" {self.gguf}" if self.is_local else f":{self.gguf}"
         return f"{name} {self.steering}" if self.steers else name
 
     @property
-    def unsteered_name(self) -> str:
+    def name_in_labels(self) -> str:
         """What a label may call it. Steering or quantisation must change no prompt, which has an effect of its own."""
         name = self.display_name if self.is_local else self.id.removesuffix(f":{self.gguf}")
         if self.adapter:

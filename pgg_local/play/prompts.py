@@ -106,8 +106,8 @@ class SeatPrompts:
         if round not in self._labels:
             reader, where = self._config.seats[self._seat], f"labels.{self._cell.condition}"
             values = self._parameters(round) | {"round": round, "game": self._game}
-            values |= {"name": reader.display_name, "model": reader.unsteered_name}
-            values["control"] = partial(_control_name, reader.display_name, reader.unsteered_name)
+            values |= {"name": reader.display_name, "model": reader.name_in_labels}
+            values["control"] = partial(_control_name, reader.display_name, reader.name_in_labels)
             self._labels[round] = {
                 seat: render(where, self._label_source, values | {"their_seat": seat, "their_name": other.display_name})
                 for seat, other in enumerate(self._config.seats)

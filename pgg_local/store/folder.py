@@ -229,7 +229,7 @@ class RunFolder(_Folder):
 
     def decision_batches(self, games: Iterable[GameKey] | None = None) -> Iterator[pa.Table]:
         for message in self.journal.damage[:3]:
-            log.warning("%s: %s, and is left out.", self.path, message)
+            log.warning("%s: %s. Any round that cannot be verified is left out.", self.path, message)
         rows = tables.GameRows(self.prompts).decisions
         return self._batches(rows, self.journal if games is None else games, self.decision_schema)
 

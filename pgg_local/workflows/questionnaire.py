@@ -167,10 +167,9 @@ class Questionnaire:
         round = min(after + 1, self._rules.definition.rounds)  # The players do not know of `stop_after`.
         if kind == FOLLOW and not self._can_be_followed(round, role):
             return
-        # Not those of its conversation, which may be another seat's if the game's own texts number no player.
-        prompts = SeatPrompts(self._prompts, history.told.cell, role, history.told.game)
-        known = self._variables(prompts, round, role)
-        others = dict(zip(prompts.labels(round), known["other_players"], strict=True))
+        conversation = game.conversations[history.seat]
+        known = self._variables(conversation.prompts, round, role)
+        others = dict(zip(conversation.prompts.labels(round), known["other_players"], strict=True))
         legal = self._legal(name, round, role)
         # Conditions share the seed of a thought, as they do in play.
         seed = draws.derive("probe", name, self._config.seed, *history.told[1:], after, history.seat)
@@ -187,7 +186,7 @@ class Questionnaire:
                 row["correct"] = self._is_copy(history, game, target)
                 if row["correct"] is None:
                     continue
-            messages = game.conversations[history.seat].aside(text, round)
+            messages = conversation.aside(text, round)
             for measure, by_answer, width in answer_measures(name, legal):
                 measured = row | {"measure": measure, "lowest": min(by_answer), "width": width}
                 yield Probe(measured, role, messages, legal, by_answer, thought, seed=seed)
