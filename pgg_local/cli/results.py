@@ -198,7 +198,7 @@ def trace(args: Args) -> None:
 @command(
     Argument("dir DIR", "a played run, or imported human games"),
     keys("where and how the run's models run, as in engine=vllm or model.url=URL"),
-    Argument("--games N", f"the first N games of each cell (default: {_PROBE_GAMES}) or kind of human game (all)"),
+    Argument("--games N", f"the first N games of each cell (default: {_PROBE_GAMES}), or N human games at random"),
     Argument("--levels N", "amounts on the response curve and to follow (default: %(default)s)", default=_PROBE_LEVELS),
     Argument("--sample N", "each model's decisions for the format probe (default: %(default)s)", default=_PROBE_SAMPLE),
     Argument("--only NAMES", "the probes to put, with commas (default: all; see --dry-run)"),
