@@ -7,5 +7,7 @@ needs_gpu: true
 gpus: 8
 memory_gb: 480
 time: "04:00:00"
+# Untried: model.engine_args.hf_overrides.text_config.attention_chunk_size=null should allow full CUDA graphs, for games
+# of up to 8,192 tokens.
 engine_args:
   language_model_only: true
