@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from pgg_local.config.model import Model, Steering
-from pgg_local.reporting import beliefs, build
+from pgg_local.reporting import beliefs, build, probes
 from pgg_local.reporting.blocks import Figure, Table
 from pgg_local.reporting.gather import gather
 from pgg_local.store.folder import open_folder
@@ -102,6 +102,42 @@ def test_a_question_is_exact_before_the_only_round_and_in_every_order_of_the_gam
     (effect,) = reported("questions.csv").query("baseline == 'no_name' and condition == 'name'").itertuples()
     assert effect.estimate == pytest.approx(2)
     assert ((effect.ci_low, effect.ci_high) == pytest.approx((2, 2))) == is_exact
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "games", "is_exact"),
+    [
+        ("game.stop_after=1", 1, True),
+        ("game.stop_after=2", 2, False),
+        ("game.stop_after=1 game=dilemma", 2, True),
+        ("game.stop_after=1 game=dilemma", 1, False),
+    ],
+)
+def test_the_label_swap_is_exact_where_the_effect_is(cli, no_page, plant, small_model, keys, games, is_exact):
+    plant()
+    cli.ok(*SMALL, *small_model, *keys.split())
+    cli.ok("probe", "run", "--only", "label_swap", "--games", games)
+    report = gather([open_folder(Path("run"))])
+    (swap,) = pd.read_csv(io.StringIO(probes.section(report).files["label_swap.csv"])).itertuples()
+    assert (swap.ci_low == swap.ci_high) == is_exact
+    if is_exact:
+        assert swap.estimate == pytest.approx(report.experiments[0].main["diff"].iloc[0], abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("item", "may_be_harmless"), [("mood", True), ("trust", False)])
+def test_forced_answers_are_warned_of(cli, played, plant, item, may_be_harmless):
+    plant(behaviour=answerer)
+    cli.ok("probe", "run", "--ask", "mine.yaml", "--games", 1)
+    table = pq.read_table("run/probes.parquet")
+    masses = [0.1 if name == item else 1.0 for name in table["item"].to_pylist()]
+    pq.write_table(
+        table.set_column(table.column_names.index("legal_mass"), "legal_mass", [masses]), "run/probes.parquet"
+    )
+    (caveat,) = beliefs.section(gather([open_folder(Path("run"))])).caveats[""]
+    assert f"is 0.10 for {item}. The constraint" in caveat.text
+    assert ("harmless" in caveat.text) == may_be_harmless
 
 
 def test_a_question_that_is_also_asked_after_the_only_round_is_exact_before_it(cli, no_page, plant, small_model):

@@ -121,6 +121,8 @@ def label_swap(
     rows = probes[probes["probe"] == probe]
     by = [*_player(rows), "condition", "baseline", *(["round"] if by_round else [])]
     sampled = _Sampled.HISTORIES if probe == SWAP else _Sampled.TEXT
+    if marked(rows, "exact").all():
+        sampled = _Sampled.NOTHING
     tables = [_estimates(changes, by, width, sampled, not by_round) for changes in _differences(rows, contrasts)]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 

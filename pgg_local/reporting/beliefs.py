@@ -12,7 +12,7 @@ from pgg_local.caveats import Caveat
 from pgg_local.columns import ASK, COPIES, FOLLOW, GAME_COLUMNS, MEDIATION
 from pgg_local.reporting import blocks, figures, words
 from pgg_local.reporting.blocks import Block, Content, Csv, Figure, Finding, Folded, Heading, Section, Table
-from pgg_local.reporting.checks import LOW_MASS
+from pgg_local.reporting.checks import LOW_MASS, OTHER_CLOSING
 from pgg_local.reporting.gather import Experiment, Report
 from pgg_local.reporting.probes import INTERVALS, by_player, in_words, rounding, rows_of, threshold_of_a_move
 
@@ -48,7 +48,9 @@ def _of_each_experiment(report: Report, experiment: Experiment) -> Iterator[Cont
         low = [f"{mass:.2f} for {item}" for item, mass in masses[masses < LOW_MASS].items()]
         if low:
             chance = f"without the constraint, the chance that {model} gives a legal answer to a question"
-            yield Caveat("Forced answers", f"{chance} is {words.listed(low)}. The constraint may be choosing for it.")
+            text = f"{chance} is {words.listed(low)}. The constraint may be choosing for it."
+            has_words = asked.loc[asked["item"].map(masses) < LOW_MASS, "word_order"].notna().any()
+            yield Caveat("Forced answers", f"{text} {OTHER_CLOSING}" if has_words else text)
 
 
 def _accuracy(experiment: Experiment) -> Iterator[Content]:

@@ -33,7 +33,7 @@ _CONFOUNDS = (
     "from the name. A failed reply was logged as a contribution of 0. In Study 3, the fourth seat was sent the first "
     "seat's conversation."
 )
-_OTHER_CLOSING = "Or it may only close a legal word with other tokens, which is harmless. `probe` shows its replies."
+OTHER_CLOSING = "Or it may only close a legal word with other tokens, which is harmless."
 # The columns that mark a text which reached its budget: the warning's kind, the texts, and what to raise.
 _CUT = {
     "text_truncated": ("Cut messages", "messages", "the stage's limit, such as game.talk.tokens"),
@@ -186,7 +186,7 @@ def low_legal_mass(masses: pd.Series, model: str, answers: str, has_words: bool 
     if share > LOW_MASS_SHARE:
         text = f"in {share:.0%} of its {answers}, {model} put under {LOW_MASS} on a legal first token or word"
         text += f" (mean {masses.mean():.2f}). The constraint may be choosing for it."
-        yield Caveat("Low legal_mass", f"{text} {_OTHER_CLOSING}" if has_words else text)
+        yield Caveat("Low legal_mass", f"{text} {OTHER_CLOSING} `probe` shows its replies." if has_words else text)
 
 
 def _replies(experiment: Experiment) -> Iterator[Caveat]:

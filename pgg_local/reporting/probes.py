@@ -88,7 +88,7 @@ def _swap(experiment: Experiment, rows: pd.DataFrame) -> Iterator[Content]:
 
 
 def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.DataFrame) -> Iterator[Content]:
-    width = rows["width"].max()
+    width, rows = rows["width"].max(), rows.assign(exact=_is_exact(experiment, measure, rows))
     effects = summaries.label_swap(rows, width, experiment.contrasts, probe)
     name, unit = probe, "in points"
     if experiment.of_game_file:
@@ -112,6 +112,15 @@ def _swap_of_measure(experiment: Experiment, probe: str, measure: str, rows: pd.
     if (effects["wording"] == ALL).any():
         by_wording = by_player(effects[effects["wording"] != ALL], ["label", "wording"])
         yield Folded("The same in each wording", [by_wording])
+
+
+def _is_exact(experiment: Experiment, measure: str, rows: pd.DataFrame) -> bool:
+    """Whether a swap measures an exact outcome, in games that show each order of the words equally often."""
+    orders = experiment.config.exact_games
+    if not (orders and measure in experiment.effects and experiment.is_exact(measure)):
+        return False
+    counts = pd.crosstab([rows["wording"], rows["pairing"]], rows["game"] % orders)
+    return len(counts.columns) == orders and bool(counts.nunique(axis="columns").eq(1).all())
 
 
 def rounding(rows: pd.DataFrame, width: float) -> str:
