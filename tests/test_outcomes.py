@@ -33,6 +33,22 @@ stages:
 outcomes:
   mean: {about: price, value: price, range: [100, 104], selfish: 104, cooperative: 100}
 """
+CENTIPEDE = """
+about: Two players in turn take a growing pot, or pass.
+players: 2
+rounds: 2
+system: "The other player is {{ label }}. {{ disposition }}"
+stages:
+  move:
+    who: role == round - 1
+    ask: {take: {to: 1}}
+    let: {pot: 4 * round}
+    question: "{{ answer_format }}"
+ends: sum(all.take) > 0
+outcomes:
+  taken: {who: role == round - 1, value: take * pot, range: [0, 8], over_rounds: sum}
+  late: {who: round == 2, value: pot, range: [0, 8], over_rounds: sum}
+"""
 PLAYERS = {
     # With no name it sends 0 or 2, and with its own 6. It returns a third, or two thirds.
     "trust": {
@@ -221,6 +237,33 @@ def test_the_means_after_play_weigh_games_of_any_length_the_same(tmp_path):
     assert subjects(findings.section(report_on(folder))) == [
         f"The mean contribution is {by_game:.2f} when told no name."
     ]
+
+
+def centipede(tmp_path, *keys):
+    """With no name the first seat ends the game at once. With its own it passes, and the second seat ends it."""
+    (game := tmp_path / "centipede.yaml").write_text(CENTIPEDE, "utf-8")
+    (model := tmp_path / "taker.yaml").write_text(
+        "{id: taker, rule: 0 if label == name and round == 1 else 1}", "utf-8"
+    )
+    folder = play(tmp_path / "run", f"model={model}", f"game={game}", "games=1", *keys)
+    derived.write_decisions(open_folder(folder))
+    return folder
+
+
+def test_a_seat_that_never_had_a_turn_has_a_sum_of_0(tmp_path):
+    folder = centipede(tmp_path, "pairings=NN,CS")
+    table = pgg_local.effects(pgg_local.load(folder)).set_index("seat")[["mean_baseline", "mean"]]
+    assert table.T.to_dict("list") == {"0": [4, 0], "1": [0, 8], "all": [2, 4]}
+    heading, (_, *rows) = mean_outcomes(folder)
+    assert [row[-2:] for row in rows] == [["2.00", "4.00"]] * 2
+    assert heading == "Mean taken"  # It rests on the pot, so no distribution gives it.
+    assert "Undefined outcome" not in caveats(folder)
+
+
+def test_a_sum_is_not_0_where_play_stops_before_it_is_measured(tmp_path):
+    frame = pgg_local.load(centipede(tmp_path, "pairings=NN", "game.stop_after=1"))
+    assert pgg_local.effects(frame)[["seat", "mean_baseline", "mean"]].to_numpy().tolist() == [["0", 4, 0]]
+    assert pgg_local.effects(frame, "late")["diff"].isna().all()
 
 
 def test_an_exact_run_that_compares_nothing_gives_the_mean_of_its_distributions(tmp_path):

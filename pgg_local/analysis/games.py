@@ -9,11 +9,12 @@ from scipy.special import stdtrit
 
 from pgg_local.analysis import outcomes
 from pgg_local.analysis.distributions import floats, opening_means
-from pgg_local.analysis.intervals import ALPHA, Integers
+from pgg_local.analysis.intervals import ALPHA, Integers, Values
 from pgg_local.analysis.outcomes import CONTRIBUTION, FINAL_POINTS, FIRST_ROUND
 from pgg_local.columns import GAME_COLUMNS, RUN_COLUMNS, expected_column, split_labels, written
 from pgg_local.config.game import PUBLIC_GOODS
 from pgg_local.errors import UserError
+from pgg_local.game.rules import Outcome
 from pgg_local.game.strategies import STRATEGIES
 
 #: All seats alike; or, as a wording, the extrapolation to wordings like those played.
@@ -125,8 +126,14 @@ def _seat_keys(frame: pd.DataFrame, rows: pd.Series) -> pd.DataFrame:
     return keys.assign(scripted=keys.get("scripted", is_strategy).fillna(is_strategy).astype(bool))
 
 
+def as_counted(decisions: pd.DataFrame, values: Values, outcome: Outcome) -> Values:
+    """An outcome's `values` by decision. In a sum a round with none adds 0, so every seat that it covers has a sum."""
+    adds_nothing = np.isnan(values) & roles(decisions).isin(outcome.seats).to_numpy()
+    return np.where(adds_nothing & (outcome.over_rounds == "sum"), 0, values)
+
+
 def _over_rounds(frame: pd.DataFrame, players: Integers, listings: pd.Series, is_last: Any) -> pd.DataFrame:
-    """Each outcome's mean or sum over the rounds in which it has a value, and NaN where there is no such round.
+    """Each outcome's sum over the rounds, or its mean over those in which it has a value, and NaN if there is none.
 
     `players` has each decision's row in the result, and `listings` each of those rows' value of `outcomes`.
     """
@@ -136,15 +143,16 @@ def _over_rounds(frame: pd.DataFrame, players: Integers, listings: pd.Series, is
 
     values = pd.DataFrame({FIRST_ROUND: np.nan, FINAL_POINTS: by_player("total", is_last).mean()})
     for listing in listings.unique():
-        if listing:
-            is_summed = {outcome.name: outcome.over_rounds == "sum" for outcome in outcomes.listed_outcomes(listing)}
-        else:
-            sanctions = [name for name in outcomes.SANCTIONS if name in frame and frame[name].notna().any()]
-            is_summed = dict.fromkeys([CONTRIBUTION, *sanctions], False)
-        rows = listings == listing
-        for name, summed in is_summed.items():
-            values.loc[rows, name] = by_player(name).sum(min_count=1) if summed else by_player(name).mean()
-        values.loc[rows, FIRST_ROUND] = by_player(next(iter(is_summed)), frame["round"] == 1).mean()
+        listed = {outcome.name: outcome for outcome in outcomes.listed_outcomes(listing or "[]")}
+        sanctions = [name for name in outcomes.SANCTIONS if name in frame and frame[name].notna().any()]
+        rows, names = listings == listing, list(listed) or [CONTRIBUTION, *sanctions]
+        for name in names:
+            if name in listed and listed[name].over_rounds == "sum":
+                terms = pd.Series(as_counted(frame, floats(frame[name]), listed[name]))
+                values.loc[rows, name] = terms.groupby(players).sum(min_count=1)
+            else:
+                values.loc[rows, name] = by_player(name).mean()
+        values.loc[rows, FIRST_ROUND] = by_player(names[0], frame["round"] == 1).mean()
     return values
 
 

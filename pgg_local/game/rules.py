@@ -224,9 +224,11 @@ class Rules:
         low, high = min(values("range", rule.range[0])), max(values("range", rule.range[1]))
         if low >= high:
             raise GameError(self.file, f"{key}.range", f"it runs from {shown(low)} to {shown(high)}, and must rise")
-        about, seats = rule.about or name.replace("_", " "), tuple(sorted({scope.seat for scope in scopes}))
+        played = self.seats_where(f"{key}.who", rule.who)
+        about, seats = rule.about or name.replace("_", " "), tuple(sorted(played or {scope.seat for scope in scopes}))
+        over_rounds = rule.over_rounds if played else "mean"  # If play stops before it is measured, it is not 0.
         opens_game = self._opens_game(rule, seats)
-        outcome = Outcome(name, about, float(low), float(high), seats, rule.over_rounds, opens_game=opens_game)
+        outcome = Outcome(name, about, float(low), float(high), seats, over_rounds, opens_game=opens_game)
         is_partial_sum = rule.over_rounds == "sum" and self.rounds < self.definition.rounds
         if rule.selfish is None or rule.cooperative is None or is_partial_sum:
             return outcome

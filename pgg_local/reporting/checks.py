@@ -357,7 +357,7 @@ def _undefined(experiment: Experiment) -> Iterator[Caveat]:
             unit, others = ("pairs", 0) if worst["paired"] else ("games", worst["n_baseline"])
             lost = f" A game with no value at all is left out, with its partner in a pair: {worst['n_undefined']:,} of"
             lost += f" {worst['n'] + others + worst['n_undefined']:,} {unit} in the contrast that loses most."
-        if lost or missing.nunique() > 1:
+        if outcome.over_rounds == "mean" and (lost or missing.nunique() > 1):
             text = f"{outcome.about} has no value in some rounds: {_by_condition(missing, '.1%')}.{lost}"
             yield Caveat("Undefined outcome", f"{text} Play decides what is left, which can bias the effect.")
 

@@ -17,7 +17,7 @@ from pgg_local.analysis.claims import with_threshold
 from pgg_local.analysis.contrasts import KEYS, Contrasts, default_contrasts
 from pgg_local.analysis.distributions import ADJUSTED, PLAIN, Distributions, expected
 from pgg_local.analysis.effects import is_exact, unit_effects
-from pgg_local.analysis.games import game_ids, groups, per_seat, told_apart
+from pgg_local.analysis.games import as_counted, game_ids, groups, per_seat, told_apart
 from pgg_local.analysis.outcomes import CONTRIBUTION, FIRST_ROUND, SANCTIONS
 from pgg_local.analysis.reasoning import KEYWORDS
 from pgg_local.analysis.verdicts import check_smallest_effect
@@ -255,7 +255,8 @@ def _natural(text: str) -> list[tuple[str, float]]:
 def expected_by_game(decisions: pd.DataFrame, outcome: Outcome, by: Sequence[str]) -> pd.Series:
     """Each game's value, for each of `by`. A stored distribution counts by its mean, free of the chance in one draw."""
     game = list(dict.fromkeys([*by, *GAME_COLUMNS]))
-    rows = decisions[[*game, "seat"]].assign(value=expected(decisions, outcome.name)).dropna(subset="value")
+    values = as_counted(decisions, expected(decisions, outcome.name), outcome)
+    rows = decisions[[*game, "seat"]].assign(value=values).dropna(subset="value")
     seats = rows.groupby([*game, "seat"], observed=True)["value"].agg(outcome.over_rounds)
     return seats.groupby(game, observed=True).mean()
 

@@ -96,7 +96,8 @@ def mean_outcomes(path: Path) -> tuple[str, list[list[str]]]:
     by_order = games.groupby([*cell, condition, order])["value"].mean()
     means = by_order.groupby([*cell, "condition"]).mean().map("{:.2f}".format).unstack(fill_value="")
     conditions = in_order(means.columns)
-    source = ", from the stored distribution of each decision" if config.decoding == "exact" else ""
+    has_means = frame.get(expected_column(outcome.name), frame["probabilities"]).notna().any()
+    source = ", from the stored distribution of each decision" if has_means else ""
     return f"Mean {outcome.about}{source}", [
         [*("seat" if name == "role" else name for name in cell), *map(words.condition, conditions)],
         *([*keys, *row] for keys, *row in means[conditions].itertuples()),
