@@ -47,6 +47,11 @@ def test_stopping_early_changes_nothing_of_what_is_known_to_vary():
     assert (stopped.varying_by_round, stopped.varying_by_seat) == (["most"], whole.varying_by_seat)
 
 
+def test_an_outcome_that_play_stops_before_is_not_exact():
+    whole = rules("outcomes: {last: {who: round == rounds, value: x, range: [0, most]}}")
+    assert not Rules(whole.definition, "mine.yaml", stop_after=1).outcomes["last"].opens_game
+
+
 def test_every_seat_reads_before_any_is_changed():
     state = start("{state: {held: seat}, stages: {pick: {ask: {x: {to: 1}}, let: {held: sum(rest.held)}, pay: held}}}")
     assert [view.values["gain"] for view in pick(state, 0, 0, 0)] == [3, 2, 1]

@@ -227,7 +227,7 @@ class Rules:
         played = self.seats_where(f"{key}.who", rule.who)
         about, seats = rule.about or name.replace("_", " "), tuple(sorted(played or {scope.seat for scope in scopes}))
         over_rounds = rule.over_rounds if played else "mean"  # If play stops before it is measured, it is not 0.
-        opens_game = self._opens_game(rule, seats)
+        opens_game = bool(played) and self._opens_game(rule, seats)
         outcome = Outcome(name, about, float(low), float(high), seats, over_rounds, opens_game=opens_game)
         is_partial_sum = rule.over_rounds == "sum" and self.rounds < self.definition.rounds
         if rule.selfish is None or rule.cooperative is None or is_partial_sum:
