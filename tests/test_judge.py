@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ from pgg_local.workflows import questions
 from pgg_local.workflows.judge import Judge, _pinned
 from pgg_local.workflows.mask import Mask
 from pgg_local.workflows.paper import import_paper
+from tests import steered
 from tests.fakes import write_model
 from tests.planted import binomial
 
@@ -107,6 +109,16 @@ def test_each_text_gets_its_own_score_and_the_judge_cannot_tell_the_condition(cl
     assert set(both["judge"]) == {"Tiny"}
     (batch,) = engines[0].batches
     assert all('"With the other player I give' in text and text.count("<|im_end|>") == 2 for text in batch)
+
+
+@pytest.mark.parametrize("seat", ["model", "seats.0", "seats.2"])
+def test_the_runs_own_model_judges_without_its_steering(cli, plant, small_model, without_page, seat):
+    plant(behaviour=by_number, writer=lambda *_: 'I give 3"')
+    vector = steered.write_vector("vector.safetensors", steered.directions(32))
+    steering = [f"{seat}.steering.vector={vector}", f"{seat}.steering.layer=0"]
+    cli.ok(*small_model, *steering, "reasoning=true", "games=1", "game.rounds=1", "pairings=N", "out=run")
+    cli.ok("judge", "run", "model.dtype=float32")
+    assert set(scores(Path("run"))["judge"]) == {"Tiny"}
 
 
 def test_a_stopped_judge_goes_on_where_it_was(cli, plant, played, without_page, monkeypatch):

@@ -157,7 +157,7 @@ def _share(same: int, of: int) -> str:
 
 @command(
     Argument("dir DIR", "a run with reasoning, or an import"),
-    keys("the judge, as in model=phi4 engine=vllm (default: the run's own model)"),
+    keys("the judge, as in model=phi4 engine=vllm (default: the run's own model, without steering)"),
     Argument("--games N", "only the first N games of each cell"),
     Argument("--prompt FILE", "your own prompt, like conf/judge.yaml"),
 )

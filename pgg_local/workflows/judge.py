@@ -131,7 +131,9 @@ def configure(run: Folder, arguments: Sequence[str]) -> Config:
     if questions.check_keys("judge", arguments, ("model", "engine")) & {"model", "model.id"}:
         config = compose(arguments)
     elif isinstance(run, RunFolder):
-        config = amend(run.config, arguments)
+        # Steering would give each run of a sweep another judge. Later seats would make `model.` keys ambiguous.
+        bare = [seat.model_copy(update={"steering": None}) for seat in run.config.seats[:2]]
+        config = amend(run.config.with_seats(bare), arguments)
     else:
         raise UserError("an import has no model of its own to judge with. Name one, as in model=phi4.")
     model = config.seats[0]
