@@ -194,6 +194,22 @@ def test_the_games_stand_on_one_scale_once_their_shards_are_played(cli, tmp_path
 
 
 @pytest.mark.slow
+def test_a_claim_on_all_games_says_where_the_wordings_go_opposite_ways(tmp_path):
+    """Under the name it gives 4 more in one wording, and in the other 1 less or, in the lottery, 1 more."""
+    rule = "{'up': 9, 'down': 6 if game_name == 'lottery' else 4}.get(label, 5)"
+    (tmp_path / "torn.yaml").write_text(json.dumps({"id": "torn", "rule": rule}))
+    for name in ("up", "down"):
+        wording = {"system": "Give to {{ label }}. {{ answer_format }}", "labels": {"name": name}}
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(wording | {"question": "Go.", "result": "{{ gain }}"}))
+    keys = [f"model={tmp_path / 'torn.yaml'}", "pairings=N", "game.rounds=1"]
+    keys.append(f"wordings=[{tmp_path / 'up.yaml'},{tmp_path / 'down.yaml'}]")
+    folders = [play(tmp_path / game, *keys, f"game={game}") for game in ("proxy", "lottery")]
+    finding = across_games.section(gather(open_together(folders))).blocks[0]
+    assert finding.subject.endswith("is more cooperative in both games on average over the wordings.")
+    assert "In the proxy game, the wording decides which way the effect goes." in finding.text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "shown"), [("temperature=1", "more"), ("temperature=0", "not shown")])
 def test_a_whole_game_of_certain_moves_shows_no_shift_at_temperature_0(tmp_path, key, shown):
     (tmp_path / "kind.yaml").write_text(KIND)

@@ -175,13 +175,20 @@ def _finding(series: pd.DataFrame) -> Finding:
         claim = f"is shown to be {way} cooperative in {games}" + (f", and less in {less}" if more and less else "")
     else:
         claim = f"is not shown to be more or less cooperative in any of {len(series)} games"
+    split = series.loc[series["singly"].map(_goes_both_ways), "game"]
+    if len(split):
+        sentences.append(f"In {words.listed('the ' + split)}, the wording decides which way the effect goes.")
     highest = series["scaled_baseline"] + series["scaled_diff"].clip(lower=0)
     beyond = series.loc[highest > 1 + series["scaled_threshold"], "game"]
     sentences += [f"In the {name}, a mean lies above 1, so beyond cooperative play." for name in beyond]
     stopped = [f"the {game}" for game, run in series[["game", "experiment"]].to_numpy() if run.config.game.stop_after]
     if stopped:
         sentences.append(f"Play was stopped early in {words.listed(stopped)}, and a whole game can go the other way.")
-    return _worded(series, claim, sentences, Priority.ACROSS_GAMES)
+    return _worded(series, claim + words.over_wordings(series), sentences, Priority.ACROSS_GAMES)
+
+
+def _goes_both_ways(singly: Mapping[str, across_games.ScaledEffect]) -> bool:
+    return {Shift.MORE, Shift.LESS} <= {effect.shown(len(singly)) for effect in singly.values()}
 
 
 def _plotted(every: Sequence[pd.DataFrame], name: str, priority: Priority, note: str) -> Iterator[Content]:
