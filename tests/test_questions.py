@@ -84,6 +84,13 @@ def test_each_kind_of_question_gives_what_was_planted_and_leaves_the_games_alone
     replies = means.loc["reply"].set_index("given")["estimate"]
     assert replies.to_dict() == pytest.approx({'{"own": 0}': 0, '{"own": 5}': 5})
 
+    stored = pq.read_table("run/probes.parquet")
+    masses = [0.25 if item == "mood" else 1.0 for item in stored["item"].to_pylist()]
+    forced = stored.set_column(stored.schema.get_field_index("legal_mass"), "legal_mass", [masses])
+    pq.write_table(forced, "run/probes.parquet")
+    (caveat,) = beliefs.section(gather([open_folder(Path("run"))])).caveats[""]
+    assert "gives a legal answer to a question is 0.25 for mood. The" in caveat.text
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
