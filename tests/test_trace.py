@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -20,6 +21,7 @@ from pgg_local.cli import main
 from pgg_local.config.compose import compose
 from pgg_local.engines.hardware import Placement
 from pgg_local.engines.transformers.tracer import Tracer
+from pgg_local.errors import UserError
 from pgg_local.play.design import GameKey
 from pgg_local.play.game import Game
 from pgg_local.reporting import build, findings, trace, trends
@@ -27,8 +29,11 @@ from pgg_local.store.derived import write_decisions
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows import report
 from pgg_local.workflows.plan import make_plan
+from pgg_local.workflows.trace import configure
 from tests.fakes import write_model
-from tests.lora import write_adapter
+from tests.gguf_files import write_gguf
+from tests.lora import write_adapter, write_base
+from tests.steered import write_vector
 from tests.test_architectures import random_model
 
 OWN_NAME, NO_NAME = "Tiny", "another AI agent"
@@ -347,7 +352,8 @@ def test_a_run_with_its_own_wording_is_played_again_from_its_folder(cli, few_nam
     wording = tmp_path / "mine.yaml"
     wording.write_text(RunFolder.open(few_names).config.templates["pool"].model_dump_json(exclude_none=True))
     model = [f"model={few_names.parent / 'model'}", f"model.display_name={OWN_NAME}", "model.dtype=float32"]
-    cli.ok(*model, *FEW, "+study=screen", "game.rounds=2", f"wordings=[rules,{wording}]", "out=my run")
+    contrasts = "contrasts=[[name,other_name_1]]"
+    cli.ok(*model, *FEW, "+study=screen", "game.rounds=2", f"wordings=[rules,{wording}]", contrasts, "out=my run")
     wording.unlink()
     cli.ok("trace", "my run")
     script = 'pgg-local() { printf "%s\\t" "$@"; echo; }\n' + commands(tmp_path / "my run").splitlines()[0]
@@ -391,6 +397,27 @@ def test_what_cannot_be_traced_is_refused(cli, small_model, plant, no_report, pl
     result = cli("trace", "run", *keys)
     assert result.status == 2
     assert message in result.err
+
+
+def test_a_model_that_no_run_can_trace_is_refused_before_a_screen_is_advised(tmp_path):
+    write_base(tmp_path / "base")
+    file = write_gguf(tmp_path / "base", tmp_path / "Tiny.gguf", "Tiny")
+    with pytest.raises(UserError, match="blocks of a GGUF model"):
+        configure(compose([f"model={file}"]), [])
+    vector = write_vector(tmp_path / "vector.safetensors", np.ones((1, 64), np.float32))
+    with pytest.raises(UserError, match="already steered"):
+        configure(compose([f"model.steering.vector={vector}", "model.steering.layer=0"]), [])
+
+
+@pytest.mark.slow
+def test_a_trace_that_is_rounded_or_older_than_its_run_warns(cli, run, no_report):
+    cli.ok("resume", run, "pairings=[CCCC,SSSS,NNNN]")
+    table = pq.read_table(run / "trace.parquet")
+    rounded = table.set_column(table.schema.get_field_index("dtype"), "dtype", [["bfloat16"] * len(table)])
+    pq.write_table(rounded, run / "trace.parquet")
+    warnings = cli.ok("report", run).err
+    assert "Old trace: the run has gained" in warnings
+    assert "Rounded trace: it was computed in bfloat16" in warnings
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def section(report: Report, experiment: Experiment) -> Iterator[Content]:
     yield (
         f"This looks inside {experiment.short(traced.about['model'])} as it answers in round 1, on {prompts} of the "
         f"games with no name. Each number is an exact mean {traced.terms.about}, and holds for these prompts. Any "
-        "earlier message, thought or reasoning is held as it was played, so an effect through it does not show."
+        "earlier answer, such as a belief, and any message, thought or reasoning is held as it was played, so an "
+        "effect through it does not show."
     )
     for part in (traced.where, traced.what, traced.whether, traced.verdict, traced.sweep):
         yield from part()

@@ -61,6 +61,10 @@ def configure(stored: Config, keys: Sequence[str]) -> Config:
     """The stored config, with the traced model loaded here on Transformers. A run that cannot be traced is refused."""
     config = probe.configure(stored, keys, "trace")
     model, typed = config.seats[traced_seat(config)], overrides.parse(keys)
+    if model.gguf:
+        raise UserError("trace cannot reach the blocks of a GGUF model. Trace a run of its Transformers weights.")
+    if model.steers:
+        raise UserError("this run's model is already steered. Trace a run of the bare model.")
     if not {BASELINE, NAME} <= set(config.conditions) or not real_names(config.conditions):
         raise UserError("trace needs no_name, name and other real names. Play +study=screen, and trace that.")
     if len(config.wordings) < 2:
@@ -68,10 +72,6 @@ def configure(stored: Config, keys: Sequence[str]) -> Config:
     asks_for_server = any(key.endswith(".url") and url for key, url in typed.items())
     if typed.get("engine", hardware.AUTO) not in (hardware.AUTO, hardware.TRANSFORMERS) or asks_for_server:
         raise UserError("trace needs the model's blocks, so it runs only on engine=transformers, and with no url.")
-    if model.gguf:
-        raise UserError("trace cannot reach the blocks of a GGUF model. Trace a run of its Transformers weights.")
-    if model.steers:
-        raise UserError("this run's model is already steered. Trace a run of the bare model.")
     needs = hardware.vllm_only_settings(model)
     if needs:
         fix = "If it fits one GPU, add model.gpus=1" if model.gpu_count > 1 else "Trace a run without that setting"

@@ -21,6 +21,8 @@ def sweep_of_whole_games(config: Config, wordings: Sequence[str]) -> Row:
     """The keys of whole games in the held-out wordings, and the `settings` that make them the same experiment."""
     lists = {"conditions": [BASELINE, NAME], "pairings": config.pairings, "wordings": wordings}
     design = ["games=20", *(f"{key}=[{','.join(names)}]" for key, names in lists.items())]
+    if config.contrasts:  # They may name conditions that the sweep leaves out.
+        design.append("contrasts=null")
     if config.game.stop_after:
         design.append("game.stop_after=null")
     sweep: Row = {"design": design, "steered": config.seat_key(traced_seat(config)), "settings": None}
