@@ -1,9 +1,11 @@
 """What a run sends follows from its keys, whichever command starts it and whoever wrote its folder."""
 
 import json
+import os
 import re
 import shlex
 import shutil
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from pgg_local.play.design import GameKey
 from pgg_local.play.prompts import Prompts
 from pgg_local.play.rendering import render
 from pgg_local.play.trials import Trial
-from pgg_local.store import derived, manifest
+from pgg_local.store import derived, formats, manifest
 from pgg_local.store.folder import RunFolder
 from pgg_local.workflows import trust
 from pgg_local.workflows.trust import refuse_code_from
@@ -359,7 +361,7 @@ def test_a_strangers_settings_are_shown_and_refused_until_typed_again(cli, key):
     shutil.copytree("own", "theirs")
     Path("own").rename("moved")
     confirm("moved")
-    with pytest.raises(UserError, match="you did not store them") as refusal:
+    with pytest.raises(UserError, match="no record that you stored them") as refusal:
         confirm("theirs")
     confirm("theirs", *shlex.split(str(refusal.value).partition("\n")[2], comments=True))
 
@@ -367,7 +369,7 @@ def test_a_strangers_settings_are_shown_and_refused_until_typed_again(cli, key):
 @pytest.mark.parametrize("role", ["model", "opponent"])
 def test_null_for_a_whole_seat_confirms_nothing(cli, role):
     manifest.register(Path("theirs"), compose(["model=phi4", f"{role}.url=http://127.0.0.1:9"]), "0" * 12)
-    with pytest.raises(UserError, match="you did not store them"):
+    with pytest.raises(UserError, match="no record that you stored them"):
         confirm("theirs", f"{role}=null")
     confirm("theirs", f"{role}=phi4")
 
@@ -383,7 +385,7 @@ def test_trusting_one_model_does_not_trust_another(cli):
 def test_no_command_takes_a_strangers_word_for_running_code(cli, command):
     manifest.register(Path("theirs"), compose(["model=phi4", RISKY[0]]), "0" * 12)
     refused = cli(*command.split(), "theirs", *(["--dry-run"] if "submit" in command else []))
-    assert "you did not store them" in refused.err
+    assert "no record that you stored them" in refused.err
 
 
 def test_lines_of_shell_do_not_become_ones_own_by_playing_them_on(cli, play):
@@ -409,7 +411,24 @@ def test_a_released_run_is_ones_own_where_it_was_written(cli, monkeypatch):
     confirm("run")
     (path,) = manifest.request_paths(Path("run"))
     path.write_text(re.sub(r'"time": "\d{4}-', '"time": "2001-', path.read_text(encoding="utf-8")), encoding="utf-8")
-    with pytest.raises(UserError, match="you did not store them"):
+    with pytest.raises(UserError, match="no record that you stored them"):
+        confirm("run")
+
+
+def test_a_run_of_the_first_release_is_still_ones_own_once_it_has_grown(cli, monkeypatch):
+    monkeypatch.setattr(formats, "format_for", lambda config: 1)
+    manifest.register(Path("run"), compose(["model=phi4", RISKY[0]]), "0" * 12)
+    (first,) = manifest.request_paths(Path("run"))
+    manifest.register(Path("run"), compose(["model=phi4", RISKY[0], "games=9", "slurm.setup=later"]), "0" * 12)
+    created, stat = datetime.fromisoformat(manifest.read_played(Path("run")).created).timestamp(), Path.stat
+
+    def as_if_grown_an_hour_later(path, **options):
+        status = stat(path, **options)
+        return os.stat_result((*status[:9], created if path == first else created + 3600))
+
+    monkeypatch.setattr(Path, "stat", as_if_grown_an_hour_later)
+    confirm("run", "slurm.setup=[]")
+    with pytest.raises(UserError, match=r"slurm\.setup=later"):
         confirm("run")
 
 

@@ -84,6 +84,7 @@ def _of_own_released_run(folder: Path) -> list[Setting]:
 
     A file's status-change time cannot be set, and a copy or an edit renews it. So a request whose file has the time
     that it records was written in place. One that fails this discredits all, or many guesses could be sent at once.
+    Format 1 records only the folder's time, which is one guess, and which no later request has.
     """
     if manifest.read_import(folder) is not None:
         return []
@@ -96,9 +97,10 @@ def _of_own_released_run(folder: Path) -> list[Setting]:
             written = datetime.fromisoformat(request.record.get("time", stored.created)).timestamp()
         except (TypeError, ValueError):
             return []
-        if status.st_uid != os.getuid() or abs(status.st_ctime - written) > _WRITING_SECONDS:
+        if status.st_uid == os.getuid() and abs(status.st_ctime - written) <= _WRITING_SECONDS:
+            settings += risky(request.config)
+        elif "time" in request.record:
             return []
-        settings += risky(request.config)
     return settings
 
 
@@ -116,8 +118,8 @@ def refuse_code_from(folder: Path, config: Config, keys: Sequence[str], slurm: S
         # A control character could hide part of a line from the reader.
         lines = "".join(f"\n  {line if line.isprintable() else ascii(line)}" for line in unconfirmed)
         raise UserError(
-            f"{folder} holds settings that can run code or be sent your keys, and you did not store them there. "
-            f"Add each to the command if you trust it, or give it another value, such as null or []:{lines}"
+            f"{folder} holds settings that can run code or be sent your keys, and there is no record that you stored "
+            f"them. Add each to the command if you trust it, or give it another value, such as null or []:{lines}"
         )
 
 
