@@ -363,5 +363,7 @@ def test_a_released_folder_with_stages_keeps_the_plain_estimator_until_its_owner
     assert set(pd.read_csv("asked/effects.csv").estimator) == {"adjusted"}
     cli.ok(*keys, "out=new")
     assert_same_effects(pgg_local.effects(pgg_local.load("new")).assign(run="old"), "asked/effects.csv")
+    rows = pgg_local.load("new")
+    assert_same_effects(pgg_local.effects(rows, estimator=rows["estimator"][0]).assign(run="old"), "asked/effects.csv")
     # The release can still read the new folder.
     assert "damaged" not in releases(FORMATS[2]).ok("status", "new").err

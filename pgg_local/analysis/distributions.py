@@ -55,10 +55,10 @@ class Distributions:
     """The cells of the runs that ask for the adjusted estimator: by their column, unless an `estimator` is given."""
 
     def __init__(self, frame: pd.DataFrame, estimator: str | None = None) -> None:
-        if estimator not in (None, *ESTIMATORS):
+        if estimator not in (None, GENERAL, *ESTIMATORS):
             raise UserError(f"There is no estimator {estimator!r}. {suggest(str(estimator), ESTIMATORS)}")
         # Released folders with stages say `adjusted` in the column, but had the plain estimator.
-        stated = frame.get("estimator", PLAIN) if estimator is None else {ADJUSTED: GENERAL, PLAIN: PLAIN}[estimator]
+        stated = frame.get("estimator", PLAIN) if estimator is None else {PLAIN: PLAIN}.get(estimator, GENERAL)
         runs = frame[["run"]].assign(form=stated).dropna().drop_duplicates()
         self._frame = frame
         self._asked = set(runs["run"][runs["form"] != PLAIN])
