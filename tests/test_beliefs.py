@@ -54,6 +54,10 @@ def test_a_seat_with_no_move_states_no_belief(cli, no_report, tmp_path, game, fi
     assert set(rows.dropna(subset="belief")["seat"]) == ({0} if game == "lottery" else {0, 1, 2, 3})
 
 
+def test_a_stage_that_the_game_cannot_do_without_is_named(cli):
+    assert "Add the stage lots to game.stages" in cli("plan", "+study=beliefs", "game=lottery", "model=random").err
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

@@ -162,6 +162,10 @@ class Rules:
             if not question.text and any(name in member.values for member in scope.group)
         ]
         given = f", where {' and '.join(answers)}" if answers else ""
+        if isinstance(cause, MissingValueError):
+            for name, stage in self.definition.stages.items():
+                if name not in self.stages and self.questions.keys() & (stage.draw | stage.ask):
+                    cause = f"{cause}. Add the stage {name} to game.stages"
         return GameError(self.file, key, f"for seat {scope.seat} in round {scope.values['round']}{given}, {cause}")
 
     def _read_parameters(self) -> list[list[Scope]]:
