@@ -248,7 +248,7 @@ def _print_estimates(folder: Path, kinds: set[str]) -> None:
             rows = pd.read_csv(folder / name).drop(columns="run")
             if "wording" in rows and (rows["wording"] == ALL).any():
                 rows = rows[rows["wording"] == ALL]
-            table = rows.to_string(index=False, max_rows=_ROWS_SHOWN, na_rep="", float_format="{:.2f}".format)
+            table = rows.round(2).to_string(index=False, max_rows=_ROWS_SHOWN, na_rep="", float_format="{:g}".format)
             print(f"\n{name}\n{table}")
 
 
