@@ -9,9 +9,10 @@ import pytest
 
 import pgg_local
 from pgg_local.analysis.effects import COLUMNS
+from pgg_local.analysis.outcomes import limits
 from pgg_local.analysis.precision import games_needed, looks
 from pgg_local.config.compose import compose
-from pgg_local.reporting import checks, comparison, effects, findings, opening
+from pgg_local.reporting import across_games, checks, comparison, effects, findings, opening
 from pgg_local.reporting.blocks import Finding
 from pgg_local.reporting.exports import flat_table
 from pgg_local.reporting.gather import gather
@@ -264,6 +265,23 @@ def test_a_sum_is_not_0_where_play_stops_before_it_is_measured(tmp_path):
     frame = pgg_local.load(centipede(tmp_path, "pairings=NN", "game.stop_after=1"))
     assert pgg_local.effects(frame)[["seat", "mean_baseline", "mean"]].to_numpy().tolist() == [["0", 4, 0]]
     assert pgg_local.effects(frame, "late")["diff"].isna().all()
+
+
+@pytest.mark.slow
+def test_a_sum_of_0_counts_where_it_lies_outside_the_range_of_a_round(tmp_path):
+    (game := tmp_path / "high.yaml").write_text(BIDS.replace("about: price", "who: price > 102, over_rounds: sum"))
+    rules = {"price": "104 if label == name else [1, 0, 0, 0, 1]", "move": "[1, 1]"}
+    (model := tmp_path / "keen.yaml").write_text(json.dumps({"id": "keen", "rules": rules}), "utf-8")
+    keys = [f"model={model}", "pairings=NN", "game.rounds=1"]
+    folder = play(tmp_path / "high", *keys, f"game={game}", "games=8")
+    report = report_on(folder, play(tmp_path / "other", *keys, "game=dilemma"))
+    (row,) = report.experiments[0].main.itertuples()
+    assert row.bound == 104
+    assert row.ci_low < row.diff < row.ci_high
+    assert f",{row.diff}," in across_games.section(report).files["across_games.csv"]
+    assert "in 1 of 2 settings" in caveats(folder)["Constant cells"]
+    sure = report.experiments[0].outcome._replace(opens_game=True)
+    assert (limits(sure, 1), limits(sure, 2)) == ((100, 104), (0, 208))
 
 
 def test_an_exact_run_that_compares_nothing_gives_the_mean_of_its_distributions(tmp_path):

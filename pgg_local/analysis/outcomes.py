@@ -73,10 +73,11 @@ def tested_outcomes(row: Row) -> dict[str, Outcome]:
 
 
 def limits(outcome: Outcome, rounds: int) -> tuple[float, float]:
-    """The least and the most that a game's value can be. A sum may be over any number of the rounds."""
-    if outcome.over_rounds == "mean":
+    """The least and the most that a game's value can be. A sum may be over any number of the rounds, even none."""
+    # Where the only round's first answer decides it, every seat that it covers has a value.
+    if outcome.over_rounds == "mean" or (rounds == 1 and outcome.opens_game):
         return outcome.low, outcome.high
-    return min(outcome.low, rounds * outcome.low), max(outcome.high, rounds * outcome.high)
+    return min(0.0, rounds * outcome.low), max(0.0, rounds * outcome.high)
 
 
 def span(outcome: Outcome, rounds: int) -> float:

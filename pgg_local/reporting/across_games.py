@@ -121,7 +121,7 @@ def _rows(experiment: Experiment, player: str) -> Iterator[dict[Any, Any]]:
     outcome, smallest = experiment.outcome, experiment.run.smallest_effect
     if outcome.selfish is None:
         return
-    table = experiment.first_round if experiment.rounds == 1 else experiment.main
+    table = experiment.first_round if experiment.rounds == 1 and outcome.opens_game else experiment.main
     table = table.assign(exact=is_known(table))
     if not experiment.seats["scripted"].all():
         table = table[~table["scripted"]]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from pgg_local.analysis import claims, intervals
-from pgg_local.analysis.distributions import expected
+from pgg_local.analysis.distributions import expected, floats
 from pgg_local.analysis.effects import beside_a_model, by_wording, headline
-from pgg_local.analysis.games import PILOT, ROLE, groups, in_order, mean_over_orders, roles
+from pgg_local.analysis.games import PILOT, ROLE, as_counted, groups, in_order, mean_over_orders, roles
 from pgg_local.analysis.outcomes import FINAL_POINTS, FIRST_ROUND, limits
 from pgg_local.analysis.precision import too_wide
 from pgg_local.caveats import Caveat
@@ -211,7 +211,10 @@ def _replies(experiment: Experiment) -> Iterator[Caveat]:
 def _constant(experiment: Experiment) -> Iterator[Caveat]:
     decisions, outcome = experiment.decisions, experiment.outcome
     cell = ["model", "disposition", *_CELL]
-    moves = decisions[cell].assign(value=decisions[outcome.name], mean=expected(decisions, outcome.name))
+    moves = decisions[cell].assign(
+        value=as_counted(decisions, floats(decisions[outcome.name]), outcome),
+        mean=as_counted(decisions, expected(decisions, outcome.name), outcome),
+    )
     by_cell = moves.dropna(subset="value").groupby(cell, observed=True)
     cells = by_cell["value"].agg(["min", "max", "size"]).join(by_cell["mean"].mean()).reset_index()
     for keys, rows in groups(cells, ["model"]):

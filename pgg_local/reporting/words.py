@@ -141,7 +141,7 @@ def shown_in(count: int, total: int) -> str:
 
 
 def over_wordings(rows: pd.DataFrame) -> str:
-    """What follows a claim of no effect where the rows average the wordings, whose effects may cancel."""
+    """What follows a claim where the rows average the wordings, whose effects may cancel."""
     return " on average over the wordings" if rows["wording"].isin([MEAN, ALL]).any() else ""
 
 
