@@ -157,6 +157,12 @@ def test_one_move_at_temperature_zero_is_known_but_a_whole_game_is_not(cli):
     assert "games (stopped after round 1) in 2" in opening.sentence(gather([open_folder(Path(name)) for name in "ab"]))
     verdict = findings.section(gather([open_folder(Path("b"))])).blocks[-1]
     assert verdict.text.startswith("The name has an effect")
+    cli.ok(player("d", rule="0"), *PAIR, "games=1", "game.rounds=2", "out=whole_d")
+    assert "there is no test to make" in against_a("whole_d", "whole_b").subject
+    cli.ok(player("b", rule="10 if label == name else 5"), *keys, "wordings=pool,ledger", "out=two_wordings")
+    for outcome, has_p in [("first_round", True), ("contribution", False)]:
+        table = pgg_local.effects(pgg_local.load("two_wordings"), outcome).set_index("wording")
+        assert table["p"].notna()["all"] == has_p
     cli.ok(player("c", rule="[1, 1] + [0] * 9"), *PAIR, "games=2", "game.rounds=2", "out=whole_c")
     assert "+10.00 points a round (b, both neutral, told its own name; one game repeats)" in (
         against_a("whole_a", "whole_b", "whole_c").text.replace(" (temperature 0.0)", "")

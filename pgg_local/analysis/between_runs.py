@@ -59,7 +59,8 @@ class RunPair:
             both["outcomes"] = both["outcomes"].iloc[0]
         contrasts = {condition: [("run", "baseline")] for condition in both["run"].unique()}
         table = unit_effects(per_seat(both), None, contrasts, Distributions(both, self._estimator))
-        return self._named(table.assign(condition=table["run"]))
+        lowest = min(keys["temperature"] for keys in self._keys)  # One run at 0 is enough to make a game uncertain.
+        return self._named(table.assign(condition=table["run"], temperature=lowest))
 
     def effects(self, contrasts: Contrasts | None) -> pd.DataFrame:
         """The difference between the two runs' effects, for each contrast, pairing, seat and wording of both."""

@@ -85,7 +85,8 @@ def _rows(compared: Iterable[list[Comparison]], stored: Distributions | None = N
             yield _row(wordings, intervals.averaged(estimates)) | {"wording": MEAN}
         combined = intervals.combined(estimates)
         spread, p_spread = intervals.disagreement(estimates)
-        may_tie = wordings[0].keys["temperature"] == 0 and wordings[0].run.rounds > 1  # As in `is_known`.
+        run = wordings[0].run
+        may_tie = run.keys["temperature"] == 0 and run.rounds > 1 and run.outcome.name != FIRST_ROUND  # See `is_known`.
         if all(comparison.exact for comparison in wordings) and not may_tie:
             combined, p_spread = replace(combined, has_p=True), float(spread == 0)  # The wordings are the only sample.
         yield _row(wordings, combined) | {"wording": ALL, "exact": False, "spread": spread, "p_spread": p_spread}
