@@ -98,6 +98,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *
         ("games: '2.000'", "2 or 2000"),
         ("reasoning: true\nreasoning_tokens: 1.000", "1 or 1000"),
         ("game: {multiplier: 1,6}", "'6' has no value"),
+        ("labels:\n  name: {{ name }}", "quote text that starts with a brace"),
         ("game: {rounds:5}", "'rounds:5' has no value"),
         ("game.rounds: 5\ngame: {rounds: 7}", "game.rounds is set twice"),
         ("defaults: [{model: matcher}]\nmodel: random", "model is set twice"),

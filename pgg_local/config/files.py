@@ -91,7 +91,7 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
             end = value.end_mark
             # YAML reads {rate: 1,5} as a rate of 1, and a key 5 that is null.
-            if node.flow_style and not _COLON.match(end.buffer, key.end_mark.pointer):
+            if node.flow_style and isinstance(key.value, str) and not _COLON.match(end.buffer, key.end_mark.pointer):
                 problem = f"{key.value!r:.40} has no value"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note=_IN_BRACES)
             is_plain_text = isinstance(value, yaml.ScalarNode) and not value.style and value.tag.endswith(":str")
