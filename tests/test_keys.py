@@ -422,14 +422,17 @@ def test_a_run_of_the_first_release_is_still_ones_own_once_it_has_grown(cli, mon
     manifest.register(Path("run"), compose(["model=phi4", RISKY[0], "games=9", "slurm.setup=later"]), "0" * 12)
     created, stat = datetime.fromisoformat(manifest.read_played(Path("run")).created).timestamp(), Path.stat
 
-    def as_if_grown_an_hour_later(path, **options):
-        status = stat(path, **options)
-        return os.stat_result((*status[:9], created if path == first else created + 3600))
+    def status_at(path, **options):
+        return os.stat_result((*stat(path, **options)[:9], created if path == first else others_written))
 
-    monkeypatch.setattr(Path, "stat", as_if_grown_an_hour_later)
+    monkeypatch.setattr(Path, "stat", status_at)
+    others_written = created + 3600
     confirm("run", "slurm.setup=[]")
     with pytest.raises(UserError, match=r"slurm\.setup=later"):
         confirm("run")
+    others_written = created - 60  # Only a copy has a request that is older than its folder.
+    with pytest.raises(UserError, match="no record that you stored them"):
+        confirm("run", "slurm.setup=[]")
 
 
 def test_a_template_variable_named_like_a_marker_keeps_its_type():

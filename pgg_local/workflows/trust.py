@@ -84,7 +84,8 @@ def _of_own_released_run(folder: Path) -> list[Setting]:
 
     A file's status-change time cannot be set, and a copy or an edit renews it. So a request whose file has the time
     that it records was written in place. One that fails this discredits all, or many guesses could be sent at once.
-    Format 1 records only the folder's time, which is one guess, and which no later request has.
+    Format 1 records only the folder's time, so there a request may be later, and is then passed over. None may be
+    earlier, or a slow copy would give that one guess many chances.
     """
     if manifest.read_import(folder) is not None:
         return []
@@ -99,7 +100,7 @@ def _of_own_released_run(folder: Path) -> list[Setting]:
             return []
         if status.st_uid == os.getuid() and abs(status.st_ctime - written) <= _WRITING_SECONDS:
             settings += risky(request.config)
-        elif "time" in request.record:
+        elif "time" in request.record or status.st_ctime < written:
             return []
     return settings
 
