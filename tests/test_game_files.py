@@ -111,6 +111,8 @@ def test_what_would_silently_mean_something_else_is_refused(old, new, message):
         ("defaults: [trust]\nstages: {tax: {pay: -1}}", "adds the stage tax"),
         ("defaults: [trust]\nparameters: {multipler: 2}", "nothing reads it. Did you mean multiplier"),
         ("defaults: [public_goods]\nparameters: {cost: 2}", "parameters.cost has no effect"),
+        ("defaults: [public_goods]\nparameters: {feedback: full}", "no formula looks for that word"),
+        ("defaults: [lottery]\nparameters: {feedback: full}", "Choose from: individual, pool"),
         ("defaults: [dilemma]\nstages: {choose: {revel: null}}", "Did you mean stages.choose.reveal"),
     ],
 )
@@ -123,6 +125,19 @@ def test_a_change_to_a_game_that_would_change_nothing_is_refused(text, message):
 def test_a_new_parameter_may_be_for_a_text_alone():
     write("more.yaml", "defaults: [trust]\nparameters: {alike: 20}\nlabels: {no_name: '{{ alike }}% like you'}")
     assert "20% like you" in sent("game=more.yaml")
+
+
+@pytest.mark.parametrize("key", ["labels.no_name='{{ alike }}% like you'", "wordings=./told.yaml"])
+def test_a_new_parameter_may_be_for_a_text_outside_its_file(key):
+    write("more.yaml", "defaults: [trust]\nparameters: {alike: 20}")
+    write("told.yaml", "system: '{{ label }} is {{ alike }}% like you. {{ disposition }}'")
+    assert "20% like you" in sent("game=more.yaml", key)
+
+
+def test_a_word_may_be_one_that_only_another_parameter_looks_for():
+    changes = {"parameters": {"punish": {"cost": "3 if feedback == 'rich' else 1"}}, "round": ["contribute", "punish"]}
+    write("more.yaml", json.dumps({"defaults": ["public_goods"], **changes}))
+    assert config("game=more.yaml", "game.feedback=rich").game.rules.shared_parameter("punish.cost") == 3
 
 
 def test_a_game_that_can_end_early_promises_no_number_of_rounds():

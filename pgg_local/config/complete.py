@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -53,6 +53,7 @@ def complete(tree: Tree, config_dir: Path | None, typed: Keys, is_stored: bool =
         if f"labels.{name}" in typed and (reason := idle_label(config, name)):
             raise UserError(reason)
     if isinstance(config.game, FileGameSettings):
+        _refuse_unread_additions(config, config.game)
         _refuse_idle_parameters(config, config.game)
     return config
 
@@ -142,23 +143,51 @@ def idle_label(config: Config, name: str) -> str | None:
     return None
 
 
+def _code(config: Config, wordings: Iterable[Wording], labels: Iterable[str]) -> str:
+    """The code in some wordings and labels, and the rules of the scripted players."""
+    texts = [text for wording in wordings for text in wording.texts().values()]
+    rules = [model.model_dump_json(include={"rules", *RULE_KEYS.values()}) for model in config.seats if model.scripted]
+    return " ".join([*map(code_in, texts), *map(code_in, labels), *rules])
+
+
+def _refuse_unread_additions(config: Config, game: FileGameSettings) -> None:
+    """Refuse a parameter that a file adds to its base, if no stage or text could read it. It is a misspelt one."""
+    base, definition = game.base_parameters, game.definition
+    if base is None or definition.flat_parameters().keys() <= base.keys():
+        return
+    code = _code(config, config.wording_files.values(), config.labels.values())
+    read = names_read(definition) | set(re.findall(r"[\w.]+", code))
+    read.update(name for stage in definition.stages.values() for name in (*stage.show, *stage.tell, *stage.reveal))
+    new_names = definition.with_sources(read).difference(base)
+    for name in sorted(definition.flat_parameters().keys() - base.keys()):
+        # `other.cost` would read a new parameter `cost`, but the base's `punish.cost` would not.
+        if not any(f".{name}." in f".{other}." or name.startswith(f"{other}.") for other in new_names):
+            cause = f"its base lacks it and nothing reads it. {suggest(name, base)}"
+            raise UserError(f"{game.file}: parameters.{name} has no effect, since {cause}")
+
+
+def _refuse_idle_words(game: FileGameSettings, code: str) -> None:
+    """Refuse a new word for a parameter, if the formulas cannot tell it from the usual one and no `code` reads it."""
+    definition = game.rules.definition
+    given, usual = definition.flat_parameters(), game.definition.flat_parameters() | (game.base_parameters or {})
+    code += str(list(given.values()))  # Other parameters may be worked out from it.
+    for name, word in given.items():
+        is_new_word = isinstance(word, str) and word.isidentifier() and word not in (*given, usual[name])
+        words = words_compared(definition, name) if is_new_word and not re.search(rf"\b{name}\b", code) else []
+        if words and word not in words and usual[name] not in words:
+            near = suggest(word, [str(usual[name]), *words])
+            raise UserError(f"game.{name}={word} has no effect, since no formula looks for that word. {near}")
+
+
 def _refuse_idle_parameters(config: Config, game: FileGameSettings) -> None:
     """Refuse a changed parameter that nothing reads: no formula that is played, no text, and no scripted player."""
     rules = game.rules
     read = names_read([rules.stages, rules.outcome_rules, rules.definition.state, rules.definition.ends])
     read.update(name for stage in rules.stages.values() for name in (*stage.show, *stage.tell, *stage.reveal))
-    texts = [text for wording in config.templates.values() for text in wording.texts().values()]
-    texts += [config.labels[condition] for condition in config.conditions]
-    code = list(map(code_in, texts))
-    code += [model.model_dump_json(include={"rules", *RULE_KEYS.values()}) for model in config.seats if model.scripted]
-    usual, given = game.definition.flat_parameters(), rules.definition.flat_parameters()
-    in_code = {name for name in given if re.search(rf"\b{name}\b", " ".join(code))}
+    code = _code(config, config.templates.values(), [config.labels[condition] for condition in config.conditions])
+    in_code = {name for name in rules.definition.flat_parameters() if re.search(rf"\b{name}\b", code)}
     idle = set(game.changed_parameters) - rules.definition.with_sources(read | in_code)
-    for name in set(game.changed_parameters) - in_code:
-        words = words_compared(rules.definition, name)
-        if words and str(given[name]).isidentifier() and given[name] not in words and usual[name] not in words:
-            near = suggest(str(given[name]), [str(usual[name]), *words])
-            raise UserError(f"game.{name}={given[name]} has no effect, since no formula looks for that word. {near}")
+    _refuse_idle_words(game, code)
     wordings = [config.wording_files[name] for name in config.wordings if name in config.wording_files]
     if game.variant_wording and wordings and not any(wording.variant for wording in wordings):
         raise UserError("game.variant_wording has no effect, since the wording has no `variant`. Leave it out.")

@@ -158,6 +158,8 @@ class FileGameSettings(_Size):
     untold_rules: dict[str, str] = optional({})
     #: What an error calls the game. A stored run has only its name.
     file: str | None = Field(default=None, exclude=True)
+    #: The parameters of the first file in its chain of `defaults`, by their dotted names. A stored run has none.
+    base_parameters: dict[str, Any] | None = Field(default=None, exclude=True)
 
     @property
     def parameters(self) -> dict[str, Any]:

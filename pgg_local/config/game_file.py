@@ -13,14 +13,14 @@ from pgg_local.config.game import PUBLIC_GOODS, FileGameSettings, PublicGoodsSet
 from pgg_local.config.overrides import KEYS, YES_OR_NO, unknown_key
 from pgg_local.config.parts import common_texts
 from pgg_local.config.validation import validate
-from pgg_local.config.wording import StageParts, Wording, code_in
+from pgg_local.config.wording import StageParts, Wording
 from pgg_local.errors import UserError, suggest
 from pgg_local.game.definition import GameDefinition, flattened
 from pgg_local.game.rules import nested
 
 Block = dict[str, Any]
-# A game's rules and its wordings before they are validated, and its `untold_rules`.
-_Content = tuple[Block, Block, dict[str, str]]
+# A game's rules and its wordings before they are validated, its `untold_rules` and its `base_parameters`.
+_Content = tuple[Block, Block, dict[str, str], Block]
 # What shows that the value of a key is meant as a formula, and is no mistyped number.
 _FORMULA = re.compile(r"[*/(]|\s[+-]\s|\b(rounds?|seat|role|players)\b")
 _KEYS = FileGameSettings.model_fields.keys()
@@ -31,8 +31,9 @@ class GameFile(NamedTuple):
 
     definition: GameDefinition
     wordings: dict[str, Wording]
-    #: As in `FileGameSettings`.
+    #: These two are as in `FileGameSettings`.
     untold_rules: dict[str, str]
+    base_parameters: Block
 
 
 def read_game(path: Path, config_dir: Path | None = None) -> GameFile:
@@ -40,7 +41,7 @@ def read_game(path: Path, config_dir: Path | None = None) -> GameFile:
 
 
 def _read_game(path: Path, config_dir: Path | None) -> GameFile:
-    rules, wordings, untold = _read(path, config_dir, ())
+    rules, wordings, untold, original = _read(path, config_dir, ())
     definition = _definition(path, rules)
     if not wordings or not all("system" in texts for texts in wordings.values()):
         raise UserError(f"{path} has no text for its players. Add `system`, and a `question` to each stage that asks.")
@@ -48,7 +49,7 @@ def _read_game(path: Path, config_dir: Path | None) -> GameFile:
         name: _wording(_merged(common_texts(), texts), definition, f"{path}: wording {name}")
         for name, texts in wordings.items()
     }
-    return GameFile(definition, checked, untold)
+    return GameFile(definition, checked, untold, dict(flattened(original)))
 
 
 _read_once = cache(_read_game)
@@ -103,7 +104,7 @@ def game_settings(keys: Block, config_dir: Path | None) -> tuple[Block, dict[str
         return keys, None
     game = read_game(path, config_dir)
     keys = keys_of(game.definition) | keys | {"name": path.stem, "file": str(path), "untold_rules": game.untold_rules}
-    return _with_parameters(keys, game.definition), game.wordings
+    return _with_parameters(keys | {"base_parameters": game.base_parameters}, game.definition), game.wordings
 
 
 def _has_released_form(keys: Block) -> bool:
@@ -186,13 +187,16 @@ def _read(path: Path, config_dir: Path | None, heirs: tuple[Path, ...]) -> _Cont
     own = {Path(name).stem: own[name] for name in own}
     if "system" in texts:  # The wording at the file's top level.
         own = {"default": {}} | own
-    base = _read(beside("game", bases[0]), config_dir, (*heirs, path.resolve())) if bases else ({}, {}, {})
+    if not bases:
+        return _built_on(({}, {}, {}, content.get("parameters") or {}), path, content, texts, own)
+    base = _read(beside("game", bases[0]), config_dir, (*heirs, path.resolve()))
+    _refuse_idle_nulls(path, base[0], content)
     return _built_on(base, path, content, texts, own)
 
 
 def _built_on(base: _Content, path: Path, content: Block, texts: Block, own: Block) -> _Content:
     """A file's rules, texts and `own` wordings, laid over those of the game that it builds on."""
-    rules, inherited, untold = base
+    rules, inherited, untold, original = base
     added = texts.get("stages", {}).keys() - set(rules.get("stages") or ())
     if added and "round" in rules and "round" not in content:
         raise UserError(f"{path} adds the stage {min(added)}. Say where it is played, with a list under `round`.")
@@ -201,8 +205,6 @@ def _built_on(base: _Content, path: Path, content: Block, texts: Block, own: Blo
     wordings = {
         name: _reworded(inherited.get(name, first), _merged(texts, own.get(name, {}))) for name in own or inherited
     }
-    if rules:
-        _refuse_idle_changes(path, rules, content, wordings)
     changed = _changed_rule(rules, content, texts)
     if changed:
         untold = dict.fromkeys(inherited, changed)
@@ -211,25 +213,16 @@ def _built_on(base: _Content, path: Path, content: Block, texts: Block, own: Blo
             wording.pop("reminder", None)  # It repeats the base's rules.
     told_by = {str(inherited[name].get("system")): key for name, key in untold.items()}
     systems = {name: str(wording.get("system")) for name, wording in wordings.items()}
-    return _merged(rules, content), wordings, {name: told_by[text] for name, text in systems.items() if text in told_by}
+    untold = {name: told_by[text] for name, text in systems.items() if text in told_by}
+    return _merged(rules, content), wordings, untold, original
 
 
-def _refuse_idle_changes(path: Path, base: Block, changes: Block, wordings: Block) -> None:
-    """Refuse a new parameter that nothing reads, and a null that removes nothing. Each is a misspelt key of `base`."""
+def _refuse_idle_nulls(path: Path, base: Block, changes: Block) -> None:
+    """Refuse a null that removes nothing, since it is a misspelt key of `base`."""
     known = [key for key, _ in flattened(base)]
-    code = [str(value) for key, value in flattened(changes) if not key.endswith("about")]
-    code += [code_in(str(text)) for _, text in flattened(wordings)]
-    # `other.cost` would read a new parameter `cost`, but the base's `punish.cost` would not.
-    names = [name for name in re.findall(r"[\w.]+", " ".join(code)) if f"parameters.{name}" not in known]
     for key, value in flattened(changes):
-        if any(f"{old}.".startswith(f"{key}.") for old in known):
-            continue
-        if value is None:
+        if value is None and not any(f"{old}.".startswith(f"{key}.") for old in known):
             raise UserError(f"{path}: {key} is null, and its base has no such key to remove. {suggest(key, known)}")
-        block, _, parameter = key.partition(".")
-        if block == "parameters" and not any(f".{parameter}." in f".{name}." for name in names):
-            near = suggest(parameter, [old.partition(".")[2] for old in known if old.startswith("parameters.")])
-            raise UserError(f"{path}: {key} has no effect, since its base lacks it and nothing reads it. {near}")
 
 
 def _take_texts(content: Block) -> Block:

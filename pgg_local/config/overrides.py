@@ -50,7 +50,7 @@ _OPEN_ENDED += [f"{seat}.{block}." for seat in SEAT_KEYS for block in ("engine_a
 _OF_ANY_GAME = re.compile(
     r"game\.(name|rounds|stop_after|players|population|stages|end_chance|tell_rounds|variant_wording)"
 )
-_NO_KEY = re.compile(r"game\.(definition|file|untold_rules)(\..*)?|seats\.(\d+|all)")
+_NO_KEY = re.compile(r"game\.(definition|file|untold_rules|base_parameters)(\..*)?|seats\.(\d+|all)")
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
 
 
