@@ -80,6 +80,15 @@ def test_status_and_resume_with_any_number_of_shards(cli):
     pd.testing.assert_frame_equal(table("run"), table("alone"))
 
 
+def test_no_game_is_added_to_a_run_whose_prompts_have_since_changed(cli, run, monkeypatch):
+    journal = sorted((run / "journal").iterdir())
+    monkeypatch.setattr("pgg_local.play.prompts.answer_format", lambda *_: "a number")
+    result = cli("resume", "run", "games=3")
+    assert result.status == 2
+    assert "was sent other text than this version" in result.err
+    assert sorted((run / "journal").iterdir()) == journal
+
+
 def test_resume_can_add_games_but_not_change_the_experiment(cli, run):
     result = cli("resume", run, "seed=1")
     assert "seed is 0 there and 1 here" in result.err

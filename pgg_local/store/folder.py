@@ -189,13 +189,20 @@ class RunFolder(_Folder):
                 raise mixed_error(self.path, name, f"{key} was sent other text than run.json gives")
         return journal
 
+    def refuse_changed_prompts(self) -> None:
+        """Refuse to add to games that were sent other prompts than they would be now. One of each cell is checked."""
+        for key in {key.cell: key for key in sorted(self.journal)}.values():
+            if self._sent_other_text(key, self.journal.rounds(key)):
+                cause = f"{key} of {self.path} was sent other text than this version of pgg_local would send"
+                raise UserError(f"{cause}. Finish the run with the version that began it, or choose a new out=.")
+
     def _sent_other_text(self, key: GameKey, rounds: Sequence[Round]) -> bool:
         """Whether the prompts of the last of `rounds` are not those that the config gives, where that can be told."""
         with suppress(LookupError, TypeError, ValueError):  # Faults of other kinds, which `replay` names.
-            rules = self.prompts.rules
-            stage = next(name for name, stage in rules.stages.items() if rules.main_field in stage.ask)
-            turns = Game.at(self.prompts, key, rounds, stage).turns()
-            return any(turn.digest != rounds[-1][stage][turn.seat].prompt for turn in turns)
+            game = Game.after(self.prompts, key, rounds[:-1])
+            for decisions in game.replay(rounds[-1:]):
+                if any(turn.digest != decisions[turn.seat].prompt for turn in game.turns()):
+                    return True
         return False
 
     @property

@@ -160,6 +160,7 @@ def play_missing(plan: Plan, engines: RunningEngines) -> None:
         return
     if not os.access(plan.folder, os.W_OK):  # Known before the weights load, which can take an hour.
         raise UserError(f"{plan.folder} is read-only, and has games left to play. Copy it to a folder of your own.")
+    shard.run.refuse_changed_prompts()
     total, done = shard.decisions()
     if done:
         log.info("Resuming after %s of %s decisions.", f"{done:,}", f"{total:,}")
